@@ -169,6 +169,8 @@ def test_each_element_answers_to_its_own_terms(trial, target):
     backend, settings = TARGETS[target]
     if backend == "opencl":
         opencl_backend()
+    if backend == "srcn" and len(trial.layer.data) != 4:
+        pytest.skip("srcn runs only operators on images")
     with Session(trial.file, backend=backend, strict=True, threads=1, settings=settings) as session:
         breaches = [
             f"{name} data, {family} weights: {found}"

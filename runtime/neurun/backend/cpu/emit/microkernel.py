@@ -18,7 +18,7 @@ from neurun.backend.cpu.emit.site import Site, load_strided, locate
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Product
-from neurun.ir.tensor import F32, I8, I16, I32, Shape
+from neurun.ir.tensor import BOOL, F32, I8, I16, I32, Shape
 from neurun.kernels.view import View, ceil_div
 
 MAX_UNROLLED_PRODUCTS = 64
@@ -246,6 +246,9 @@ class TileWriter:
         real = min(unit, self.blocking.depth[-1])
         for row, pointer in enumerate(self.rows(source)):
             values = self.broadcast(pointer)
+            if repeated and values.dtype.kind == "f":  # An infinity times no weight would be NaN.
+                fresh = self.f.vector([lane % unit >= repeated for lane in range(self.length)], BOOL)
+                values = fresh.choose(values, 0)
             for place, vector in enumerate(vectors, row * self.vectors):
                 sums[place] = dot.apply(isa, sums[place], values, vector)
             if self._fills_registers:
