@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import re
-import resource
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+from neurun.system import resident_kilobytes
 
 POLL_SECONDS = 0.005
 
@@ -26,14 +24,7 @@ class Memory(NamedTuple):
 
 
 def sample_memory() -> Memory:
-    if not os.path.exists("/proc/self/smaps"):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
-        return Memory(peak, peak, peak)
-    maps = "smaps_rollup" if os.path.exists("/proc/self/smaps_rollup") else "smaps"
-    with open("/proc/self/status", "rb") as status, open(f"/proc/self/{maps}", "rb") as mappings:
-        text = status.read() + mappings.read()
-    rows = (b"VmRSS", b"VmHWM", b"Pss")
-    return Memory(*(sum(map(int, re.findall(rb"\n%b:\s*(\d+)" % row, text))) for row in rows))
+    return Memory(*resident_kilobytes())
 
 
 class MemoryPoller:

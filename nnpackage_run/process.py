@@ -8,29 +8,23 @@ import os
 import signal
 import sys
 import threading
-from typing import TYPE_CHECKING, NoReturn
+from importlib import import_module
+from typing import NoReturn
 
-from neurun import NeurunError
+from neurun import NeurunError, system
 from nnpackage_run.errors import FAILURE, USAGE, UsageError
 from nnpackage_run.files import abandon_unfinished
 from nnpackage_run.terminal import notify
 
-if TYPE_CHECKING:
-    import click
+_NUMPY_BYTES = 44 * system.MIB, 48 * system.MIB  # Of data and of code, with its BLAS.
 
 
 def run_main() -> NoReturn:
-    _start()
-    from nnpackage_run.options import nnpackage_run
-
-    _execute(nnpackage_run)
+    _execute("nnpackage_run.options", "nnpackage_run")
 
 
 def nnpkg_main() -> NoReturn:
-    _start()
-    from nnpackage_run.nnpkg.group import nnpkg
-
-    _execute(nnpkg)
+    _execute("nnpackage_run.nnpkg.group", "nnpkg")
 
 
 def _start() -> None:
@@ -43,6 +37,9 @@ def _start() -> None:
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115  It is None after `>&-`.
         stream.reconfigure(errors="backslashreplace")
         setattr(sys, name, stream)
+    system.check_platform()
+    system.prepare_for_ulimit()
+    system.require_room(*_NUMPY_BYTES)
     _watch_signals()
 
 
@@ -61,9 +58,9 @@ def stop_after(seconds: float) -> None:
     timer.start()
 
 
-def _execute(command: click.Command) -> NoReturn:
+def _execute(module: str, command: str) -> NoReturn:
     try:
-        status = _invoke(command)
+        status = _explaining_errors(module, command)
         sys.stdout.flush()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
@@ -74,9 +71,24 @@ def _execute(command: click.Command) -> NoReturn:
     os._exit(status)
 
 
-def _invoke(command: click.Command) -> int:
+def _explaining_errors(module: str, command: str) -> int:
+    try:
+        _start()
+        return _invoke(module, command)
+    except Exception as error:
+        if system.is_out_of_memory(error):
+            notify(f"error: {system.out_of_memory()}")
+            return FAILURE
+        if not isinstance(error, NeurunError):
+            raise
+        notify(f"error: {error}")
+        return USAGE if isinstance(error, UsageError) else FAILURE
+
+
+def _invoke(module: str, name: str) -> int:
     import click
 
+    command: click.Command = getattr(import_module(module), name)
     try:
         with command.make_context(program_name(), sys.argv[1:]) as context:
             return command.invoke(context) or 0
@@ -85,12 +97,6 @@ def _invoke(command: click.Command) -> int:
     except click.ClickException as error:
         notify(f"error: {error.format_message().rstrip('.')} (see {program_name()} --help)")
         return USAGE
-    except NeurunError as error:
-        notify(f"error: {error}")
-        return USAGE if isinstance(error, UsageError) else FAILURE
-    except MemoryError:
-        notify("error: out of memory; use smaller inputs, or a machine with more")
-        return FAILURE
 
 
 def _watch_signals() -> None:
@@ -98,7 +104,8 @@ def _watch_signals() -> None:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    stopping = (signal.SIGINT, signal.SIGTERM)
+    # A shell ignores SIGINT for a job in the background, so that Ctrl-C spares it.
+    stopping = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
     for number in stopping:
         signal.signal(number, lambda *_: None)
 

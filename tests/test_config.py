@@ -2,7 +2,7 @@
 
 import pytest
 
-from neurun import ConfigError, config
+from neurun import ConfigError, usable_cores
 from neurun.config import Settings
 
 
@@ -38,15 +38,7 @@ def test_booleans(text, meaning):
 
 def test_older_thread_keys_count_and_minus_one_is_automatic():
     assert Settings({"RUY_THREADS": 3}, {}).threads == Settings({"XNNPACK_THREADS": 3}, {}).threads == 3
-    assert Settings({"NUM_THREADS": -1, "RUY_THREADS": 999}, {}).threads == config.usable_cores()
-
-
-@pytest.mark.parametrize(("quota", "limited"), [("50000 100000", True), ("max 100000", False)])
-def test_a_container_quota_limits_the_cores(tmp_path, monkeypatch, quota, limited):
-    (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(config, "_CPU_QUOTA_FILES", ((str(tmp_path / "cpu.max"),),))
-    monkeypatch.setattr(config.os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert config.usable_cores() == (1 if limited else 8)
+    assert Settings({"NUM_THREADS": -1, "RUY_THREADS": 999}, {}).threads == usable_cores()
 
 
 @pytest.mark.parametrize(

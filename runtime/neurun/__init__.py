@@ -22,7 +22,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from neurun.backend.table import canonical_backend, describe_backend, list_backends  # noqa: F401
     from neurun.cache import cache_directory, cache_usage, clear_cache  # noqa: F401
-    from neurun.config import environment_settings, usable_cores  # noqa: F401
+    from neurun.config import environment_settings  # noqa: F401
     from neurun.executor.arrays import convert_input  # noqa: F401
     from neurun.frontend.package import Package, open_package  # noqa: F401
     from neurun.ops.custom import register_operator  # noqa: F401
@@ -36,7 +36,9 @@ if TYPE_CHECKING:
         Transfer,
     )
     from neurun.session import Session  # noqa: F401
+    from neurun.system import usable_cores  # noqa: F401
 
+_MODULES = ("analysis", "limits", "nnapi", "quantization")
 _HOMES = {
     "BackendInfo": "records",
     "Intermediate": "records",
@@ -57,15 +59,16 @@ _HOMES = {
     "list_backends": "backend.table",
     "open_package": "frontend.package",
     "register_operator": "ops.custom",
-    "usable_cores": "config",
+    "usable_cores": "system",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name in ("analysis", "limits", "nnapi", "quantization"):
-        return import_module(f"neurun.{name}")
-    if name not in _HOMES:
+    if name not in _HOMES and name not in _MODULES:
         raise AttributeError(f"module 'neurun' has no attribute {name!r}")
+    import_module("neurun.system").check_platform()
+    if name in _MODULES:
+        return import_module(f"neurun.{name}")
     return getattr(import_module(f"neurun.{_HOMES[name]}"), name)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 
 from neurun.errors import ConfigError
 from neurun.plan import Tuning
+from neurun.system import usable_cores
 
 OP_PREFIX = "OP_BACKEND_"
 EXECUTORS = ("Linear", "Dataflow", "Parallel")
@@ -34,10 +34,6 @@ _KEYS = (
 # A downloaded package must not choose where files are written, or where code is loaded from.
 _NOT_FROM_PACKAGES = ("TRACE_FILEPATH", "WORKSPACE_DIR", "NEURUN_CACHE_DIR", "NEURUN_CACHE_MB")
 _FALSE = ("0", "off", "false", "n", "no")
-_CPU_QUOTA_FILES = (
-    ("/sys/fs/cgroup/cpu.max",),
-    ("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
-)
 
 
 class Settings:
@@ -141,21 +137,3 @@ def environment_settings() -> dict[str, str]:
 
 def _places(key: str) -> bool:
     return key.startswith(OP_PREFIX) or key in ("BACKENDS", "USE_SCHEDULER", "PROFILING_MODE")
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for paths in _CPU_QUOTA_FILES:
-        try:
-            quota, period = (int(word) for path in paths for word in _words(path))
-        except (OSError, ValueError):  # No such file, or a quota of "max".
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
-
-
-def _words(path: str) -> list[bytes]:
-    with open(path, "rb") as file:
-        return file.read().split()

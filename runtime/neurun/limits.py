@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import os
-import resource
 from collections.abc import Sequence
 
 from neurun.errors import LimitError
+from neurun.system import memory_limit
 
 MAX_RANK = 16
 MAX_DIMENSION = 2**31 - 1
@@ -27,13 +25,7 @@ def check_count(what: str, count: int, limit: int) -> None:
 
 @functools.cache
 def available_memory() -> int:
-    """The most memory that this process can have: the machine's, or less under a cgroup or `ulimit`."""
-    caps = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    # There may be no cgroup, or its limit may be "max".
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max", "rb") as file:
-        caps.append(int(file.read()))
-    return min(cap for cap in caps if cap != resource.RLIM_INFINITY)
+    return memory_limit().nbytes
 
 
 def check_bytes(what: str, nbytes: int) -> None:
@@ -41,7 +33,7 @@ def check_bytes(what: str, nbytes: int) -> None:
     if nbytes > available_memory():
         raise LimitError(
             f"{what} needs {nbytes >> 20:,} MiB, and this process can have {available_memory() >> 20:,} MiB",
-            "use smaller shapes or more memory",
+            f"{memory_limit().remedy}, or use smaller shapes",
         )
 
 

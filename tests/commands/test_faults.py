@@ -210,3 +210,11 @@ def test_fuzzed_shape_flags_parse_or_are_refused():
         assert all(type(n) is int and n >= 0 for index, shape in shapes.items() for n in (index, *shape))
 
     assert parsed
+
+
+def test_an_ignored_interrupt_stays_ignored():
+    save_model("m.circle", negation())
+    Path("interrupt.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGINT)")
+    words = ("nnpackage_run", "m.circle", "--plugin", "interrupt.py", "-r", 2, "-t", 200_000)
+
+    assert "EXECUTE" in run("sh", "-c", 'trap "" INT; exec "$@"', "sh", *words).stdout

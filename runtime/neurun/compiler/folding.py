@@ -18,6 +18,7 @@ from neurun.ir.tensor import ABSENT, NotConstantError
 from neurun.limits import check_shape
 from neurun.ops.operator import OperandError, require
 from neurun.plan import RangeFault
+from neurun.system import MIB, require_room
 
 
 def _problem(node: Node, error: Exception) -> str:
@@ -94,6 +95,9 @@ def run_eagerly(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 def _blas_libraries() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
+    # BLAS takes its buffer at the first call that needs it, and keeps it.
+    require_room(36 * MIB)
+    np.linalg.inv(np.eye(2))
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 

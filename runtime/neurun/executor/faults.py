@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from neurun.errors import ConfigError, LimitError, NeurunError, RunError
 from neurun.plan import RangeFault
 from neurun.records import Placed
+from neurun.system import is_out_of_memory, out_of_memory
 
 
 def explained(error: Exception, kind: type[NeurunError], placement: Sequence[Placed]) -> NeurunError:
     """`kind` is for an error that has no better explanation."""
+    if is_out_of_memory(error):
+        return out_of_memory()
     match error:
         case RangeFault(operator=index):
             name = f" ({placement[index].op})" if 0 <= index < len(placement) else ""
             return RunError(
                 f"operator {index}{name}: an index or a divisor is out of range", "check the inputs"
             )
-        case MemoryError():
-            return LimitError("the model needs more memory than this process can have")
         case RecursionError():
             return LimitError("the model is nested too deeply to run from this deep in the program")
         case OSError(filename=str(path)):

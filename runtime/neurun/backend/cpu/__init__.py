@@ -5,7 +5,8 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from neurun.backend.cpu.isa import choose_isa, processor_name
+from neurun import system
+from neurun.backend.cpu.isa import choose_isa
 from neurun.errors import ConfigError
 from neurun.plan import Backend, Progress, Segment, Tuning
 
@@ -20,6 +21,11 @@ class CpuBackend(Backend):
     def __init__(self, tuning: Tuning) -> None:
         super().__init__(tuning)
         if find_spec("llvmlite") is None:
+            if platform := system.platform_without_llvmlite():
+                raise ConfigError(
+                    f"backend {self.name} needs llvmlite, which has no wheel for {platform}",
+                    "opencl and reference work here",
+                )
             raise ConfigError(f"backend {self.name} needs llvmlite", "install it, or use opencl or reference")
         isa = choose_isa(tuning.isa)
         self.isa = isa._replace(reduced=tuning.reduced_precision and isa.is_x86)
@@ -27,7 +33,7 @@ class CpuBackend(Backend):
     @property
     def device(self) -> str:
         features = [self.isa.name, *sorted(self.isa.extras), *["spare adders"] * self.isa.spare_adders]
-        return f"{processor_name()} ({', '.join(features)})"
+        return f"{system.processor().name} ({', '.join(features)})"
 
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.cpu.compiler import refusal

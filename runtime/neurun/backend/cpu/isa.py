@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
-from functools import cache
-from itertools import takewhile
 from typing import NamedTuple
 
-from neurun.errors import ConfigError
+from neurun import system
+from neurun.errors import ConfigError, RunError
 
 
 class Isa(NamedTuple):
@@ -45,51 +42,31 @@ AVX2 = Isa("avx2", "x86_64", "x86-64-v3", 32, 16)
 SSE = Isa("sse", "x86_64", "x86-64-v2", 16, 16)
 NEON = Isa("neon", "aarch64", "generic", 16, 32)
 
-# For each, widest first: the flags that Linux must list, and LLVM's name for each optional one.
-_REQUIREMENTS: dict[Isa, tuple[str, dict[str, str]]] = {
-    AVX512: (
-        "avx512f avx512bw avx512cd avx512dq avx512vl",
-        {"avx512_vnni": "avx512vnni", "avx512vbmi": "avx512vbmi", "amx_int8": "amx-int8"},
-    ),
-    AVX2: ("avx2 fma f16c bmi2 movbe", {"avx_vnni": "avxvnni"}),
-    SSE: ("", {}),
-    NEON: ("", {"asimddp": "dotprod"}),
+_X86_64_V3 = system.X86_64_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_X86_64_V4 = _X86_64_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# For each, widest first: the features that it needs, and those that it can use.
+_FEATURES: dict[Isa, tuple[frozenset[str], set[str]]] = {
+    AVX512: (_X86_64_V4, {"avx512vnni", "avx512vbmi", "amx-int8"}),
+    AVX2: (_X86_64_V3, {"avxvnni"}),
+    SSE: (system.X86_64_V2, set()),
+    NEON: (frozenset(), {"dotprod"}),
 }
 _ZEN4_FAMILY = 25
 
 
-@cache
-def _processor() -> dict[str, str]:
-    """The first entry of /proc/cpuinfo. Other systems have none, and get the baseline."""
-    if not os.path.exists("/proc/cpuinfo"):
-        return {}
-    with open("/proc/cpuinfo", errors="replace") as lines:
-        fields = [line.partition(":") for line in takewhile(str.strip, lines)]
-    return {key.strip(): value.strip() for key, _, value in fields}
-
-
-def processor_name() -> str:
-    return _processor().get("model name", os.uname().machine)
-
-
-def _may_use_amx() -> bool:
-    """Asks Linux to make room for its registers in this process's threads."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
-
-
 def host_isas() -> list[Isa]:
     """Those that this processor runs, widest first."""
-    facts = _processor()
-    flags = set(facts.get("flags", facts.get("Features", "")).split())
-    if "amx_int8" in flags and not _may_use_amx():
-        flags.remove("amx_int8")
-    machine = os.uname().machine.replace("arm64", "aarch64")
-    zen = facts.get("vendor_id") == "AuthenticAMD" and int(facts["cpu family"]) >= _ZEN4_FAMILY
+    try:
+        _, features, vendor, family = system.processor()
+    except RunError as error:
+        raise ConfigError(error.message, error.hint) from error
+    if "amx-int8" in features and not system.request_amx():
+        features -= {"amx-int8"}
+    zen = vendor == "AuthenticAMD" and family >= _ZEN4_FAMILY
     return [
-        isa._replace(extras=frozenset(optional[flag] for flag in flags & optional.keys()), spare_adders=zen)
-        for isa, (required, optional) in _REQUIREMENTS.items()
-        if isa.machine == machine and flags.issuperset(required.split())
+        isa._replace(extras=features & optional, spare_adders=zen)
+        for isa, (required, optional) in _FEATURES.items()
+        if isa.machine == system.architecture() and features >= required
     ]
 
 
@@ -98,7 +75,7 @@ def choose_isa(name: str) -> Isa:
     choices = {isa.name: isa for isa in host_isas()}
     choices |= {f"{key}-base": isa._replace(extras=frozenset()) for key, isa in choices.items() if isa.extras}
     if not choices:
-        raise ConfigError(f"no code is generated for {os.uname().machine}", "use opencl or reference")
+        raise ConfigError(f"no code is generated for {system.architecture()}", "use opencl or reference")
     if name and name.lower() not in choices:
         raise ConfigError(
             f"NEURUN_ISA={name} is not one that this processor runs", f"use {', '.join(choices)}"

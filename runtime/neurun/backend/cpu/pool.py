@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neurun.backend.cpu.records import LINE, MAX_THREADS, Pool
-from neurun.errors import RunError
+from neurun.system import make_executable
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _FUNCTIONS = {
@@ -44,14 +44,7 @@ def pages(size: int) -> np.ndarray:
 def executable(code: bytes) -> np.ndarray:
     block = pages(len(code))
     block[:] = np.frombuffer(code, np.uint8)
-    # The system makes the instruction cache coherent when a page first becomes executable.
-    if _LIBC.mprotect(
-        ctypes.c_void_p(block.ctypes.data), ctypes.c_size_t(block.size), mmap.PROT_READ | mmap.PROT_EXEC
-    ):
-        raise RunError(
-            f"this system forbids running generated code ({os.strerror(ctypes.get_errno())})",
-            "use OP_BACKEND_ALLOPS=reference",
-        )
+    make_executable(block.ctypes.data, block.size)
     return block
 
 

@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import Code, link
+from neurun.system import MIB, require_room
 
 
 @cache
@@ -39,6 +40,7 @@ def module_text(functions: Sequence[Function], isa: Isa) -> str:
 
 
 def assemble(text: str, isa: Isa) -> Code:
+    require_room(24 * MIB + 64 * len(text))
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,

@@ -1,0 +1,305 @@
+"""What the operating system and the processor are asked. It loads on any platform, and without NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import math
+import mmap
+import os
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from neurun.errors import ConfigError, LimitError, RunError
+
+MIB = 1 << 20
+
+# The platform
+
+X86_64_V2 = frozenset({"cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"})
+
+
+def check_platform() -> None:
+    """Refuses a machine on which nothing can run. NumPy would crash there, so this comes before it."""
+    if sys.platform == "win32":
+        raise ConfigError("Windows is not supported", "install it under WSL 2, where everything works")
+    with suppress(RunError):  # The processor cannot be asked, but the backends without machine code may work.
+        if architecture() == "x86_64" and (missing := X86_64_V2 - processor().features):
+            raise ConfigError(
+                f"this processor is below x86-64-v2: it lacks {', '.join(sorted(missing))}",
+                "use a newer one, or give a virtual machine its host's CPU type",
+            )
+
+
+def architecture() -> str:
+    """This process's, as in an LLVM triple. A 64-bit kernel may be running a 32-bit Python."""
+    machine = os.uname().machine.replace("arm64", "aarch64")
+    return machine if sys.maxsize > 2**32 else f"32-bit {machine}"
+
+
+def platform_without_llvmlite() -> str | None:
+    """What this platform is called, if llvmlite has no wheel for it."""
+    if architecture() not in ("x86_64", "aarch64"):
+        return architecture()
+    if sys.platform == "darwin":
+        return "Intel Macs" if architecture() == "x86_64" else None
+    if sys.platform == "linux":
+        return None if hasattr(_libc(), "gnu_get_libc_version") else "Alpine and other musl systems"
+    return sys.platform
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def make_executable(address: int, size: int) -> None:
+    """The system makes the instruction cache coherent when a page first becomes executable."""
+    if _libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise RunError(
+            f"this system forbids running generated code ({os.strerror(ctypes.get_errno())})",
+            "use OP_BACKEND_ALLOPS=reference",
+        )
+
+
+# The processor
+
+
+class Processor(NamedTuple):
+    name: str
+    features: frozenset[str]  # By their LLVM names; only those whose registers the system saves.
+    vendor: str = ""
+    family: int = 0
+
+
+_EAX, _EBX, _ECX, _EDX = range(4)
+_EXTENDED = 0x80000000
+_YMM, _ZMM, _TILES = 0x6, 0xE6, 0x60000  # Bits of XCR0.
+# The leaf, subleaf and register of CPUID, the state that must be enabled, and each feature's bit.
+_X86_FEATURES = (
+    (1, 0, _ECX, 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20}),
+    (1, 0, _ECX, 0, {"movbe": 22, "popcnt": 23}),
+    (1, 0, _ECX, _YMM, {"fma": 12, "avx": 28, "f16c": 29}),
+    (7, 0, _EBX, 0, {"bmi": 3, "bmi2": 8}),
+    (7, 0, _EBX, _YMM, {"avx2": 5}),
+    (7, 0, _EBX, _ZMM, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}),
+    (7, 0, _ECX, _ZMM, {"avx512vbmi": 1, "avx512vnni": 11}),
+    (7, 0, _EDX, _TILES, {"amx-int8": 25}),
+    (7, 1, _EAX, _YMM, {"avxvnni": 4}),
+    (_EXTENDED + 1, 0, _ECX, 0, {"sahf": 0, "lzcnt": 5}),
+)
+_OSXSAVE = 1 << 27
+# void cpuid(leaf, subleaf, uint32_t registers[4])
+_CPUID = bytes.fromhex(
+    "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
+    "0fa2"  # cpuid
+    "418900 41895804 41894808 4189500c"  # Stores eax, ebx, ecx and edx at r8.
+    "5b c3"  # pop rbx; ret
+)
+_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+
+
+@cache
+def processor() -> Processor:
+    """The one that runs this process. Under valgrind or an emulator, /proc/cpuinfo describes another."""
+    if architecture() == "x86_64":
+        return _x86_processor()
+    name, has_dot_product = architecture(), False
+    if (name, sys.platform) == ("aarch64", "darwin"):
+        name = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+        has_dot_product = any(_sysctl("hw.optional.arm.FEAT_DotProd"))
+    elif (name, sys.platform) == ("aarch64", "linux"):
+        has_dot_product = bool(_libc().getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return Processor(name, frozenset({"dotprod"} if has_dot_product else ()))
+
+
+def _x86_processor() -> Processor:
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+        page.write(_CPUID + _XGETBV)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        make_executable(address, len(page))
+        native_cpuid = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(address)
+        xgetbv = ctypes.CFUNCTYPE(ctypes.c_uint32)(address + len(_CPUID))
+
+        @cache  # In a virtual machine, each one traps.
+        def cpuid(leaf: int, subleaf: int) -> list[int]:
+            registers, first = (ctypes.c_uint32 * 4)(), leaf & _EXTENDED
+            # Past its last leaf, a processor answers with the contents of another.
+            if leaf == first or leaf <= cpuid(first, 0)[_EAX]:
+                native_cpuid(leaf, subleaf, registers)
+            return list(registers)
+
+        enabled = xgetbv() if cpuid(1, 0)[_ECX] & _OSXSAVE else 0
+        features = frozenset(
+            name
+            for leaf, subleaf, register, state, bits in _X86_FEATURES
+            for name, bit in bits.items()
+            if enabled & state == state and cpuid(leaf, subleaf)[register] >> bit & 1
+        )
+        brand = b"".join(struct.pack("<4I", *cpuid(_EXTENDED + part, 0)) for part in (2, 3, 4))
+        vendor = struct.pack("<3I", *(cpuid(0, 0)[register] for register in (_EBX, _EDX, _ECX)))
+        version = cpuid(1, 0)[_EAX]
+    name = brand.decode("latin-1").strip("\0 ") or "x86_64"
+    return Processor(name, features, vendor.decode("latin-1"), (version >> 8 & 0xF) + (version >> 20 & 0xFF))
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty if this version of macOS has no such entry."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
+def request_amx() -> bool:
+    """Asks Linux to make room for AMX's registers in this process's threads."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return _libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+# Limits on cores and memory
+
+_PROCESS = "/proc/self"
+
+
+def _read(path: str) -> str:
+    """Empty if this system has no such file."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _cgroup_folders(controller: str) -> Iterator[str]:
+    """This process's groups, of version 1 and 2, and those above them: a limit on any of them holds."""
+    groups = {}
+    for line in _read(f"{_PROCESS}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = path
+    for line in _read(f"{_PROCESS}/mountinfo").split("\n"):
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2]
+        if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        root, folder = map(_unescaped, mount.split(" ")[3:5])
+        parts = os.path.relpath(groups[kind], root).split("/")  # A container mounts only its own subtree.
+        if ".." not in parts:
+            yield folder
+            yield from (os.path.join(folder, *parts[: depth + 1]) for depth in range(len(parts)))
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), field) if "\\" in field else field
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its cgroups' quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        limit = _read(f"{folder}/cpu.max") or _read(f"{folder}/cpu.cfs_quota_us")
+        if limit[:1].isdecimal():  # Neither "max" nor -1.
+            quota, period = map(int, f"{limit} {_read(f'{folder}/cpu.cfs_period_us')}".split())
+            cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class MemoryLimit(NamedTuple):
+    nbytes: int
+    remedy: str
+
+
+def _ulimits() -> list[MemoryLimit]:
+    import resource  # Windows has none.
+
+    return [
+        MemoryLimit(nbytes, f"raise `ulimit {flag}`")
+        for flag, kind in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA))
+        if (nbytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+
+
+def memory_limit() -> MemoryLimit:
+    """The most memory that this process can have: the machine's, or less under a cgroup or `ulimit`."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [MemoryLimit(physical, "use a machine with more memory"), *_ulimits()]
+    for folder in _cgroup_folders("memory"):
+        limit = _read(f"{folder}/memory.max") or _read(f"{folder}/memory.limit_in_bytes")
+        if limit[:1].isdecimal():
+            limits.append(MemoryLimit(int(limit), "raise the memory limit of its container or cgroup"))
+    return min(limits)
+
+
+# Running out of memory
+
+_LARGEST_LIBRARY = 256 * MIB  # LLVM's, with room to spare.
+_M_ARENA_MAX = -8
+_reserve: list[mmap.mmap] = []  # Saying that memory has run out takes a little.
+
+
+def out_of_memory() -> LimitError:
+    nbytes, remedy = min(_ulimits(), default=None) or memory_limit()
+    return LimitError(
+        f"out of memory: this process can have {nbytes // MIB:,} MiB", f"{remedy}, or use smaller shapes"
+    )
+
+
+def has_room(data: int = 0, code: int = 0) -> bool:
+    """Whether `ulimit` leaves this many more bytes. Code counts as address space only."""
+    if not _ulimits():
+        return True
+    try:
+        with (
+            mmap.mmap(-1, data or 1, flags=mmap.MAP_PRIVATE),
+            mmap.mmap(-1, code or 1, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ),
+        ):
+            return True
+    except (OSError, MemoryError):
+        return False
+
+
+def require_room(data: int, code: int = 0) -> None:
+    """Comes before a call to a library that ends the process if it cannot allocate, as LLVM and BLAS do."""
+    if not has_room(data, code):
+        raise out_of_memory()
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether that caused this error, or one behind it. Most libraries do not say so themselves."""
+    _reserve.clear()
+    while error is not None:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+            return True
+        # How the loader, threads and extensions fail. They name no cause, so the room that is left decides.
+        is_vague = isinstance(error, OSError) and error.errno is None
+        if is_vague or type(error) in (ImportError, RuntimeError, SystemError):
+            return not has_room(16 * MIB, 0 if type(error) is RuntimeError else _LARGEST_LIBRARY)
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def prepare_for_ulimit() -> None:
+    """Sets memory aside for the error, and stops glibc from reserving 64 MiB for each thread."""
+    if _ulimits():
+        _reserve.append(mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE))
+        if hasattr(_libc(), "mallopt"):
+            _libc().mallopt(_M_ARENA_MAX, 1)
+
+
+def resident_kilobytes() -> tuple[int, int, int]:
+    """RSS, its high-water mark, and PSS. Systems other than Linux give only the mark."""
+    if mappings := _read(f"{_PROCESS}/smaps_rollup") or _read(f"{_PROCESS}/smaps"):
+        text = _read(f"{_PROCESS}/status") + mappings
+        rows = ("VmRSS", "VmHWM", "Pss")
+        rss, peak, pss = (sum(map(int, re.findall(rf"\n{row}:\s*(\d+)", text))) for row in rows)
+        return rss, peak, pss
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (1024 if sys.platform == "darwin" else 1)
+    return peak, peak, peak
