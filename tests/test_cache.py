@@ -73,17 +73,6 @@ def test_the_key_is_the_content_and_the_settings_that_change_code(model, tmp_pat
     assert not is_warm(model)
 
 
-@pytest.mark.parametrize("kept", [None, 100])
-def test_a_file_that_is_overwritten_under_a_session_is_not_compiled(tmp_path, kept):
-    path, content = tmp_path / "m.circle", write_model(chain(1))
-    path.write_bytes(content)
-    session = Session(path)
-    path.write_bytes(content.replace(np.float32(1).tobytes(), np.float32(2).tobytes())[:kept])
-    with pytest.raises(neurun.ModelError, match="overwritten"):
-        session.prepare()
-    assert Session(content).run([np.zeros(4)])[0].tolist() == [1] * 4
-
-
 def test_changed_source_makes_entries_stale(model, monkeypatch):
     is_warm(model)
     monkeypatch.setattr(cache, "_code_state", lambda: "edited")

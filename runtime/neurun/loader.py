@@ -9,11 +9,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from neurun.backend.choice import Choice
-from neurun.cache import Cache, content_digest
+from neurun.cache import Cache
 from neurun.compiled import EXEC_TIME_FILE, Description, Plan, Prepared
+from neurun.compiling import check_cancelled
 from neurun.config import Settings
-from neurun.errors import CancelledError, ConfigError, ModelError
+from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
+from neurun.frontend.stored import Contents, Held, OverwrittenError
 from neurun.ir.tensor import Shape
 from neurun.plan import Control, Progress
 
@@ -30,40 +32,37 @@ class Source:
     def __init__(self, model: Any, lenient: bool = False) -> None:
         self._lenient = lenient  # Whether to read operators that cannot be run.
         self.package: Package | None = None
-        self._files: Sequence[tuple[str, bytes | mmap.mmap]] = ()
+        self._files: Sequence[tuple[str, Contents]] = ()
         if isinstance(model, str | os.PathLike):
             self.package = open_package(model)
             self._files = self.package.models
         elif isinstance(model, bytes | bytearray | memoryview | mmap.mmap):
-            self._files = [("", bytes(model))]  # The caller may change or close the others.
+            self._files = [("", Held(bytes(model)))]  # The caller may change or close the others.
         else:
             self.models = [_built(model)]
 
     @cached_property
     def models(self) -> list[Model]:
-        from neurun.frontend.circle import read_model
+        from neurun.frontend.circle.reader import format_of, read_model
 
         models = []
-        for name, data in self._files:
+        for name, contents in self._files:
             try:
-                models.append(read_model(data, self._lenient))
+                format_of(contents.head)  # Before a large file of another kind is read.
+                models.append(read_model(contents.read(), self._lenient))
+            except OverwrittenError:
+                raise
             except ModelError as error:
                 raise type(error)(
                     f"{name}: {error.message}" if name else error.message, error.hint
                 ) from error
         return models
 
-    def check_unchanged(self, identity: object) -> None:
-        """A mapped file shows later writes, which must not be compiled under the old contents' key."""
-        resized = any(isinstance(data, mmap.mmap) and data.size() < len(data) for _, data in self._files)
-        if resized or self.identity() != identity:
-            raise ModelError("the model file was overwritten after it was opened", "open a new session")
-
     def identity(self) -> object:
         """Equal for equal contents; None for a model that was built in memory."""
         package = self.package
         wiring = package and package.outputs and (package.inputs, package.outputs, package.edges)
-        return ([content_digest(data) for _, data in self._files], wiring or None) if self._files else None
+        return ([each.digest() for _, each in self._files], wiring or None) if self._files else None
 
 
 def _built(model: Any) -> Model:
@@ -79,9 +78,8 @@ def _built(model: Any) -> Model:
     return built
 
 
-def _report(control: Control, progress: Progress | None, done: int, total: int) -> None:
-    if control.cancel.value:
-        raise CancelledError("compiling was cancelled")
+def _report(progress: Progress | None, done: int, total: int) -> None:
+    check_cancelled()
     if progress:
         progress(done, total)
 
@@ -102,7 +100,7 @@ class Loader:
         self._control = control
         self._signature = signature
         self._force_float = force_float
-        self._progress = partial(_report, control, progress)
+        self._progress = partial(_report, progress)
         self._overlap = settings.executor == "Parallel"
         self._scheduling = choice.scheduling and not choice.requests.all_operators
         self._recorded_times = self._read_times() if self._scheduling or choice.measuring else None
@@ -131,9 +129,7 @@ class Loader:
         if self._key is None:
             return make()
         if (value := self._cache.load((self._key, part))) is None:
-            self._source.check_unchanged(self._key[0])
             value = make()
-            self._source.check_unchanged(self._key[0])
             if self.driver.cacheable:
                 self._cache.store((self._key, part), value)
         return value

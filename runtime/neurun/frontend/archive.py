@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import posixpath
-import stat
 from abc import ABC, abstractmethod
 
 from neurun.errors import LimitError, ModelError, UnsupportedError
+from neurun.frontend.stored import Contents, Held, OnDisk
 
 MANIFEST = "metadata/MANIFEST"
 MAX_ZIP_RATIO = 100  # Trained weights shrink by a few times at most.
 FREE_ZIP_BYTES = 256 << 20  # Below this, any ratio is allowed: test models are often all zeros.
-
-Contents = bytes | mmap.mmap
-
-
-def map_file(path: str) -> Contents:
-    try:
-        # Opening a named pipe would wait for a writer.
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ModelError(f"{path} is not a regular file")
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                return b""
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
 class Archive(ABC):
@@ -66,9 +50,9 @@ class Folder(Archive):
             raise self._escape(name)
         if not os.path.exists(target):
             return None
-        contents = map_file(target)
+        contents = OnDisk(target)
         self.opened.append(target)
-        self._check_size(name, len(contents), limit)
+        self._check_size(name, contents.size, limit)
         return contents
 
 
@@ -115,7 +99,7 @@ class Zip(Archive):
             raise UnsupportedError(f"{self.path}: {name} is neither stored nor deflated", "unzip it first")
         try:
             with self._zip.open(info) as member:
-                return member.read(info.file_size)
+                return Held(member.read(info.file_size))
         except MemoryError as error:
             raise LimitError(f"{self.path}: {name} does not fit in memory", "unzip it first") from error
         except self._damage as error:

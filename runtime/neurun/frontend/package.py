@@ -10,14 +10,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from neurun.errors import ModelError, UnsupportedError
-from neurun.frontend.archive import MANIFEST, Archive, Contents, Folder, Zip, map_file
+from neurun.frontend.archive import MANIFEST, Archive, Folder, Zip
+from neurun.frontend.stored import Contents, OnDisk
 
 MAX_TEXT_BYTES = 256 << 10  # For the MANIFEST and for the config file.
 
 
 class ModelFile(NamedTuple):
     name: str
-    data: Contents
+    contents: Contents
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return self.contents.read()
 
 
 class Triple(NamedTuple):
@@ -56,20 +61,21 @@ class Package(NamedTuple):
         """What has been read from the file system for it."""
         return [self.path, *(self.archive.opened if self.archive else ())]
 
-    def read(self, name: str) -> Contents | None:
+    def read(self, name: str) -> bytes | None:
         """Another file of the package, such as "metadata/tc/input.h5"; None if there is none."""
-        return self.archive.read(name) if self.archive else None
+        contents = self.archive.read(name) if self.archive else None
+        return None if contents is None else bytes(contents.read())
 
 
 def open_package(path: str | os.PathLike[str]) -> Package:
     path = os.fspath(path)
     if os.path.isdir(path):
         return _read_package(Folder(path))
-    data = map_file(path)
-    if data[:4] == b"PK\x03\x04":
+    contents = OnDisk(path)
+    if contents.head.startswith(b"PK\x03\x04"):
         return _read_package(Zip(path))
     _check_type(path, None)
-    return Package(path, [ModelFile(os.path.basename(path), data)], {})
+    return Package(path, [ModelFile(os.path.basename(path), contents)], {})
 
 
 def parse_config(text: str) -> dict[str, str]:
@@ -126,7 +132,7 @@ def _read_text(archive: Archive, name: str) -> str | None:
     contents = archive.read(name, MAX_TEXT_BYTES)
     if contents is None:
         return None
-    raw = bytes(contents)
+    raw = bytes(contents.read())
     return raw.decode(json.detect_encoding(raw), errors="replace")
 
 

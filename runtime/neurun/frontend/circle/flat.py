@@ -5,7 +5,6 @@ The library's own reader checks no offset, and is several times slower.
 
 from __future__ import annotations
 
-import mmap
 import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -33,7 +32,7 @@ _DATA_ALIGNMENT = 16
 class File:
     """The bytes of a model. Reading past their end raises `struct.error` or `ModelError`."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data = memoryview(data).toreadonly()
         self.layouts: dict[int, tuple[int, ...]] = {}
         # Tables may share vectors, so a small file could otherwise describe an enormous model.

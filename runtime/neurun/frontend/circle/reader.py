@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import struct
 
 from neurun import limits
@@ -36,16 +35,22 @@ _TYPED_BY_OPERANDS = {"ADD", "SUB", "MUL", "DIV"}
 """LiteRT gives their result the type of their operands, and some files leave it at the default, float32."""
 
 
-def read_model(data: bytes | mmap.mmap, lenient: bool = False) -> Model:
-    """Constants are views of `data`, which must stay open and unchanged while the model is in use.
-
-    With `lenient`, an unsupported operator becomes a `Missing` one instead of an error.
-    """
-    identifier = bytes(data[4:8])
+def format_of(start: bytes | memoryview) -> bytes:
+    """The identifier in a model's first eight bytes."""
+    identifier = bytes(start[4:8])
     if identifier not in (schema.CIRCLE, schema.TFLITE):
         raise ModelError(
             f"this is not a circle or tflite model: its bytes 4 to 7 are {identifier!r}, not CIR0 or TFL3"
         )
+    return identifier
+
+
+def read_model(data: bytes | memoryview, lenient: bool = False) -> Model:
+    """Constants are views of `data`, which must stay unchanged while the model is in use.
+
+    With `lenient`, an unsupported operator becomes a `Missing` one instead of an error.
+    """
+    identifier = format_of(data)
     try:
         model = _read(File(data).root(), identifier, lenient)
     except struct.error:

@@ -1,0 +1,57 @@
+"""Marks the stretches in which a thread imports, compiles or loads, for `cancel` and for `fork`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from ctypes import c_int32
+
+from neurun.errors import CancelledError, RunError
+
+_cancel: ContextVar[c_int32 | None] = ContextVar("cancel", default=None)
+_threads: list[int] = []  # Once for each stretch that it is in.
+_stranded = False
+
+
+@contextmanager
+def compiling(cancel: c_int32 | None = None) -> Iterator[None]:
+    """Inside, `check_cancelled` watches this flag."""
+    if _stranded:
+        raise RunError(
+            "this process was forked while another thread was loading or compiling a model",
+            "fork before or after that, or start processes with multiprocessing's 'spawn'",
+        )
+    thread = threading.get_ident()
+    _threads.append(thread)
+    token = _cancel.set(cancel)
+    try:
+        yield
+    finally:
+        _cancel.reset(token)
+        _threads.remove(thread)
+
+
+def check_cancelled() -> None:
+    """Each loop over a model's nodes, primitives or kernels calls this."""
+    if (cancel := _cancel.get()) is not None and cancel.value:
+        raise CancelledError("compiling was cancelled")
+
+
+def note_abandoned_imports() -> None:
+    """For a child that lacks a thread which was running a model: NumPy and operators import on first use."""
+    global _stranded
+    specs = (getattr(module, "__spec__", None) for module in list(sys.modules.values()))
+    _stranded = _stranded or any(getattr(spec, "_initializing", False) for spec in specs)
+
+
+def _after_fork() -> None:
+    """The threads that a child lacks may have held the locks of LLVM and of Python's imports."""
+    global _stranded
+    _stranded = _stranded or any(thread != threading.get_ident() for thread in _threads)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,121 @@
+"""A user's file, as it was when it was opened. A warm start imports this.
+
+It is read, never mapped: a mapping would show whatever is saved over the file later, and touching it past a
+new end kills the process. Only the cache's own files, which never change in place, are safe to map.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from xxhash import xxh3_128
+
+from neurun.errors import ModelError
+from neurun.limits import check_bytes
+
+HEAD_BYTES = 8  # Enough to tell the format.
+_CHUNK = 512 << 10  # It is hashed while it is still in the second-level cache.
+
+
+class OverwrittenError(ModelError):
+    """The contents that were opened are gone."""
+
+
+class Held:
+    """Contents that are in memory already."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size, self.head = len(data), data[:HEAD_BYTES]
+
+    def digest(self) -> bytes:
+        return xxh3_128(self._data).digest()
+
+    def read(self) -> bytes:
+        return self._data
+
+
+class OnDisk:
+    """Keeps the file open, so that deleting it, or renaming another over it, changes nothing."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with self._reporting():
+            # Opening a named pipe would wait for a writer.
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise ModelError(f"{path} is not a regular file")
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self.size, self._modified = self._stamp()
+            self._is_sparse = os.fstat(self._descriptor).st_blocks * 512 < self.size
+            self.head = os.pread(self._descriptor, HEAD_BYTES, 0)
+        self._digest: bytes | None = None
+        self._copy: memoryview | None = None
+
+    def digest(self) -> bytes:
+        """Needs no memory for the contents, which a warm start never holds."""
+        if self._digest is None:
+            self._scan(memoryview(bytearray(min(self.size, _CHUNK))))
+        assert self._digest is not None
+        return self._digest
+
+    def read(self) -> memoryview:
+        """A private copy, of the very contents that `digest` stands for."""
+        if self._copy is None:
+            check_bytes(f"reading {self._path}", self.size)
+            copy = np.zeros(self.size, np.uint8).data
+            self._scan(copy)
+            self._copy = copy.toreadonly()
+        return self._copy
+
+    def _scan(self, buffer: memoryview) -> None:
+        """Passes the file through a buffer that holds all of it, or one chunk."""
+        hasher = xxh3_128()
+        with self._reporting():
+            for start in range(0, self.size, _CHUNK):
+                chunk = buffer[start % len(buffer) :][: min(_CHUNK, self.size - start)]
+                if self._is_sparse and self._is_hole(start, len(chunk)):
+                    hasher.update(bytes(len(chunk)))  # The copy's pages stay untouched, and take no memory.
+                else:
+                    self._fill(chunk, start)
+                    hasher.update(chunk)
+            if self._digest is None and self._stamp() == (self.size, self._modified):
+                self._digest = hasher.digest()
+        if hasher.digest() != self._digest:
+            raise self._overwritten()
+
+    def _is_hole(self, start: int, size: int) -> bool:
+        try:
+            return os.lseek(self._descriptor, start, os.SEEK_DATA) >= start + size
+        except OSError as error:
+            return error.errno == errno.ENXIO  # No data follows.
+
+    def _fill(self, chunk: memoryview, start: int) -> None:
+        while chunk:
+            count = os.preadv(self._descriptor, [chunk], start)
+            if not count:
+                raise self._overwritten()
+            chunk, start = chunk[count:], start + count
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _overwritten(self) -> OverwrittenError:
+        return OverwrittenError(f"{self._path} was overwritten after it was opened", "open a new session")
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ModelError(f"cannot read {self._path}: {error.strerror}") from error
+
+
+Contents = Held | OnDisk
