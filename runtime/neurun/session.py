@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter_ns
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from neurun.backend.choice import Choice
+from neurun.compiling import compiling, note_abandoned_imports
 from neurun.config import Settings, given_settings
 from neurun.errors import CancelledError, InputError, ModelError, NeurunError, RunError
 from neurun.executor import arrays
@@ -64,7 +66,8 @@ class Session:
         self._shortcut: Shortcut | None = None
         self._keys: list[Any] = []  # Of the last dict of inputs, in the model's order.
         self._options: dict[str, Any] = {"strict": strict, "force_float": force_float, "progress": progress}
-        with self._entered(ModelError):
+        self._state_is_torn = False
+        with self._entered(ModelError), compiling(self._cancel):
             self._source = source = model if isinstance(model, Source) else Source(model)
             self.package: Package | None = source.package
             given = given_settings(settings, backend, op_backends, threads)
@@ -90,6 +93,7 @@ class Session:
         self._summary = ""
         self._shapes = [info.shape for info in description.inputs]
         self._state: Values = list(description.state.values())  # Shared, so only ever changed in place.
+        _SESSIONS.add(self)
 
     def with_signature(self, signature: str) -> Session:
         """A session on another entry point of this model. The two share their state, and take turns."""
@@ -156,10 +160,12 @@ class Session:
         count = len(self._description.outputs)
         state = instance.executable.kept(results, self._state, count) if self._state else []
         outputs = results[:count]
-        # A result may be the caller's own input, which may be among the arrays of `out`.
-        if out is None or not set(map(id, given)).isdisjoint(map(id, outputs)):
+        if out is None:
             outputs = [each.copy() for each in outputs]
-        if out is not None:
+        else:
+            for at in instance.executable.passed_on:
+                if at < count:  # It may lie in an input, which `out` may cover.
+                    outputs[at] = arrays.detached(outputs[at], given)
             outputs = arrays.deliver(outputs, out)
         self._state[:] = state
         if type(inputs) is dict and len(inputs) == len(given):
@@ -188,7 +194,12 @@ class Session:
 
     def _instance(self, shapes: list[Shape], expose: bool) -> Instance:
         everything = (*shapes, *[array.shape for array in self._state])
-        return self._instances.get((everything, expose), lambda: self._load(shapes, everything, expose))
+
+        def load() -> Instance:
+            with compiling(self._cancel):
+                return self._load(shapes, everything, expose)
+
+        return self._instances.get((everything, expose), load)
 
     def _load(self, shapes: list[Shape], everything: tuple[Shape, ...], expose: bool) -> Instance:
         declared = self._description.inputs
@@ -223,8 +234,16 @@ class Session:
     def _check_usable(self) -> None:
         if self._closed:
             raise RunError("the session is closed")
+        self._check_state()
         if self._cancel.value:
             raise CancelledError("the run was cancelled")
+
+    def _check_state(self) -> None:
+        if self._state_is_torn:
+            raise RunError(
+                "this process was forked while another thread was changing the session's state",
+                "open a new session, or fork between runs",
+            )
 
     @contextmanager
     def _entered(self, kind: type[NeurunError]) -> Iterator[None]:
@@ -270,12 +289,12 @@ class Session:
 
     @property
     def models(self) -> list[Model]:
-        with self._entered(ModelError):
+        with self._entered(ModelError), compiling(self._cancel):
             return self._source.models
 
     def specialized(self) -> Graph:
         """The graph that the current plan was made from. State follows its own inputs and outputs."""
-        with self._entered(ModelError):
+        with self._entered(ModelError), compiling(self._cancel):
             return self._loader.driver.specialized([*self._shapes, *(array.shape for array in self._state)])
 
     def input_ranges(self) -> list[Range | None]:
@@ -319,6 +338,7 @@ class Session:
 
     def save_state(self) -> dict[str, np.ndarray]:
         with self._lock:
+            self._check_state()
             return {
                 key: array.copy() for key, array in zip(self._description.state, self._state, strict=True)
             }
@@ -349,8 +369,34 @@ class Session:
             self._current = self._shortcut = None
             self._diagnostics.finish()
 
+    def _abandon_call(self, lock: threading.RLock) -> None:
+        """In a forked child, where the thread that was in a call does not exist. Its plans load afresh."""
+        self._lock, self._instances = lock, Recent(PLANS)
+        self._current = self._shortcut = None
+        self._state_is_torn = bool(self._state)
+        self._cancel.value = 0
+        if hasattr(self, "_context"):
+            self._context.timeline = None
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    renewed: dict[threading.RLock, threading.RLock] = {}  # Signatures of one model share their lock.
+    for session in _SESSIONS:
+        if session._lock.acquire(blocking=False):
+            session._lock.release()
+        else:
+            session._abandon_call(renewed.setdefault(session._lock, threading.RLock()))
+    if renewed:
+        note_abandoned_imports()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,9 @@ from neurun.ir.tensor import STRING, Shape
 from neurun.records import TensorInfo
 
 Item = TypeVar("Item")
+
+_FEW_ARRAYS = 16  # Asking about every pair of so many is quicker than sorting them by address.
+_OVERLAP_WORK = 1 << 20  # Bounds NumPy's search for an element that two views share.
 
 
 def convert_input(value: Any, info: TensorInfo) -> np.ndarray:
@@ -104,23 +108,72 @@ def shape_error(shapes: Sequence[Shape], inputs: Sequence[TensorInfo], cause: st
 
 
 def deliver(results: Sequence[np.ndarray], out: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Counts for itself, since `zip` and `enumerate` take longer than a tiny model runs."""
+    """No result may lie in the memory of `out`.
+
+    Counts for itself, since `zip` and `enumerate` take longer than a tiny model runs.
+    """
     if not isinstance(out, (list, tuple)) or len(out) != len(results):
         raise InputError(f"`out` must be a list of {len(results)} arrays")
-    position = 0
+    position, separate = 0, True
     for target in out:
         result = results[position]
         if not (
-            isinstance(target, np.ndarray)
-            and target.shape == result.shape
-            and target.dtype == result.dtype
-            and target.flags.writeable
+            isinstance(target, np.ndarray) and target.shape == result.shape and target.dtype == result.dtype
         ):
-            raise InputError(
-                f"out[{position}] must be a writable {result.dtype} array of shape {result.shape}"
-            )
+            raise _unfit(position, result)
+        flags = target.flags
+        if not flags.carray:  # Writable, aligned and contiguous.
+            if not flags.writeable:
+                raise _unfit(position, result)
+            if _overlaps_itself(target):
+                raise InputError(f"elements of out[{position}] share memory", "give an ordinary array")
+        if target.base is not None:
+            separate = False
         position += 1
+    if position > 1 and not (separate and len({*map(id, out)}) == position):
+        _check_apart(out)
     while position:
         position -= 1
         out[position][...] = results[position]
     return [*out]
+
+
+def _unfit(position: int, result: np.ndarray) -> InputError:
+    return InputError(f"out[{position}] must be a writable {result.dtype} array of shape {result.shape}")
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    """Slices and transposes have axes that nest. Only hand-made strides need their addresses listed."""
+    axes = sorted((abs(stride), n) for stride, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach = array.itemsize
+    for stride, extent in axes:
+        if stride < reach:
+            addresses = sum(np.ix_(*(np.arange(n) * step for step, n in axes)), np.zeros(1, int))
+            return bool(array.size and np.diff(np.sort(addresses, None)).min() < array.itemsize)
+        reach += stride * (extent - 1)
+    return False
+
+
+def _check_apart(out: Sequence[np.ndarray]) -> None:
+    for first, second in combinations(range(len(out)), 2) if len(out) <= _FEW_ARRAYS else _neighbours(out):
+        try:
+            shared = np.shares_memory(out[first], out[second], _OVERLAP_WORK)
+        except np.exceptions.TooHardError:
+            shared = True
+        if shared:
+            names = " and ".join(f"out[{at}]" for at in sorted((first, second)))
+            raise InputError(f"{names} share memory", "give each output its own array")
+
+
+def _neighbours(arrays: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
+    """The pairs of positions whose ranges of addresses meet."""
+    reaching: list[tuple[int, int]] = []
+    for (start, end), at in sorted((np.lib.array_utils.byte_bounds(a), at) for at, a in enumerate(arrays)):
+        reaching = [(other, limit) for other, limit in reaching if limit > start]
+        yield from ((other, at) for other, _ in reaching)
+        reaching.append((at, end))
+
+
+def detached(result: np.ndarray, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The result, or a copy if it may lie in one of these arrays."""
+    return result.copy() if any(np.may_share_memory(result, each) for each in arrays) else result

@@ -9,6 +9,7 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from neurun.compiled import Plan, Step
+from neurun.compiling import compiling
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.bursts import bursts_of
 from neurun.plan import Control, Runner
@@ -70,8 +71,14 @@ class Executable:
         self.context = context
         self.actions = [_ACTIONS[step.kind](step, context) for step in plan.steps]
         lasting: dict[int, bool] = {}
+        writers: dict[int, Action] = {}
         for action in self.actions:
             lasting.update(zip(action.step.outputs, action.lasting(), strict=True))
+            writers.update(dict.fromkeys(action.step.outputs, action))
+        # The results that may be arguments, or views of them. A segment has arrays of its own.
+        self.passed_on = [
+            at for at, slot in enumerate(plan.outputs) if not isinstance(writers.get(slot), SegmentAction)
+        ]
         self.lasting = [lasting.get(slot, False) for slot in plan.outputs]
 
     def run(self, arguments: Values) -> Values:
@@ -249,7 +256,8 @@ class DeferredAction(Action):
     def _load(self, shapes: Values) -> Executable:
         graph, _, in_loop = self.step.work
         try:
-            return Executable(self.context.plan_deferred(graph, shapes, in_loop), self.context)
+            with compiling(self.context.control.cancel):
+                return Executable(self.context.plan_deferred(graph, shapes, in_loop), self.context)
         except ModelError as error:
             raise _met_in_run(error) from error
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from neurun.plan import Control
 
 _STOP = b"\0"  # No signal has this number.
+_replaced: list[int] = []  # The wake-up descriptors that ours stand in for, outermost first.
 
 
 @contextmanager
@@ -22,6 +23,7 @@ def cancel_on_signals(control: Control) -> Iterator[None]:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     previous = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    _replaced.append(previous)
 
     def watch() -> None:
         while numbers := os.read(reader, 64):
@@ -39,8 +41,19 @@ def cancel_on_signals(control: Control) -> Iterator[None]:
         yield
     finally:
         signal.set_wakeup_fd(previous)
+        del _replaced[-1:]
         os.write(writer, _STOP)  # Closing is not enough: a forked child may hold the pipe open.
         if watcher.ident:
             watcher.join()
         os.close(writer)
         os.close(reader)
+
+
+def _after_fork() -> None:
+    """A child's signals must not cancel its parent's run."""
+    if _replaced:
+        signal.set_wakeup_fd(_replaced[0])
+        _replaced.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
@@ -40,10 +39,15 @@ class Primitive:
     def __post_init__(self) -> None:
         if any(store.view.dtype != store.value.dtype for store in self.stores):
             raise TypeError(f"a store's value is not of its tensor's type: {self.stores}")
-        loaded = (expr.value for expr in self._nodes if isinstance(expr.value, View))
+        self._index()
+        loaded = (expr.value for expr in self.expressions() if isinstance(expr.value, View))
         if any(view.shape != self.shape for view in chain(self.writes(), loaded)):
             vars(self)["stores"] = _change_views(self.stores, lambda view: view.broadcast_to(self.shape))
-            del vars(self)["_nodes"]
+            self._index()
+
+    def _index(self) -> None:
+        # Not a `cached_property`, whose lock in Python 3.11 a forked child may inherit held.
+        vars(self)["_nodes"] = walk(store.value for store in self.stores)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -54,20 +58,15 @@ class Primitive:
         """The views that are read outside the stores' expressions, by field name."""
         return {name: value for name, value in self.fields.items() if isinstance(value, View)}
 
-    @cached_property
-    def _nodes(self) -> list[Expr]:
-        return walk(store.value for store in self.stores)
-
-    @cached_property
-    def _reads(self) -> list[View]:
-        loaded = [expr.value for expr in self._nodes if isinstance(expr.value, View)]
-        return [view for view in [*self.operands.values(), *loaded] if view.tensor is not POSITIONS]
-
     def expressions(self) -> Iterator[Expr]:
-        return iter(self._nodes)
+        return iter(vars(self)["_nodes"])
 
     def reads(self) -> list[View]:
-        return list(self._reads)
+        if "_reads" not in vars(self):
+            loaded = [expr.value for expr in self.expressions() if isinstance(expr.value, View)]
+            views = [*self.operands.values(), *loaded]
+            vars(self)["_reads"] = [view for view in views if view.tensor is not POSITIONS]
+        return list(vars(self)["_reads"])
 
     def writes(self) -> list[View]:
         return [store.view for store in self.stores]

@@ -67,12 +67,14 @@ class ThreadPool:
 
     def _reset(self) -> None:
         self._fields[Pool.MUTEX :] = 0
+        self._process = os.getpid()
         _LIBC.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * Pool.MUTEX), None)
         _LIBC.pthread_cond_init(ctypes.c_void_p(self.address + 8 * Pool.CONDITION), None)
 
     def release(self, job: np.ndarray, *tables: object) -> None:
         """Keeps a finished job and its tables alive until no late worker is reading them."""
-        while (self._fields[Pool.VISITS :: LINE] == job.ctypes.data).any():
+        # A child has no workers, and may collect garbage before `_reset` has run.
+        while self._process == os.getpid() and (self._fields[Pool.VISITS :: LINE] == job.ctypes.data).any():
             time.sleep(0)
 
 
