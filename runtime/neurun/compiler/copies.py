@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from neurun.compiler.program import Program, credited
 from neurun.compiler.reindex import NotAffineError, follow
@@ -103,14 +104,13 @@ def fold_padding(program: Program) -> None:
         if not (isinstance(reader, Contraction) or (isinstance(reader, Window) and reader.combine == "add")):
             continue
         padded = reader.source.tensor
-        writers = [program[writer] for writer in program.writers[padded]]
-        copies = [writer for writer in writers if not _fills(writer, reader.source_zero)]
+        writers = program.writers[padded]
+        others = (program[each] for each in writers if not _fills(program[each], reader.source_zero))
+        copies = list(islice(others, 2))
         if len(copies) != 1 or len(writers) == 1 or (source := copied_view(copies[0])) is None:
             continue
         interior = copies[0].stores[0].view
-        if not program.is_written_once(padded) or any(
-            w > min(program.writers[padded]) for w in program.writers[source.tensor]
-        ):
+        if not program.is_written_once(padded) or program.last_writer(source.tensor) > min(writers):
             continue
         if (before := _margins(reader, interior)) is not None:
             slides = tuple(
@@ -146,12 +146,12 @@ def write_in_place(program: Program) -> None:
         if (source := copied_view(copy)) is None:
             continue
         tensor, target = source.tensor, copy.stores[0].view
-        makers = sorted(program.writers[tensor])
-        if tensor in program.external or tensor is target.tensor or not makers or makers[-1] > slot:
+        maker = program.last_writer(tensor)
+        if tensor in program.external or tensor is target.tensor or not 0 <= maker <= slot:
             continue
         if not source.size == source.distinct == tensor.size or not program.is_written_once(target.tensor):
             continue
         with suppress(NotAffineError):
             move_tensor(program, source, target, but=slot)
             del program[slot]
-            program[makers[-1]] = credited(program[makers[-1]], copy)
+            program[maker] = credited(program[maker], copy)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from neurun.compiling import check_cancelled
 from neurun.ir.graph import Node
 from neurun.ir.tensor import NotConstantError
 from neurun.kernels.primitives import Primitive
@@ -15,6 +16,7 @@ MAX_ELEMENTS = 2**31 - 1  # Kernels index with int32.
 
 def lower(node: Node) -> list[Primitive]:
     """Raises `NoLoweringError`, with the reason, if the node has no form that a generated backend takes."""
+    check_cancelled()
     if all(tensor.size == 0 for tensor in node.outputs):
         raise NoLoweringError("its outputs are empty")
     try:
@@ -22,6 +24,7 @@ def lower(node: Node) -> list[Primitive]:
     except NotConstantError as error:
         raise NoLoweringError(f"its input {error}") from None
     for primitive in primitives:
+        check_cancelled()
         for view in primitive.reads() + primitive.writes():
             if view.dtype.kind not in "biuf":
                 raise NoLoweringError(f"generated kernels have no {view.dtype} type")

@@ -5,8 +5,10 @@ from __future__ import annotations
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
+from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
 from neurun.kernels.view import ceil_div
@@ -27,7 +29,12 @@ class _Heap:
         self._gaps: list[tuple[int, int]] = []
 
     def take(self, length: int) -> int:
-        for position, (start, end) in enumerate(self._gaps):
+        # A wide graph can leave any number of small gaps, so only the first and the last few are tried.
+        count = len(self._gaps)
+        for position in chain(
+            range(min(count, MAX_SEARCHED)), range(max(MAX_SEARCHED, count - MAX_SEARCHED), count)
+        ):
+            start, end = self._gaps[position]
             if end - start >= length or end == self.size:
                 self._gaps[position : position + 1] = [(start + length, end)] if start + length < end else []
                 break
@@ -62,7 +69,7 @@ class _Shelves:
         latest = self._free[: -MAX_SEARCHED - 1 : -1]
         block = next((b for slack in self.SLACKS for b in latest if length <= len(b) <= length * slack), None)
         if block:
-            self._free.remove(block)
+            del self._free[-1 - latest.index(block)]
         else:
             block, self.size = range(self.size, self.size + length), self.size + length
         start = block.start + (len(block) - length) // (2 * self._alignment) * self._alignment
@@ -98,6 +105,7 @@ def plan_arena(graph: Graph, steps: Sequence[Iterable[Tensor]], alignment: int =
     def place(heap: _Heap | _Shelves) -> Arena:
         offsets = {}
         for moment in range(len(moments)):
+            check_cancelled()
             for tensor in born[moment]:
                 offsets[tensor] = heap.take(length(tensor))
             for tensor in dead[moment]:

@@ -16,6 +16,7 @@ from neurun.compiler.linked import Branch, Deferred, Loop, Nesting, Unsized, all
 from neurun.compiler.lists import Lists
 from neurun.compiler.partition import cut_apart
 from neurun.compiler.trips import count_steps
+from neurun.compiling import check_cancelled
 from neurun.errors import LimitError, ModelError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import NotConstantError, Shape, Tensor
@@ -94,6 +95,7 @@ class _Builder:
         return [values.get(tensor, tensor) for tensor in graph.outputs]
 
     def _apply(self, model_node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        check_cancelled()
         node = Node(model_node.op, inputs, [blank(each) for each in model_node.outputs], model_node.index)
         if isinstance(node.op, Deferred):
             return self._inline(node.op.graphs[0], inputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from neurun.compiler.folding import run_node
 from neurun.compiler.linked import Nesting, Unsized
+from neurun.compiling import check_cancelled
 from neurun.errors import RunError
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
@@ -38,6 +39,7 @@ def count_steps(step: Graph, start: Sequence[Tensor]) -> int | None:
     nodes = [node for node in step.nodes if not needed.isdisjoint(node.outputs)]
     counters = [tensor for tensor in step.inputs if tensor in needed]
     for count in range(MAX_EVALUATIONS // (len(nodes) + 1)):
+        check_cancelled()
         if not values[step.inputs[0]].item():
             return count
         for node in nodes:

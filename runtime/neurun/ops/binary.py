@@ -28,11 +28,13 @@ from neurun.ops.common import (
     Activation,
     all_per_tensor,
     is_quantized,
+    real,
     same_steps,
     scale_of,
+    stored,
     zero_of,
 )
-from neurun.ops.formula import Elementwise, requantized
+from neurun.ops.formula import Elementwise, requantized, temporary
 from neurun.ops.operator import NoLoweringError, option, require
 
 WORTH_FITTING = 1 << 11  # Elements. The search takes a few milliseconds.
@@ -293,8 +295,22 @@ class Atan2(Binary, name="ATAN2", code=156, tag=122, types=FLOATS):
 
 
 class AddN(Elementwise, name="ADD_N", code=106, tag=82, inputs=(1, None), types=NUMBERS):
+    TERMS_AT_ONCE = 16  # The time to compile one primitive grows with the square of its operands.
+
     def formula(self, *values: Expr) -> Expr:
         return total(list(values))
+
+    def lower(self, node: Node) -> list[Primitive]:
+        """A long sum goes through partial sums, in the same order."""
+        output = node.output
+        plain = output.dtype.kind in "iu" and not is_quantized(output)
+        running, *terms = map(load if plain else real, node.inputs)
+        steps: list[Primitive] = []
+        for start in range(0, len(terms), self.TERMS_AT_ONCE):
+            if start:
+                running = load(temporary(output.shape, running, steps))
+            running = total([running, *terms[start : start + self.TERMS_AT_ONCE]])
+        return [*steps, assign(output, running if plain else stored(running, output))]
 
 
 class Bitwise(Binary, types=INTEGERS):

@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from neurun.compiling import check_cancelled
 from neurun.ir.tensor import F32, F64, I8, I32, Tensor
 from neurun.kernels.evaluate import evaluate
 from neurun.kernels.expr import Expr, accumulator, constant, load
@@ -112,6 +113,7 @@ class Program:
 
         latest = initial
         for time in range(inputs.shape[0]):
+            check_cancelled()
             self.add(*(primitive.with_views(partial(move, time, latest)) for primitive in template))
             latest = outputs.at(0, time)
         return latest

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from neurun.backend.cpu.emit.byte_windows import ByteWindowKernel, suits_bytes
@@ -115,8 +114,7 @@ def compile_primitives(
     write_in_place(program)
     for storage_pass in STORAGE_PASSES:
         storage_pass(program, isa)
-    with ThreadPoolExecutor(1) as worker:
-        code = MachineCode(isa, worker)
+    with MachineCode(isa) as code:
         kernels = list(_kernels(program, isa, code))
         machine = Machine(min(tuning.threads, MAX_THREADS), weight_rate(kernels))
         steps, threads = schedule(kernels, program.external, changing, machine)

@@ -15,6 +15,7 @@ from neurun.backend.cpu.records import CACHE_LINE, PAGE, REGION_BITS, Region
 from neurun.backend.cpu.schedule import Call, Step
 from neurun.backend.cpu.segment import CpuSegment, Image, Port, Tables
 from neurun.compiler.memory import plan_arena
+from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
 from neurun.plan import LARGE_ARRAY, KernelInfo, Progress
@@ -30,11 +31,13 @@ def pack_weights(kernels: Sequence[Kernel]) -> tuple[np.ndarray, dict[Tensor, in
     """In the order of their use, so that reading on past one kernel's weights prefetches the next's."""
     offsets, size = {}, 0
     for kernel in kernels:
+        check_cancelled()
         for tensor in sorted((tensor for tensor, _ in kernel.arguments), key=lambda tensor: tensor.nbytes):
             if tensor.data is not None and tensor not in offsets:
                 offsets[tensor], size = size, _aligned(size + tensor.nbytes)
     block = pages(size)
     for tensor, offset in offsets.items():
+        check_cancelled()
         block[offset : offset + tensor.nbytes] = tensor.value.reshape(-1).view(np.uint8)
     return block, offsets
 
@@ -89,6 +92,7 @@ def lay_out(
     calls: list[list[int]] = []
     tasks = []
     for task in (task for step in steps for task in step.tasks):
+        check_cancelled()
         tasks.append([len(calls), len(calls) + task.preparing, len(calls) + len(task.calls)])
         calls += map(record, task.calls)
     firsts = np.cumsum([0, *(len(step.tasks) for step in steps)])

@@ -15,6 +15,7 @@ from neurun.backend.cpu.emit.kernel import Kernel
 from neurun.backend.cpu.emit.products import ProductKernel
 from neurun.backend.cpu.records import CACHE_LINE
 from neurun.backend.cpu.schedule import Call, Step, Stretch
+from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 
 CACHED_MODEL_BYTES = 16 << 20  # Fewer weights than this stay in the last-level cache from run to run.
@@ -96,6 +97,7 @@ def _fetch_for_chain(step: Step, threads: int) -> None:
 
 def plan_fetching(steps: Sequence[Step], threads: int) -> None:
     for step in steps:
+        check_cancelled()
         products = [kernel for kernel in step.kernels if isinstance(kernel, ProductKernel)]
         if products and step.private:
             _fetch_for_chain(step, threads)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
 
 from neurun.backend.cpu.emit.kernel import Kernel
 from neurun.backend.cpu.isa import Isa
@@ -11,6 +12,7 @@ from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import Code
 from neurun.backend.cpu.records import PAGE
+from neurun.compiling import check_cancelled
 from neurun.plan import Progress
 
 FUNCTIONS_AT_ONCE = 12
@@ -19,13 +21,20 @@ FUNCTIONS_AT_ONCE = 12
 class MachineCode:
     """Compiles each distinct kernel once. LLVM works on another thread, beside whatever Python does next."""
 
-    def __init__(self, isa: Isa, worker: Executor) -> None:
-        self._isa, self._worker = isa, worker
+    def __init__(self, isa: Isa) -> None:
+        self._isa, self._worker = isa, ThreadPoolExecutor(1)
         self._names: dict[Hashable, str] = {}
         self._waiting: list[Function] = []
         self._parts: list[Future[Code]] = []
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
     def add(self, kernel: Kernel) -> None:
+        check_cancelled()
         if kernel.key not in self._names:
             self._names[kernel.key] = name = f"kernel{len(self._names)}"
             self._waiting.append(kernel.function(name))
@@ -42,11 +51,11 @@ class MachineCode:
 
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it."""
-        code, entries = b"", dict[str, int]()
+        code, entries = bytearray(), dict[str, int]()
         for part in (future.result() for future in self._parts):
             code += bytes(-len(code) % PAGE)
             entries |= {name: len(code) + offset for name, offset in part.entries.items()}
             code += part.image
             if progress:
                 progress(len(entries), len(self._names))
-        return code, {key: entries[name] for key, name in self._names.items()}
+        return bytes(code), {key: entries[name] for key, name in self._names.items()}

@@ -12,6 +12,7 @@ import numpy as np
 from neurun.backend.cpu.emit.kernel import Kernel
 from neurun.backend.cpu.emit.loops import Grid
 from neurun.backend.cpu.records import MAX_TASKS
+from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.kernels.view import ceil_div
 
@@ -91,6 +92,7 @@ def _largest_share(grid: Grid, parts: int) -> float:
 
 def divide(kernel: Kernel, machine: Machine) -> Division:
     """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
+    check_cancelled()
     rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
     moved = (_source_bytes(kernel) + result_bytes(kernel)) * SHARED_CYCLES_PER_BYTE
     choices = [Division(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)]
@@ -115,6 +117,7 @@ def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
 
 def single_step(kernel: Kernel, division: Division) -> Step:
     """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
+    check_cancelled()
     _, down, across = division
     threads, blocks = down * across, 1
     if kernel.columns.count > 1 and not kernel.columns_read_apart:

@@ -22,6 +22,7 @@ from neurun.backend.cpu.schedule import (
     single_step,
     with_fills,
 )
+from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.kernels.view import ceil_div
 
@@ -130,6 +131,7 @@ class _Planner:
     def choose(self) -> list[Choice]:
         best = [Choice(0.0, len(self.kernels))] * (len(self.kernels) + 1)
         for start in reversed(range(len(self.kernels))):
+            check_cancelled()
             best[start] = Choice(self.divisions[start].cycles + best[start + 1].cycles, start + 1)
             losses = 0
             for end in self.ends(start) if self.begins_operator(start) else ():

@@ -13,6 +13,7 @@ from neurun.backend.opencl.kernel import Task
 from neurun.backend.opencl.maps import map_task, map_time, window_task, window_time
 from neurun.backend.opencl.reduction import reduction_tasks, reduction_time
 from neurun.backend.opencl.target import Target
+from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.kernels.primitives import Contraction, Primitive, Reduction, Window
 from neurun.kernels.view import View
@@ -98,6 +99,7 @@ def stages_of(primitives: list[Primitive], target: Target) -> Iterator[list[Task
     """The tasks of one stage may run at once, and divide the device among them."""
     packings: Packings = {}
     for group in independent_groups(primitives) if target.chained else [[each] for each in primitives]:
+        check_cancelled()
         shares = zip(group, _shares(group, target), strict=True)
         phases = [_tasks(primitive, target._replace(slots=share), packings) for primitive, share in shares]
         for stage in zip_longest(*phases):

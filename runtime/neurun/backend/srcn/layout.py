@@ -31,6 +31,7 @@ def to_planar(primitives: list[Primitive], graph: Graph) -> list[Primitive]:
         if name != "source"
     }
     tensors = dict.fromkeys(view.tensor for each in primitives for view in each.reads() + each.writes())
+    inputs, outputs = set(graph.inputs), set(graph.outputs)
     entering: list[Primitive] = []
     leaving: list[Primitive] = []
     for tensor in tensors:
@@ -41,8 +42,8 @@ def to_planar(primitives: list[Primitive], graph: Graph) -> list[Primitive]:
             planar.tensor.data = np.ascontiguousarray(tensor.data.transpose(NCHW))
         with suppress(NotAffineError):
             move_tensor(program, plain, planar, keep_channels=False)
-            if tensor in graph.inputs:
+            if tensor in inputs:
                 entering.append(Permute(tensor.shape, store(planar, load(plain))))
-            if tensor in graph.outputs:
+            if tensor in outputs:
                 leaving.append(Permute(tensor.shape, store(plain, load(planar))))
     return [*entering, *program.primitives(), *leaving]
