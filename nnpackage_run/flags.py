@@ -65,6 +65,16 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
+class _EmptyIsUnset(click.Option):
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        return None if value == "" else super().type_cast_value(ctx, value)
+
+
+def optional(*names: str, **attributes: Any) -> Callable[[Function], Function]:
+    """An option that scripts pass as `--load "$FILE"` whether they have a value or not."""
+    return click.option(*names, cls=_EmptyIsUnset, **attributes)
+
+
 def combined(*decorators: Callable[[Function], Function]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for decorator in reversed(decorators):
@@ -96,7 +106,7 @@ plugin_option = click.option(
     metavar="FILE.py",
     help="Run a file that registers custom operators.",
 )
-signature_option = click.option("--signature", metavar="KEY", help="The entry point to run.")
+signature_option = optional("--signature", metavar="KEY", help="The entry point to run.")
 force_float_option = click.option(
     "--force_float", is_flag=True, help="Give and take float32 at quantised inputs and outputs."
 )

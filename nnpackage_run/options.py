@@ -74,15 +74,15 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
     metavar="PATH",
     help="Other ways to give PACKAGE.",
 )
-@click.option("--load", "-l", metavar="FILE", help="Read inputs from .h5, .npz or .npy.")
-@click.option("--load:raw", "load_raw", metavar="PREFIX", help="Read inputs from PREFIX.0, PREFIX.1...")
+@flags.optional("--load", "-l", metavar="FILE", help="Read inputs from .h5, .npz or .npy.")
+@flags.optional("--load:raw", "load_raw", metavar="PREFIX", help="Read inputs from PREFIX.0, PREFIX.1...")
 @flags.seed_option
 @click.option("--fixed_input", is_flag=True, help="Accepted; random inputs are always drawn once.")
-@click.option("--dump", "-d", metavar="FILE", help="Write the last run's outputs to HDF5, or to .npz.")
-@click.option("--dump:raw", "dump_raw", metavar="PREFIX", help="Write outputs to PREFIX.0, PREFIX.1...")
-@click.option("--dump_input", metavar="FILE", help="Write the inputs that were used.")
-@click.option("--dump_input:raw", "dump_input_raw", metavar="PREFIX", help="The same, as raw files.")
-@click.option("--dump_tensors", metavar="FILE", help="Write every operator's outputs.")
+@flags.optional("--dump", "-d", metavar="FILE", help="Write the last run's outputs to HDF5, or to .npz.")
+@flags.optional("--dump:raw", "dump_raw", metavar="PREFIX", help="Write outputs to PREFIX.0, PREFIX.1...")
+@flags.optional("--dump_input", metavar="FILE", help="Write the inputs that were used.")
+@flags.optional("--dump_input:raw", "dump_input_raw", metavar="PREFIX", help="The same, as raw files.")
+@flags.optional("--dump_tensors", metavar="FILE", help="Write every operator's outputs.")
 @click.option("--expect", metavar="FILE", help="Compare the outputs with this file; exit 3 if they differ.")
 @flags.tolerance_options
 @click.option("--num_runs", "-r", type=flags.POSITIVE, default=1, metavar="N", help="Timed runs.")
@@ -103,32 +103,32 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
 @_switch("--mem_poll", "-m", help="Measure memory, and print its tables.")
 @_switch("--gpumem_poll", "-g", help="Report device memory; with -m, add it to RSS and HWM.")
 @_switch("--write_report", "-p", help="Write <command>-<model>-<backend>.csv here.")
-@click.option("--json", metavar="FILE", help="Write the placement and the times as JSON.")
+@flags.optional("--json", metavar="FILE", help="Write the placement and the times as JSON.")
 @click.option("--plan", is_flag=True, help="Print where each operator runs, and why.")
 @click.option("--strict", is_flag=True, help="Fail if the chosen backend lacks an operator.")
 @click.option("--profile", is_flag=True, help="Print time by kernel and by operator type.")
-@click.option("--html", metavar="FILE", help="Write the profile and any comparison as one page.")
-@click.option(
+@flags.optional("--html", metavar="FILE", help="Write the profile and any comparison as one page.")
+@flags.optional(
     "--shape_prepare", type=_input_shapes, help="Input shapes, like '[0, [1, 224, 224, 3]]', or h5."
 )
-@click.option("--shape_run", type=_input_shapes, help="The same. With neither, --load gives the shapes.")
-@click.option("--output_shape", type=flags.IndexedList(shapes=True), help="Reshape outputs in the dump.")
-@click.option("--output_sizes", type=flags.IndexedList(shapes=False), help="Accepted; never needed.")
+@flags.optional("--shape_run", type=_input_shapes, help="The same. With neither, --load gives the shapes.")
+@flags.optional("--output_shape", type=flags.IndexedList(shapes=True), help="Reshape outputs in the dump.")
+@flags.optional("--output_sizes", type=flags.IndexedList(shapes=False), help="Accepted; never needed.")
 @flags.signature_option
 @flags.force_float_option
 @flags.plugin_option
-@click.option(
+@flags.optional(
     "--quantize",
     "-q",
     type=click.Choice(["uint8", "int8", "int16", "int8_wo", "int16_wo"], case_sensitive=False),
     help="Quantise the model, save it, and run the result.",
 )
-@click.option("--qpath", metavar="FILE", help="Where the quantised model goes.")
+@flags.optional("--qpath", metavar="FILE", help="Where the quantised model goes.")
 @click.option(
     "--minmax_runs", type=flags.COUNT, default=0, metavar="N", help="Calibration runs, without --load."
 )
-@click.option("--codegen", "-c", metavar="TARGET", help="Refused: it needs Samsung's NPU tools.")
-@click.option("--cpath", metavar="FILE", hidden=True)
+@flags.optional("--codegen", "-c", metavar="TARGET", help="Refused: it needs Samsung's NPU tools.")
+@flags.optional("--cpath", metavar="FILE", hidden=True)
 @click.option(
     "--version",
     is_flag=True,
@@ -147,7 +147,7 @@ def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any)
       nnpackage_run model.nnpkg --load in.h5 --dump out.h5
       nnpackage_run model.tflite -w 3 -r 100 --profile
     """
-    paths = {*named, positional} - {None}
+    paths = {*named, positional} - {None, ""}
     if len(paths) != 1:
         problem = "more than one package was given" if paths else "no package was given"
         raise UsageError(problem, f"see {program_name()} --help")

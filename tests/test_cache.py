@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 
@@ -73,10 +74,28 @@ def test_the_key_is_the_content_and_the_settings_that_change_code(model, tmp_pat
     assert not is_warm(model)
 
 
-def test_changed_source_makes_entries_stale(model, monkeypatch):
-    is_warm(model)
-    monkeypatch.setattr(cache, "_code_state", lambda: "edited")
+def test_the_same_sources_installed_again_hit_and_edited_ones_miss(model, tmp_path, monkeypatch):
+    def compiles(installation):
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / installation))
+        return "neurun.compiler" in words(start(RUN, model))
+
+    for installation in ("first", "second"):
+        shutil.copytree(neurun.__path__[0], tmp_path / installation / "neurun", copy_function=shutil.copy)
+    assert [compiles("first"), compiles("second")] == [True, False]
+
+    source = tmp_path / "second/neurun/errors.py"
+    times = source.stat()
+    source.write_text(source.read_text().replace("The errors", "All errors"))
+    os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert [compiles("second"), compiles("first")] == [True, False]
+
+
+def test_a_warm_start_reads_no_source(model, monkeypatch):
+    monkeypatch.setattr(cache.Cache, "_code", "")
     assert not is_warm(model)
+    monkeypatch.setattr(cache.Cache, "_code", "")
+    monkeypatch.delattr(cache, "_source_digest")
+    assert is_warm(model)
 
 
 def test_plans_that_hold_graphs_survive_the_cache():
@@ -109,7 +128,7 @@ def test_a_damaged_entry_is_rebuilt(model, folder, damage):
 def test_an_entry_under_another_name_or_writable_by_others_is_not_used(folder):
     store = cache.Cache(Settings({}, {}))
     store.store("a", 1)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob("*-plan")
     assert (folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
     os.link(entry, store._locate("b")[0])
     assert (store.load("a"), store.load("b")) == (1, None)

@@ -15,7 +15,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ MAX_ENTRIES = 4096
 
 _HEADER = struct.Struct("<16sQ")  # The checksum, and the number of parts.
 _PART = struct.Struct("<QQ")
-_ENTRY, _UNFINISHED = ".neurun-plan", ".neurun-part"
+_ENTRY, _SOURCE_DIGEST, _UNFINISHED = ".neurun-plan", ".neurun-source", ".neurun-part"
 _ABANDONED_AFTER = 600  # Seconds.
 _CHUNK = 2 << 20
 _ALIGNMENT = 64
@@ -44,7 +43,9 @@ def cache_directory(settings: Settings | None = None) -> str:
 
 def cache_usage() -> tuple[int, int]:
     """The number of entries, and their bytes."""
-    sizes = [status.st_size for _, status in _files(cache_directory())]
+    sizes = [
+        status.st_size for path, status in _files(cache_directory()) if not path.endswith(_SOURCE_DIGEST)
+    ]
     return len(sizes), sum(sizes)
 
 
@@ -58,7 +59,7 @@ def _files(directory: str) -> Iterator[tuple[str, os.stat_result]]:
     """Only our own files: the directory may hold others."""
     with suppress(OSError), os.scandir(directory) as entries:
         for entry in entries:
-            if entry.name.endswith((_ENTRY, _UNFINISHED)):
+            if entry.name.endswith((_ENTRY, _SOURCE_DIGEST, _UNFINISHED)):
                 with suppress(FileNotFoundError):
                     yield entry.path, entry.stat(follow_symlinks=False)
 
@@ -74,20 +75,30 @@ def content_digest(data: bytes | mmap.mmap, skip: int = 0, salt: bytes = b"") ->
     return digest.digest()
 
 
-@cache
-def _code_state() -> str:
-    """Changes with our version, and with any edit to the source."""
+def _sources(directory: str) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(directory) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                yield entry
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _sources(entry.path)
 
-    def stamps(directory: str) -> Iterator[tuple[str, int, int]]:
-        with os.scandir(directory) as entries:
-            for entry in entries:
-                if entry.name.endswith(".py"):
-                    yield entry.path, entry.stat().st_mtime_ns, entry.stat().st_size
-                elif entry.name != "__pycache__" and entry.is_dir():
-                    yield from stamps(entry.path)
 
-    source = sorted(stamps(os.path.dirname(neurun.__file__)))
-    return xxh3_128(ascii((neurun.__version__, np.__version__, sys.version, source)).encode()).hexdigest()
+def _source_digest(root: str) -> str:
+    """Of the sources' names and text, wherever and whenever they were installed."""
+    digest = xxh3_128()
+    for path in sorted(entry.path for entry in _sources(root)):
+        with open(path, "rb") as file:
+            digest.update(os.fsencode(path.removeprefix(root)) + content_digest(file.read()))
+    return digest.hexdigest()
+
+
+def _source_stamps(root: str) -> bytes:
+    """Changes with any write to a source: unlike the time of modification, that of change cannot be set."""
+    stamps = [
+        f"{entry.path} {(status := entry.stat()).st_ctime_ns} {status.st_size}" for entry in _sources(root)
+    ]
+    return os.fsencode("\0".join(sorted(stamps)))
 
 
 def _absent() -> object:
@@ -104,17 +115,37 @@ class _Pickler(pickle.Pickler):
 class Cache:
     """Keys are any values whose `ascii` tells them apart."""
 
+    _code = ""  # The digest of our sources, as this process first found them.
+
     def __init__(self, settings: Settings) -> None:
         self._directory = cache_directory(settings)
         self._capacity = settings.integer("NEURUN_CACHE_MB", default=DEFAULT_MEGABYTES) << 20
 
-    def _locate(self, key: object) -> tuple[str, bytes]:
-        name = xxh3_128(ascii((_code_state(), key)).encode()).hexdigest()
-        return os.path.join(self._directory, name + _ENTRY), name.encode()
-
     def load(self, key: object) -> Any:
         """None if there is no sound entry."""
-        path, name = self._locate(key)
+        return self._read(*self._locate(key))
+
+    def store(self, key: object, value: object) -> None:
+        self._write(*self._locate(key), value)
+
+    def _locate(self, key: object) -> tuple[str, bytes]:
+        Cache._code = Cache._code or self._remembered_source_digest()
+        return self._place(ascii((Cache._code, np.__version__, sys.version, key)).encode(), _ENTRY)
+
+    def _remembered_source_digest(self) -> str:
+        """Reading every source would slow each start, so it is done once for each installation."""
+        root = os.path.dirname(neurun.__file__)
+        place = self._place(_source_stamps(root), _SOURCE_DIGEST)
+        if (digest := self._read(*place)) is None:
+            digest = _source_digest(root)
+            self._write(*place, digest)
+        return digest
+
+    def _place(self, key: bytes, suffix: str) -> tuple[str, bytes]:
+        name = xxh3_128(key).hexdigest()
+        return os.path.join(self._directory, name + suffix), name.encode()
+
+    def _read(self, path: str, name: bytes) -> Any:
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 status = os.fstat(file.fileno())
@@ -134,8 +165,7 @@ class Cache:
         pickled, *arrays = (view[start : start + length] for start, length in table)
         return pickle.loads(pickled, buffers=arrays)
 
-    def store(self, key: object, value: object) -> None:
-        path, name = self._locate(key)
+    def _write(self, path: str, name: bytes, value: object) -> None:
         chunks = _serialized(value)
         if sum(map(len, chunks)) > self._capacity:
             return

@@ -29,7 +29,7 @@ from neurun.records import Intermediate, KernelTiming, Placed, Range, SegmentInf
 
 if TYPE_CHECKING:
     from neurun.frontend.package import Package
-    from neurun.ir.graph import Graph, Model
+    from neurun.ir.graph import Graph, Model, Node
 
 PLANS = 8  # How many choices of input shapes stay loaded.
 
@@ -296,6 +296,11 @@ class Session:
         """The graph that the current plan was made from. State follows its own inputs and outputs."""
         with self._entered(ModelError), compiling(self._cancel):
             return self._loader.driver.specialized([*self._shapes, *(array.shape for array in self._state)])
+
+    def stored_operators(self) -> list[Node]:
+        """Those of the entry point and of the subgraphs that it reaches, as the file has them."""
+        with self._entered(ModelError):
+            return self._loader.driver.operators
 
     def input_ranges(self) -> list[Range | None]:
         """For each input that indexes, sizes or divides, the least and greatest values that are valid."""

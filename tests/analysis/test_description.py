@@ -29,6 +29,17 @@ def test_counts_and_work():
     assert not description.backends[0].refusals
 
 
+def test_each_signature_counts_its_own_operators_and_weights():
+    first, second = Net(), Net()
+    model = first.model(first.conv(first.conv(first.input(1, 8, 8, 3), 4), 4))
+    model.graphs += second.model(second.dense(second.input(2, 8), 4)).graphs
+    model.signatures.update(encode=Signature(0, {"x": 0}, {"y": 0}), decode=Signature(1, {"x": 0}, {"y": 0}))
+    decode = describe(model, signature="decode")
+    assert decode.operators == {"FULLY_CONNECTED": 1}
+    assert (decode.multiply_adds, decode.weight_bytes) == (64, 4 * (32 + 4))
+    assert describe(model, signature="encode").operators == describe(model).operators == {"CONV_2D": 2}
+
+
 def test_quantised_work_is_on_integers():
     net = Net()
     model = net.model(net.dense(net.input(2, 8), 4))

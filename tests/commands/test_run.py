@@ -407,3 +407,16 @@ def test_hostile_names_stay_text_in_the_csv():
     with open(f"onert_run-{name}-cpu;reference.csv", newline="") as file:
         header, row = csv.reader(file)
     assert (row[:2], len(row)) == ([f"'{name}", "cpu;reference"], len(header))
+
+
+def test_an_empty_value_is_unset_but_for_an_expectation(model):
+    names = "load load:raw dump dump:raw dump_input:raw shape_prepare shape_run output_sizes output_shape"
+    names += " quantize qpath codegen cpath signature nnpackage json html dump_input dump_tensors"
+    before = set(Path().iterdir())
+
+    result = run("nnpackage_run", model, *(word for name in names.split() for word in (f"--{name}", "")))
+
+    assert "EXECUTE" in result.stdout
+    assert set(Path().iterdir()) == before
+    assert "empty" in error_of("nnpackage_run", model, "--expect", "", status=1)
+    assert "no package" in error_of("nnpackage_run", "", status=1)

@@ -9,7 +9,7 @@ from neurun import ConfigError, Session
 from neurun.backend import table
 from neurun.ir.tensor import C64
 from tests.support.corpus import corpus_path
-from tests.support.models import assert_same
+from tests.support.models import assert_same, tensor
 from tests.support.networks import Net, chain, eight_operators, normal
 
 KEYS = {
@@ -85,6 +85,7 @@ def test_every_key_that_upstream_has_is_valid():
     keys |= set(re.findall(r"\w+", text[text.index("The rest:") + 9 : text.index("(Einsum and")]))
     families = "BinaryArithmetic Pool2D Reduce ElementwiseActivation ElementwiseBinary ElementwiseUnary"
     keys |= {*families.split(), "Comparison", "ArgMinMax", "Einsum", "MatrixBandPart", "Attention"}
+    keys.add("BCQUnembedding")
     assert len(keys) > 130
     refused = []
     for key in sorted(keys):
@@ -120,14 +121,36 @@ def test_unusable_preferences_are_skipped_with_one_notice(no_opencl):
     assert session.placement[0][2:4] == ("reference", "BACKENDS")
 
 
-def test_what_a_backend_lacks_falls_back_unless_it_was_demanded():
+def test_what_a_backend_lacks_falls_back_unless_strict():
     first, second = Session(partly_lowered(), backend="cpu").placement
     assert (first.backend, second.backend) == ("reference", "cpu")
     assert first.reason.startswith("not on cpu: ")
-    for options in ({"strict": True}, {"op_backends": {"REAL": "cpu"}}, {"op_backends": {0: "cpu"}}):
+    for options in ({}, {"op_backends": {"REAL": "cpu"}}, {"op_backends": {0: "cpu"}}):
         with pytest.raises(ConfigError, match=r"cannot run operator 0 \(REAL\).*it can run on reference"):
-            Session(partly_lowered(), **options).prepare()
+            Session(partly_lowered(), strict=True, **options).prepare()
     Session(partly_lowered(), strict=True, op_backends={"REAL": "reference"}).prepare()
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "operands"),
+    [
+        ("Range", "RANGE", [np.int32(0), np.int32(3), np.int32(1)]),
+        ("TopKV2", "TOPK_V2", [normal(50)]),
+        ("ElementwiseBinary", "FLOOR_MOD", [normal(4), normal(4, seed=1)]),
+    ],
+)
+def test_a_key_that_upstreams_cpu_honours_runs_with_a_notice(key, name, operands):
+    net = Net()
+    inputs = [net.input(each.shape, each.dtype) for each in operands]
+    if name == "TOPK_V2":
+        model = net.model(*net(name, *inputs, np.int32(20), outputs=[np.float32, np.int32]))
+    else:
+        model = net.model(net(name, *inputs, output=tensor((1,), operands[0].dtype), infer=False))
+    session = Session(model, op_backends={key: "cpu"})
+
+    assert_same(session.run(operands), Session(model, backend="reference").run(operands))
+    (notice,) = session.notices
+    assert re.search(f"OP_BACKEND_{key} asks for cpu, which cannot run {name}: .* on reference$", notice)
 
 
 def test_a_choice_is_answered_with_what_runs_where():

@@ -38,7 +38,7 @@ class Description(NamedTuple):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     signatures: dict[str, dict[str, list[str]]]  # The names of each one's "inputs" and "outputs".
-    operators: dict[str, int]  # How many of each kind, in all subgraphs; the commonest first.
+    operators: dict[str, int]  # How many of each kind, in the subgraphs that it reaches; commonest first.
     multiply_adds: int  # Of convolutions and matrix products, with one pass of a loop of unknown length.
     integer_multiply_adds: int
     weight_bytes: int
@@ -49,7 +49,7 @@ def describe(model: Any, **options: Any) -> Description:
     """`model` and `options` are as for `Session`."""
     with Session(Source(model, lenient=True), **options) as session:
         models, tuning, graph = session.models, session.settings.tuning, session.specialized()
-        inputs, declared = session.inputs, session.outputs
+        inputs, declared, stored = session.inputs, session.outputs, session.stored_operators()
     missing = _missing(models)
     nodes = [node for node in all_nodes(graph) if node.index != GLUE and not isinstance(node.op, Nesting)]
     products = [product for node in nodes if _is_sized(node) for product in _products(node)]
@@ -61,7 +61,7 @@ def describe(model: Any, **options: Any) -> Description:
         for each in all_nodes(node.op.graphs[0])
     }
     placed = [node for node in nodes if node not in deferred and not isinstance(node.op, Missing)]
-    kinds = Counter(node.op.name for each in models for graph in each.graphs for node in graph.nodes)
+    kinds = Counter(node.op.name for node in stored)
     return Description(
         inputs,
         [info._replace(shape=tensor.shape) for info, tensor in zip(declared, graph.outputs, strict=False)],
@@ -72,7 +72,7 @@ def describe(model: Any, **options: Any) -> Description:
         dict(kinds.most_common()),
         sum(each.flops for each in products) // 2,
         sum(each.flops for each in products if each.dtype.kind != "f") // 2,
-        _weight_bytes(models),
+        _weight_bytes(stored),
         [_support(each, tuning, placed, missing) for each in list_backends()],
     )
 
@@ -99,13 +99,11 @@ def _products(node: Node) -> Iterator[Sliding]:
     yield from (each for each in primitives if isinstance(each, Contraction | Window) and each.weights)
 
 
-def _weight_bytes(models: Sequence[Model]) -> int:
+def _weight_bytes(nodes: Sequence[Node]) -> int:
     """As the files store them. Tensors that share a buffer count once."""
     sizes = {
         tensor.data.ctypes.data: tensor.size * _STORED_BITS.get(tensor.storage, 8 * tensor.dtype.itemsize) / 8
-        for model in models
-        for graph in model.graphs
-        for node in graph.nodes
+        for node in nodes
         for tensor in node.inputs
         if tensor.data is not None and tensor.size
     }

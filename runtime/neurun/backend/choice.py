@@ -99,6 +99,9 @@ class Choice:
         reasons = Counter(each.reason for each in placement if each.ran)
         keys = [suffix for _, suffix, _ in self.requests.keyed] + ["MAP"] * bool(self.requests.mapped)
         notes += [f"{OP_PREFIX}{suffix} places {reasons[OP_PREFIX + suffix]}" for suffix in keys]
+        # A reason that starts with a key and says more is that of a demand that could not be met.
+        unmet = (each for each in placement if each.reason.startswith(OP_PREFIX) and " " in each.reason)
+        notes += dict.fromkeys(f"{each.reason}, so it runs on {each.backend}" for each in unmet)
         return "; ".join([f"operators: {', '.join(parts) or 'none'}", *notes])
 
 

@@ -12,7 +12,7 @@ from neurun.compiler.placement import Placer
 from neurun.compiler.planner import Planner, peak_bytes
 from neurun.compiler.ranges import input_ranges
 from neurun.compiler.specialize import specialize
-from neurun.ir.graph import Graph, Model
+from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, Shape
 from neurun.limits import check_bytes
 from neurun.ops import control, resources
@@ -41,6 +41,10 @@ class Driver:
     def cacheable(self) -> bool:
         """A registered function is no part of the model's bytes, and cannot be stored."""
         return not any(isinstance(node.op, Custom) for node, _ in self._linked.operators)
+
+    @property
+    def operators(self) -> list[Node]:
+        return [node for node, _ in self._linked.operators]
 
     def describe(self, placer: Placer) -> Description:
         graph, state = self._linked.graph, self._linked.state

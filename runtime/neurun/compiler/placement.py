@@ -19,6 +19,7 @@ REFERENCE = "reference"
 INERT_KEYS = (
     "BCQFullyConnected",
     "BCQGather",
+    "BCQUnembedding",
     "BCQ_FULLY_CONNECTED",
     "BCQ_GATHER",
     "Bulk",
@@ -94,17 +95,21 @@ class Placer:
 
     def place(self, node: Node, advice: Decision | None = None) -> Decision:
         """`advice` replaces the order of preference, but not a demand."""
-        if demand := self.demand(node.index, node.op.name):
-            if refusal := self.refusal(demand[0], node):
-                raise ConfigError(
-                    f"{demand[1]} asks for {demand[0]}, which cannot run {node}: {refusal}",
-                    self._choices(node),
-                )
-            return demand
-        if advice:
-            return advice
         refusals: list[str] = []
+        if demand := self.demand(node.index, node.op.name):
+            backend, key = demand
+            if (refusal := self.refusal(backend, node)) is None:
+                return demand
+            if self.requests.strict:
+                raise ConfigError(
+                    f"{key} asks for {backend}, which cannot run {node}: {refusal}", self._choices(node)
+                )
+            refusals.append(f"{key} asks for {backend}, which cannot run {node.op.name}: {refusal}")
+        elif advice:
+            return advice
         for backend, reason in self._order:
+            if demand and backend == demand[0]:
+                continue
             refusal = self.refusal(backend, node)
             if refusal is None:
                 return backend, "; ".join(refusals) or reason
