@@ -71,12 +71,33 @@ def leading_zeros(value: Expr) -> Expr:
 def reciprocal(value: Expr) -> tuple[Expr, Expr]:
     """A Q0 mantissa `m` and a count `z` such that 1 / value = m / 2 ** (31 - z), for a positive int32."""
     zeros = leading_zeros(maximum(value, 1))
-    half = value << (zeros - 1)  # As Q0, in [0.5, 1).
+    return _reciprocal_of_twice(value << (zeros - 1)), zeros
+
+
+def _reciprocal_of_twice(half: Expr) -> Expr:
+    """1 / (2 * half) for a Q0 value in [0.5, 1), by Newton's method."""
     estimate = multiply(half, fixed(-32 / 17, 2)) + fixed(48 / 17, 2)
     for _ in range(3):
         error = fixed(1, 2) - multiply(half, estimate)
         estimate = estimate + saturating_shift(multiply(estimate, error), 2)
-    return saturating_shift(estimate, 1), zeros
+    return saturating_shift(estimate, 1)
+
+
+def log_from_one(value: Expr) -> Expr:
+    """The Q5 logarithm of a Q12 value from 1 up: quarters of ln 2, plus a rational function of the rest."""
+    root, center, half_root = 2**0.25, fixed(2**-0.25), fixed(math.sqrt(0.5))
+    zeros = leading_zeros(value)
+    mantissa = value << (zeros - 1)
+    low = leading_zeros(multiply(value, half_root)) > zeros
+    mantissa = select(low, saturating_shift(multiply(mantissa, half_root), 1), mantissa)
+    octaves = ((12 - zeros) << 25) + select(low, scalar(fixed(0.25, 6), I32), fixed(0.75, 6))
+    mean, offset = (mantissa >> 1) + (center + 1) // 2, (mantissa - center) << 1
+    square = multiply(offset, offset)
+    numerator = multiply(offset, mantissa) + multiply(multiply(offset, square), fixed(root * 11 / 240))
+    series = offset + multiply(square, fixed(root / 20)) + fixed(2 / root - root)
+    excess = multiply(mean, series) + multiply(offset, fixed(root / 4))  # The denominator, less 1.
+    rest = multiply(rounding_shift(numerator, 6), _reciprocal_of_twice((excess >> 1) + fixed(0.5)))
+    return (multiply(octaves, fixed(math.log(2))) + rest) << 1
 
 
 def inverse_sqrt(value: Expr) -> tuple[Expr, Expr]:

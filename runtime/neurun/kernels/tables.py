@@ -32,7 +32,7 @@ def saturate(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.fmin(np.fmax(values, limits.min), limits.max).astype(dtype)
 
 
-def _at(function: Function, places: np.ndarray) -> np.ndarray:
+def rounded_once(function: Function, places: np.ndarray) -> np.ndarray:
     """Through float64, so that a table does not depend on this machine's float32 routines."""
     return function(places.astype(F64)).astype(places.dtype)
 
@@ -41,7 +41,7 @@ def _at(function: Function, places: np.ndarray) -> np.ndarray:
 def sampled(function: Function, source: Quantization, target: Quantization, dtype: np.dtype) -> np.ndarray:
     """The function at each value, rounded to the nearest step."""
     reals = (every_value(dtype).astype(F32) - source.zero_point) * source.scale
-    steps = _at(function, reals) * (1 / F32.type(target.scale))
+    steps = function(reals) * (1 / F32.type(target.scale))
     return saturate(round_half_away(steps) + target.zero_point, dtype)
 
 
@@ -55,13 +55,12 @@ def knots(
     least, greatest = (ends - target.zero_point) * target.scale
     step, gain = (last - first) / 512, 2**16 / (greatest - least)
     places = np.append(first + np.arange(512, dtype=working) * step, last)
-    exact = _at(function, places) * gain
-    ahead = _at(function, first + np.arange(1, 513, dtype=working) * step) * gain
+    exact = function(places) * gain
+    ahead = function(first + np.arange(1, 513, dtype=working) * step) * gain
+    middles = function(places[:-1] + step / 2) * gain
     values = round_half_away(exact)
-    errors = round_half_away((ahead + values[:-1]) / 2) - round_half_away(
-        _at(function, places[:-1] + step / 2) * gain
-    )
-    values[:-1] -= round_half_away(errors / 2)
+    errors = round_half_away((ahead + values[:-1]) / 2) - round_half_away(middles)
+    values[:-1] -= np.where(np.isfinite(errors), round_half_away(errors / 2), 0)
     return saturate(values, I16)
 
 

@@ -91,6 +91,12 @@ class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=Tr
     def formula(self, value: Expr) -> Expr:
         return formulas.gelu(value, self.approximate)
 
+    def sample(self, reals: np.ndarray) -> np.ndarray:
+        if self.approximate:
+            inner = math.sqrt(2 / math.pi) * (reals + 0.044715 * reals * reals * reals)
+            return 0.5 * reals * (1 + tables.rounded_once(np.tanh, inner))
+        return 0.5 * reals * tables.rounded_once(np.vectorize(math.erfc), reals * -math.sqrt(0.5))
+
 
 class Sigmoid(Unary, family=FAMILY):
     hyperbolic: ClassVar[bool]
@@ -106,7 +112,8 @@ class Sigmoid(Unary, family=FAMILY):
 
 
 class Logistic(Sigmoid, name="LOGISTIC", code=14, hyperbolic=False):
-    pass
+    def sample(self, reals: np.ndarray) -> np.ndarray:
+        return 1 / (1 + tables.rounded_once(np.exp, -reals))
 
 
 class Tanh(Sigmoid, name="TANH", code=28, hyperbolic=True):
@@ -130,11 +137,15 @@ class HardSwish(Unary, name="HARD_SWISH", code=117, tag=91):
         def doubled(value: Expr, count: int) -> Expr:
             return clamp(value << count, -(2**15), 2**15 - 1)
 
+        def halved(value: Expr, count: int) -> Expr:
+            """From 16 places on, LiteRT's int16 mask is all ones, and it rounds to 1 or -1."""
+            return rounding_shift(value, count) if count < 16 else (value >> 31) | 1
+
         fine, exponent = centered(source, every(source)) * 128, int(slope.exponent)
         if exponent > 0:
             ramp = doubled(times(doubled(fine, exponent - 1), slope), 1)
         else:
-            ramp = rounding_shift(times(fine, slope), -exponent)
+            ramp = halved(times(fine, slope), -exponent)
         product = ((ramp + 2**15) >> 1) * times(fine, gain) / 2**15
-        result = rounding_shift(product, -gain.exponent) + zero_of(output)
+        result = halved(product, -int(gain.exponent)) + zero_of(output)
         return evaluate(clamp_to(result, Activation.NONE.bounds(output), output.dtype))

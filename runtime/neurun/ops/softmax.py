@@ -12,12 +12,14 @@ from neurun.ir.tensor import F32, F64, I16, I32, I64, Quantization, Shape, Tenso
 from neurun.kernels import tables
 from neurun.kernels.evaluate import evaluate
 from neurun.kernels.expr import Expr, constant, load, log, maximum, minimum, rough_exp, select
-from neurun.kernels.fixed_point import Multiplier, clamp_to, rescale
+from neurun.kernels.fixed_point import Multiplier, clamp_to, rescale, rounding_shift
 from neurun.kernels.formulas import clamp, portable_log
 from neurun.kernels.integer_math import (
     INT32_MAX,
     exp_of_negative,
+    fixed,
     leading_zeros,
+    log_from_one,
     multiply,
     reciprocal,
     scaled,
@@ -104,13 +106,23 @@ def _sum(terms: Expr, largest: int, count: int) -> Expr:
     return minimum(terms.cast(I64).reduce("add"), INT32_MAX).cast(I32)
 
 
-def _softmax8(gap: Expr, step: float, count: int, output: Tensor) -> Expr:
+def _logits8(step: float) -> Expr:
+    """The Q5 logit of each gap. Where LiteRT cuts them off, one so low that its share is nothing."""
     multiplier = Multiplier.of(min(step * 2**26, INT32_MAX))
     gaps = constant(np.arange(256, dtype=I32))
     widest = math.floor(31 * 2.0 ** (26 - int(multiplier.exponent)))
-    powers = evaluate(select(gaps <= widest, exp_of_negative(rescale(-gaps, multiplier)), 0))
-    power = tables.entry(powers, gap)
-    inverse, zeros = reciprocal(_sum(((power >> 11) + 1) >> 1, 2**19, count))
+    return select(gaps <= widest, rescale(-gaps, multiplier), fixed(-31, 5))
+
+
+def _powers8(gap: Expr, step: float, count: int) -> tuple[Expr, Expr]:
+    """Each exponential in Q0, and their sum in Q12."""
+    power = tables.entry(evaluate(exp_of_negative(_logits8(step))), gap)
+    return power, _sum(((power >> 11) + 1) >> 1, 2**19, count)
+
+
+def _softmax8(gap: Expr, step: float, count: int, output: Tensor) -> Expr:
+    power, total = _powers8(gap, step, count)
+    inverse, zeros = reciprocal(total)
     bits = (12 + 31 - 8 * output.dtype.itemsize) - zeros
     share = multiply(power, inverse)
     rounded = ((share >> minimum(bits - 1, 31)) + 1) >> 1
@@ -129,10 +141,22 @@ def _softmax16(gap: Expr, step: float, count: int) -> Expr:
     return clamp_to((((power * inverse) >> (30 - zeros)) + 1) >> 1, (0, 32767), I16)
 
 
+def _log_softmax8(gap: Expr, step: float, count: int, output: Tensor) -> Expr:
+    # The output ends above -16, and lower logits could overflow the difference.
+    logit = tables.entry(evaluate(maximum(_logits8(step), fixed(-16, 5))), gap)
+    _, total = _powers8(gap, step, count)
+    sixteenths = rounding_shift(logit - log_from_one(total), 22)
+    return clamp_to(sixteenths + zero_of(output), Activation.NONE.bounds(output), output.dtype)
+
+
 class LogSoftmax(Exponential, name="LOG_SOFTMAX", code=50, tag=36):
     def formula(self, gap: Expr) -> Expr:
         return gap - log(rough_exp(gap).reduce("add"))
 
     def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
+        step, count = scale_of(source), source.shape[-1]
+        usual = scale_of(output) == 1 / 16 and zero_of(output) == np.iinfo(output.dtype).max
+        if source.dtype.itemsize == output.dtype.itemsize == 1 and usual and step > 2**-26:
+            return _log_softmax8(gap, step, count, output)
         _, total = self.powers(source, gap)
-        return stored(gap.cast(F32) * -scale_of(source) - portable_log(total * 2.0**-30), output)
+        return stored(gap.cast(F32) * -step - portable_log(total * 2.0**-30), output)

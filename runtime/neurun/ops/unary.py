@@ -51,11 +51,15 @@ class Unary(Elementwise, types=REALS):
             table = evaluate(stored(self.formula(real(source, every(source))), node.output))
         return tabulated(load(source), table)
 
+    def sample(self, reals: np.ndarray) -> np.ndarray:
+        """The float32 values for a table. They round where LiteRT's do, since that decides near a tie."""
+        return tables.rounded_once(lambda wide: evaluate(self.formula(constant(wide))), reals)
+
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         """The result for each stored value, by LiteRT's rule."""
 
         def function(reals: np.ndarray) -> np.ndarray:
-            results = evaluate(self.formula(constant(reals)))
+            results = self.sample(reals)
             if not self.pole:
                 return results
             end = np.iinfo(output.dtype).max if self.pole > 0 else np.iinfo(output.dtype).min
@@ -86,7 +90,8 @@ class Neg(Unary, name="NEG", code=59, tag=42, family="ElementwiseUnary", types=N
 
 class Sign(Unary, name="SIGN", code=158, tag=123, types=NUMBERS):
     def formula(self, value: Expr) -> Expr:
-        return (value > 0).cast(value.dtype) - (value < 0).cast(value.dtype)
+        sign = (value > 0).cast(value.dtype) - (value < 0).cast(value.dtype)
+        return select(value.equals(value), sign, value) if value.dtype.kind == "f" else sign
 
 
 class Square(Unary, name="SQUARE", code=92, tag=66, family="ElementwiseUnary", types=NUMBERS):
@@ -113,6 +118,9 @@ class Sqrt(OfPositives, name="SQRT", code=75):
 class Rsqrt(OfPositives, name="RSQRT", code=76, interpolates=True, pole=1):
     def formula(self, value: Expr) -> Expr:
         return 1 / expr.sqrt(value)
+
+    def sample(self, reals: np.ndarray) -> np.ndarray:
+        return 1 / np.sqrt(reals)
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         if source.dtype != I8:
