@@ -16,6 +16,7 @@ from neurun.ops.recurrent_lstm import (
     UnidirectionalSequenceLstm,
 )
 from neurun.ops.recurrent_rnn import BidirectionalSequenceRnn, Gru, Rnn, Svdf, UnidirectionalSequenceRnn
+from tests.support.agreement import BACKEND
 from tests.support.litert import invoke, open_litert
 from tests.support.models import assert_same, constant, random_array, random_inputs, single_op_model, tensor
 
@@ -231,19 +232,21 @@ def test_svdf(rng, kind, rank, memory, biased):
     assert_matches_litert(model, rng, kind)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("input_first", [True, False])
-def test_gru_follows_its_equations_whichever_matrix_comes_first(rng, backend, input_first):
+@pytest.mark.parametrize("backend", ["reference", BACKEND])
+@pytest.mark.parametrize(("input_first", "every_step"), [(True, False), (False, False), (False, True)])
+def test_gru_follows_its_equations_whichever_matrix_comes_first(rng, backend, input_first, every_step):
     shapes = [(STEPS, BATCH, DEPTH), (3 * UNITS, DEPTH), (3 * UNITS,), (3 * UNITS, UNITS), (3 * UNITS,)]
     x, wx, bx, wh, bh, h = (random_array(rng, shape) / 2 for shape in [*shapes, (BATCH, UNITS)])
-    model = single_op_model(
-        Gru(), tensor(x.shape), *((wx, bx, wh, bh) if input_first else (wh, bh, wx, bx)), h
-    )
+    parameters = (wx, bx, wh, bh) if input_first else (wh, bh, wx, bx)
+    model = single_op_model(Gru(return_sequences=every_step), tensor(x.shape), *parameters, h)
+    history = []
     for step in x:
         a, b = np.split(step @ wx.T + bx, 3, 1), np.split(h @ wh.T + bh, 3, 1)
         update, reset = (1 / (1 + np.exp(-a[k] - b[k])) for k in range(2))
         h = update * h + (1 - update) * np.tanh(a[2] + reset * b[2])
-    assert_same(Session(model, backend=backend, strict=True).run([x]), [h[None]], 1e-5)
+        history.append(h)
+    expected = np.stack(history if every_step else history[-1:])
+    assert_same(Session(write_model(model), backend=backend, strict=True).run([x]), [expected], 1e-5)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

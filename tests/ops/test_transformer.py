@@ -5,6 +5,7 @@ from neurun import RunError, Session
 from neurun.ir.tensor import F32, I64
 from neurun.ops.operator import OperandError
 from neurun.ops.transformer import Attention, Rope
+from tests.support.agreement import BACKEND
 from tests.support.models import assert_same, random_array, single_op_model, tensor
 
 LENGTH, HEADS, DEPTH = 5, 3, 6
@@ -38,15 +39,17 @@ def test_rope_refuses_a_table_of_another_length():
         single_op_model(Rope(), tensor((1, 1, 4, 8)), tensor((3, 8)), tensor((3, 8)))
 
 
-def attention_model(weights, variable):
+def attention_model(weights, variable, cached=LENGTH):
     rows = [tensor((1, 1, size)) for size in (DEPTH, DEPTH, LENGTH)]
-    caches = [tensor((1, LENGTH, HEADS, DEPTH), variable=variable) for _ in range(2)]
+    caches = [tensor((1, cached, HEADS, DEPTH), variable=variable) for _ in range(2)]
     return single_op_model(Attention(), tensor((1, 1, WIDTH)), *weights, *rows, *caches, tensor((1,), I64))
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("variable", [True, False])
-def test_decoding_step_by_step_equals_causal_attention(backend, variable):
+@pytest.mark.parametrize("backend", ["reference", BACKEND])
+@pytest.mark.parametrize(
+    ("variable", "cached"), [(True, LENGTH), (False, LENGTH), (True, 2 * LENGTH), (True, LENGTH - 2)]
+)
+def test_decoding_step_by_step_equals_causal_attention(backend, variable, cached):
     rng = np.random.default_rng(2)
     weights = [random_array(rng, (WIDTH, WIDTH)) / 4 for _ in range(4)]
     tokens, angles = random_array(rng, (LENGTH, WIDTH)), random_array(rng, (LENGTH, 1, DEPTH // 2))
@@ -57,8 +60,8 @@ def test_decoding_step_by_step_equals_causal_attention(backend, variable):
     mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(2, keepdims=True), values)
     expected = (mixed.reshape(LENGTH, WIDTH) @ weights[3].T).astype(F32)
 
-    session = Session(attention_model(weights, variable), backend=backend, strict=True)
-    for step in range(LENGTH):
+    session = Session(attention_model(weights, variable, cached), backend=backend, strict=True)
+    for step in range(min(LENGTH, cached)):
         sin, cos = tables(angles[step, None])
         earlier = (np.arange(LENGTH) < step)[None, :, None, None]
         caches = [] if variable else [(each * earlier).astype(F32) for each in (keys, values)]
@@ -68,9 +71,9 @@ def test_decoding_step_by_step_equals_causal_attention(backend, variable):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("position", [-1, LENGTH, 2**32])
-def test_a_position_outside_the_caches_is_an_error(backend, position):
-    session = Session(attention_model([np.eye(WIDTH, dtype=F32)] * 4, True), backend=backend)
+@pytest.mark.parametrize(("position", "cached"), [(-1, LENGTH), (3, 3), (LENGTH, 9), (2**32, LENGTH)])
+def test_a_position_outside_the_caches_or_the_mask_is_an_error(backend, position, cached):
+    session = Session(attention_model([np.eye(WIDTH, dtype=F32)] * 4, True, cached), backend=backend)
     inputs = [np.zeros(each.shape, each.dtype) for each in session.inputs]
     with pytest.raises(RunError, match="ATTENTION"):
         session.run([*inputs[:-1], [position]])

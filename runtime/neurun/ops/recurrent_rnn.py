@@ -131,7 +131,7 @@ class BidirectionalSequenceRnn(
 
 
 class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), types=(F32,)):
-    """Gives the last hidden state of a time-major sequence. As upstream, it ignores its options."""
+    """Gives the last hidden state, or every one. As upstream, it is time-major and ignores its activation."""
 
     fused_activation_function: int = option(0, "int8", default=0)
     return_sequences: bool = option(1, "bool", default=False)
@@ -155,7 +155,7 @@ class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), t
                 expect("bias", each, (3 * units,), F32)
         expect_state("state", node.inputs[5], (source.shape[1], units), F32)
         expect("output", node.output, None, F32)
-        return [(1, source.shape[1], units)]
+        return [(source.shape[0] if self.return_sequences else 1, source.shape[1], units)]
 
     def emit(self, node: Node, program: Program) -> None:
         weights, bias, recurrent, recurrent_bias = self._parameters(node)
@@ -176,9 +176,10 @@ class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), t
                 assign(output, update * load(previous) + (1 - update) * candidate),
             ]
 
-        history = sweep.timeline(sweep.temporary(units, F32))
+        history = sweep.timeline(node.output if self.return_sequences else sweep.temporary(units, F32))
         last = program.recur(step, projected, View.of(node.inputs[5], (batch, units)), history)
-        program.add(assign(node.output, last))
+        if not self.return_sequences:
+            program.add(assign(node.output, last))
 
 
 class Svdf(

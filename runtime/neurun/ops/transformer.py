@@ -72,6 +72,11 @@ class Rope(Operator, name="ROPE", code=-7, tag=249, inputs=3, keys=("RoPE",), ty
 class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(8, 9), types=(F32,)):
     """A cache that is a variable keeps the new row; one that is a model input is read as if it had it."""
 
+    @staticmethod
+    def _span(node: Node) -> int:
+        """How many rows it attends to: those that both the mask and the caches have."""
+        return min(node.inputs[7].size, node.inputs[8].shape[1])
+
     def infer(self, node: Node) -> list[Shape]:
         source, *weights, cos, sin, mask, keys, values, place = node.inputs
         require(keys.rank == 4 and keys.size, f"its caches must be [1, length, heads, depth], not {keys}")
@@ -80,7 +85,11 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
         expect("input", source, (1, 1, heads * depth), F32)
         for each in weights:
             expect("weights", each, (heads * depth, heads * depth), F32)
-        for role, row, size in (("cosines", cos, depth), ("sines", sin, depth), ("mask", mask, length)):
+        for role, row, size in (
+            ("cosines", cos, depth),
+            ("sines", sin, depth),
+            ("mask", mask, mask.size or 1),
+        ):
             expect(role, row, (*[1] * (row.rank - 1), size), F32)
         for cache in (keys, values):
             expect("caches", cache, (1, length, heads, depth), F32)
@@ -90,26 +99,29 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
         return [source.shape]
 
     def input_range(self, node: Node, position: int) -> tuple[int, int] | None:
-        return (0, node.inputs[8].shape[1] - 1) if position == 10 else None
+        return (0, self._span(node) - 1) if position == 10 else None
 
     def reference(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
         x, *weights, cos, sin, mask, keys, values, place = arrays
-        _, length, heads, depth = keys.shape
-        require(0 <= place.item() < length, f"position {place.item()} is outside its caches of {length} rows")
+        (heads, depth), span = keys.shape[2:], self._span(node)
+        require(
+            0 <= place.item() < span,
+            f"position {place.item()} is outside the {span} rows that its mask and caches share",
+        )
         query, key, value = ((each.astype(F64) @ x.ravel()).reshape(heads, depth) for each in weights[:3])
         query, key = (_rotated(RopeMode.GPT_NEOX, each, sin.ravel(), cos.ravel()) for each in (query, key))
         keys, values = (
             a if t.variable else a.copy() for a, t in zip((keys, values), node.inputs[8:], strict=False)
         )
         keys[0, place.item()], values[0, place.item()] = key, value
-        scores = np.einsum("hd,lhd->hl", query, keys[0]) / math.sqrt(depth) + mask.ravel()
+        scores = np.einsum("hd,lhd->hl", query, keys[0, :span]) / math.sqrt(depth) + mask.ravel()[:span]
         shares = np.exp(scores - scores.max(1, keepdims=True))
-        mixed = np.einsum("hl,lhd->hd", shares / shares.sum(1, keepdims=True), values[0])
+        mixed = np.einsum("hl,lhd->hd", shares / shares.sum(1, keepdims=True), values[0, :span])
         return (weights[3] @ mixed.ravel()).astype(F32).reshape(x.shape)
 
     def lower(self, node: Node) -> Iterator[Primitive]:
         source, *weights, cos, sin, mask, keys, values, place = node.inputs
-        _, length, heads, depth = keys.shape
+        (heads, depth), span = keys.shape[2:], self._span(node)
         projected, turned = (View.of(Tensor((count, heads, depth), F32)) for count in (3, 2))
         for index, each in enumerate(weights[:3]):
             target = View.of(projected.tensor, (3, heads * depth)).at(0, index)
@@ -117,16 +129,17 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
         tables = (View.of(table, (depth,)) for table in (sin, cos))
         yield _rotation(RopeMode.GPT_NEOX, turned, projected.along(0, slice(2)), *tables)
 
-        row = checked(load(View.of(place, ())), length, node.index).cast(I32)
+        row = checked(load(View.of(place, ())), span, node.index).cast(I32)
         caches = []
         for cache, new in ((keys, turned.at(0, 1)), (values, projected.at(0, 2))):
             updated = cache if cache.variable else Tensor(cache.shape, F32)
             yield assign(updated, select(position(cache.shape, 1).equals(row), load(new), load(cache)))
-            caches.append(View.of(updated).at(0, 0).transpose((1, 0, 2)))
+            caches.append(View.of(updated).at(0, 0).along(0, slice(span)).transpose((1, 0, 2)))
 
-        scores, shares = (View.of(Tensor((heads, length), F32)) for _ in range(2))
+        scores, shares = (View.of(Tensor((heads, span), F32)) for _ in range(2))
         products = load(caches[0]) * load(turned.at(0, 0).insert_axis(1))
-        score = products.reduce("add") * (1 / math.sqrt(depth)) + load(View.of(mask, (length, 1)))
+        hiding = View.of(mask, (mask.size, 1)).along(0, slice(span))
+        score = products.reduce("add") * (1 / math.sqrt(depth)) + load(hiding)
         yield Reduction(caches[0].shape, store(scores.insert_axis(2), score), (2,))
         share = rough_exp(load(scores) - load(scores).reduce("max"))
         yield Reduction(scores.shape, store(shares, share / share.reduce("add")), (1,))
