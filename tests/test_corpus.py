@@ -41,9 +41,6 @@ WRONG_IN_LITERT = {
 
 NEED_DEFAULT_KERNELS = {"tflite/trained/selfie_segmentation.tflite"}
 
-TABULATED = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "RSQRT", "SQRT", "EXP", "LOG", "GELU", "ELU"}
-"""Their quantised results may be one step from LiteRT's. All others are exact."""
-
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
@@ -92,7 +89,7 @@ def assert_like_litert(session, outputs, expected):
     operators = {each.op for each in session.placement}
     if "TFLite_Detection_PostProcess" in operators:
         outputs, expected = detections(outputs), detections(expected)
-    assert_same(outputs, expected, 0.02 if is_hybrid(session) else 1e-4, steps=bool(operators & TABULATED))
+    assert_same(outputs, expected, 0.02 if is_hybrid(session) else 1e-4)
 
 
 def detections(outputs):

@@ -43,7 +43,6 @@ LITERT_LACKS = {
 
 # The reference kernel of the first is one channel short, and the second has none.
 NOT_BY_REFERENCE_KERNELS = {"LOCAL_RESPONSE_NORMALIZATION", "STABLEHLO_AND"}
-ONE_STEP = {"GELU", "LOG_SOFTMAX"}  # LiteRT's tables of these differ from ours in a few entries.
 
 
 @pytest.mark.parametrize(("name", "kind"), every_recipe())
@@ -61,7 +60,7 @@ def test_reference_equals_its_oracle(name, kind):
             tiny = np.abs(in_float64(*case)[0].astype(int) - quantization.zero_point) <= 1
             expected = [np.where(tiny, outputs[0], expected[0])]
             assert_same(outputs, in_float64(*case), steps=1)
-        assert_same(outputs, expected, tolerance(case, kind), steps=name in ONE_STEP)
+        assert_same(outputs, expected, tolerance(case, kind))
 
 
 @pytest.mark.parametrize(("name", "kind"), LOWERED)
