@@ -118,6 +118,8 @@ def _plane(
 
 class Add(Additive, name="ADD", code=0, tag=11, types=(*NUMBERS, BOOL, *COMPLEX)):
     def formula(self, left: Expr, right: Expr) -> Expr:
+        if left.dtype.kind == "f":
+            return expr.apply("add", left, right)  # `+` drops a constant 0, which would keep -0 negative.
         return left | right if left.dtype == BOOL else left + right
 
 
@@ -129,7 +131,7 @@ class AddV2(Arithmetic, name="AddV2", keys=("Add", "ADD"), types=Add.types):
 
 class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX):
     def formula(self, left: Expr, right: Expr) -> Expr:
-        return left - right
+        return expr.apply("sub", left, right) if left.dtype.kind == "f" else left - right
 
 
 class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types):
@@ -189,7 +191,11 @@ class Div(Division, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COM
 def _floor_quotient(left: Expr, right: Expr) -> Expr:
     if left.dtype.kind == "f":
         # In float32, 1 / 0.1 would round up to 10 before the floor.
-        return expr.floor(left.cast(F64) / right.cast(F64)).cast(left.dtype)
+        whole = expr.floor(left.cast(F64) / right.cast(F64)).cast(left.dtype)
+        # As in NumPy and LiteRT, it goes with the remainder: infinity has none, and -1 over it leaves one.
+        opposite = ~left.equals(0) & ((left < 0) ^ (right < 0))
+        whole = select(whole.equals(0) & opposite, -1, whole)
+        return select(abs(left).equals(math.inf) & ~right.equals(0), math.nan, whole)
     quotient = left / right
     rest = left - quotient * right
     return quotient - (~rest.equals(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
@@ -254,8 +260,9 @@ class Pow(Binary, name="POW", code=78, tag=56):
         if exponent.op == "const" and exponent.value in (1, 2, 3, 4):
             return math.prod([base] * (int(exponent.value) - 1), start=base)
         if base.dtype.kind == "f":
-            is_root = exponent.op == "const" and exponent.value == 0.5
-            return expr.sqrt(base) if is_root else expr.power(base, exponent)
+            if exponent.op == "const" and exponent.value == 0.5:  # A root, except at -inf and -0.
+                return select(base.equals(-math.inf), math.inf, abs(expr.sqrt(base)))
+            return expr.power(base, exponent)
         result = one
         for bit in range(min(8 * base.dtype.itemsize - (base.dtype.kind == "i"), 31)):
             result, base = result * select(((exponent >> bit) & 1).equals(1), base, one), base * base

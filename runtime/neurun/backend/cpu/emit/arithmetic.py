@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from neurun.backend.cpu.emit.angles import near_angle
 from neurun.backend.cpu.emit.requantize import in_floats
 from neurun.backend.cpu.emit.signs import shifted
 from neurun.backend.cpu.isa import Isa
@@ -71,6 +72,8 @@ def render(isa: Isa, expr: Expr, *args: Value) -> Value:
             return _divide(*args)
         case "ldexp":
             return _ldexp(isa, *f.alike(*args))
+        case "near_angle":
+            return near_angle(first)
         case "saturate":
             return _saturate(isa, first, expr.value, expr.dtype)
         case "multiply_high":

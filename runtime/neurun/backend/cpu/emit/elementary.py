@@ -29,8 +29,8 @@ _ERF = (
 _SINE = (1.0, -0.16666657, 0.008333017, -0.00019806615, 2.600055e-06)
 _UNIT_PLACE = 1.5 * 2**52  # Adding it rounds a float64 to a whole number.
 _LN2_HIGH = 0.693359375  # Short enough that its product with an exponent is exact.
-_PI_HIGH = 3.1415927410125732  # Likewise, in float64.
-_PI_LOW = -8.742278000372485e-08
+_PI_HIGH = 3.141592502593994  # Likewise, in float64. It is below pi, which keeps the sign of sin(-0).
+_PI_LOW = 1.5099579909783765e-07
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -61,8 +61,8 @@ def _exp2(x: Expr, isa: Isa) -> Expr:
 
 
 def _gelu(x: Expr, isa: Isa) -> Expr:
-    size = minimum(abs(x), 14)
-    return fma(-size, _exp2(_polynomial(size, _LOG2_TAIL), isa), maximum(x, 0))
+    size = abs(minimum(x, 14))  # Not bounded below, so that -inf gives NaN, as x times a gate does.
+    return fma(-size, _exp2(_polynomial(size, _LOG2_TAIL), isa), maximum(x, -0.0))
 
 
 def _log(x: Expr) -> Expr:
@@ -88,12 +88,12 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
 
 
 def _sine(x: Expr, phase: float) -> Expr:
-    """sin(x + phase * pi). The angle is reduced in float64, which holds up to about 1e9."""
-    wide = x.cast(F64)
+    """sin(x + phase * pi). The angle is reduced in float64."""
+    wide = Expr("near_angle", F64, (x,))
     marked = fma(wide, 1 / math.pi, phase) + _UNIT_PLACE  # Its last bit tells whether the turns are odd.
     turns = marked - _UNIT_PLACE - phase
     rest = fma(turns, -_PI_LOW, fma(turns, -_PI_HIGH, wide))
-    angle = _within((rest.bitcast(I64) ^ marked.bitcast(I64) << 63).bitcast(F64).cast(F32), 1.6)
+    angle = (rest.bitcast(I64) ^ marked.bitcast(I64) << 63).bitcast(F64).cast(F32)
     return angle * _polynomial(angle * angle, _SINE)
 
 
