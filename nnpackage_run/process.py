@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from importlib import import_module
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from neurun import NeurunError, system
 from nnpackage_run.errors import FAILURE, USAGE, UsageError
@@ -17,6 +18,9 @@ from nnpackage_run.files import abandon_unfinished
 from nnpackage_run.terminal import notify
 
 _NUMPY_BYTES = 44 * system.MIB, 48 * system.MIB  # Of data and of code, with its BLAS.
+_cleanups: list[Callable[[], None]] = []
+
+Result = TypeVar("Result")
 
 
 def run_main() -> NoReturn:
@@ -58,6 +62,42 @@ def stop_after(seconds: float) -> None:
     timer.start()
 
 
+def scratch_folder() -> str:
+    """A new folder, which goes when the command ends or is stopped."""
+    import tempfile
+
+    folder = tempfile.TemporaryDirectory(prefix="neurun-", ignore_cleanup_errors=True)
+    _cleanups.append(folder.cleanup)
+    return folder.name
+
+
+def in_child(work: Callable[[], Result]) -> Result | None:
+    """Calls `work` in a copy of this process, which takes its memory with it. None if that fails."""
+    import pickle
+    import socket
+
+    ours, theirs = socket.socketpair()
+
+    def follow_parent() -> None:
+        theirs.recv(1)  # It returns when the parent is gone, however that happened.
+        abandon_unfinished()
+        os._exit(FAILURE)
+
+    if (child := os.fork()) == 0:
+        try:
+            ours.close()
+            threading.Thread(target=follow_parent, daemon=True).start()
+            theirs.sendall(pickle.dumps(work()))
+        finally:
+            os._exit(0)
+    theirs.close()
+    with ours, ours.makefile("rb") as stream:
+        result = stream.read()
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
+        os.waitpid(child, 0)
+    return pickle.loads(result) if result else None
+
+
 def _execute(module: str, command: str) -> NoReturn:
     try:
         status = _explaining_errors(module, command)
@@ -67,6 +107,7 @@ def _execute(module: str, command: str) -> NoReturn:
     except OSError as error:
         notify(f"error: {error}")
         status = FAILURE
+    _clean_up()
     # Every file is closed by now, and unloading NumPy and HDF5 takes longer than most models run.
     os._exit(status)
 
@@ -123,8 +164,14 @@ def _watch_signals() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _clean_up() -> None:
+    for cleanup in _cleanups:
+        cleanup()
+
+
 def _stop(message: str) -> None:
     abandon_unfinished()
+    _clean_up()
     # Not through sys.stderr, whose lock the main thread may hold.
     with contextlib.suppress(OSError):
         os.write(2, f"{message}\n".encode())

@@ -13,7 +13,7 @@ from nnpackage_run.report import operator_kinds, operator_list
 from nnpackage_run.terminal import Rough, counted, table
 
 if TYPE_CHECKING:
-    from neurun import KernelTiming, Session, Transfer
+    from neurun import KernelTiming, Session
 
 LEAST_RUNS, MOST_RUNS = 3, 25
 SHOWN_KERNELS = 40
@@ -29,13 +29,13 @@ class Cost(NamedTuple):
     calls: int
     ms: float
     flops: int
+    nbytes: int  # That a transfer copied.
 
 
 class Profile(NamedTuple):
     kernels: list[Cost]  # Slowest first, as are the types.
     types: list[Cost]
     timeline: list[KernelTiming]  # The run of median length.
-    transfers: list[Transfer]
     kinds: dict[int, str]
     runs: list[float]  # The timed runs, which carry no timers.
 
@@ -60,9 +60,9 @@ class Profile(NamedTuple):
         return Rough(1000 * cost.ms), share, rate, cost.calls, cost.backend
 
     def transfer_line(self) -> str:
-        moved = sum(transfer.nbytes for transfer in self.transfers)
-        milliseconds = sum(cost.ms for cost in self.kernels if cost.name == "transfer")
-        return f"Transfers: {counted(len(self.transfers), 'tensor')}, {moved:,} bytes, {milliseconds:.3f} ms"
+        transfers = [cost for cost in self.kernels if cost.name == "transfer"]
+        moved, milliseconds = sum(cost.nbytes for cost in transfers), sum(cost.ms for cost in transfers)
+        return f"Transfers: {moved:,} bytes in {milliseconds:.3f} ms"
 
     def latency_line(self) -> str:
         figures = ", ".join(f"{name} {value:.3f}" for name, value in self.percentiles().items())
@@ -95,7 +95,7 @@ def measure_profile(session: Session, inputs: Sequence[np.ndarray], runs: list[f
 
     kernels = _costs(timelines, lambda timing: timing.name, lambda timing: timing.operators)
     types = _costs(timelines, type_name, lambda _: ())
-    return Profile(kernels, types, timelines[len(timelines) // 2], session.transfers, kinds, runs)
+    return Profile(kernels, types, timelines[len(timelines) // 2], kinds, runs)
 
 
 def _costs(
@@ -115,6 +115,6 @@ def _costs(
         calls = by_run[0]
         operators = tuple(sorted({index for timing in calls for index in timing.operators}))
         nanoseconds = median(sum(timing.end_ns - timing.start_ns for timing in run) for run in by_run)
-        flops = sum(timing.flops for timing in calls)
-        costs.append(Cost(label, backend, operators, len(calls), nanoseconds / 1e6, flops))
+        flops, nbytes = sum(timing.flops for timing in calls), sum(timing.nbytes for timing in calls)
+        costs.append(Cost(label, backend, operators, len(calls), nanoseconds / 1e6, flops, nbytes))
     return sorted(costs, key=lambda cost: -cost.ms)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from neurun import Session
+from neurun import Session, cache_is_usable
 from nnpackage_run import files
 from nnpackage_run.errors import MISMATCH, FileError, UsageError
 from nnpackage_run.flags import FROM_FILE
@@ -22,7 +23,7 @@ from nnpackage_run.inputs import (
 )
 from nnpackage_run.measure import LOAD, PREPARE, Measurements
 from nnpackage_run.plugins import load_plugins
-from nnpackage_run.process import program_name
+from nnpackage_run.process import in_child, program_name, scratch_folder
 from nnpackage_run.random_inputs import RandomStream
 from nnpackage_run.tensor_files import check_capacity, read_tensors, write_tensors
 from nnpackage_run.terminal import ProgressBar, counted, notify, show
@@ -37,12 +38,18 @@ def run(options: Options) -> int:
     files.require(options.path, options.load, options.expect)
     load_plugins(options.plugins)
     expected = read_tensors(options.expect) if options.expect else None
+    first_times = _compile_apart(options) if options.mem_poll else None
     measured = Measurements(options.mem_poll)
-    with _open_session(options, measured) as session:
+    with _open_session(options, measured, is_quantized=first_times is not None) as session:
         inputs = _prepared_inputs(session, options, measured)
+        measured.phases |= first_times or {}
         _print_notices(session)
         initial_state = session.save_state() if options.dump_tensors else {}
         measured.warm_up(session, inputs, options.warmup_runs)
+        if options.mem_poll and "neurun.compiler.planner" in sys.modules:
+            session.notices.append(
+                "the memory figures include the compiler, as this plan cannot be cached whole"
+            )
         outputs = measured.execute(session, inputs, options.num_runs, options.run_delay)
         outputs = _with_shapes(outputs, options.output_shape or {})
         if options.gpumem_poll:
@@ -71,7 +78,22 @@ def run(options: Options) -> int:
     return MISMATCH if comparison and not comparison.matches else 0
 
 
-def _open_session(options: Options, measured: Measurements) -> Session:
+def _compile_apart(options: Options) -> dict[str, float] | None:
+    """Has a child fill the cache, so that this process holds the model alone. Gives the child's times."""
+
+    def prepare() -> dict[str, float]:
+        measured = Measurements(poll_memory=False)
+        _prepare(_open_session(options, measured), options, measured)
+        return measured.phases
+
+    if options.load and not os.path.isfile(options.load):  # A pipe can be read only once.
+        return None
+    if not cache_is_usable():
+        os.environ.update(NEURUN_CACHE="1", NEURUN_CACHE_DIR=scratch_folder(), NEURUN_CACHE_MB="")
+    return in_child(prepare)
+
+
+def _open_session(options: Options, measured: Measurements, is_quantized: bool = False) -> Session:
     """The model that is to run: the one named or, under `--quantize`, the one made from it."""
     common = {"strict": options.strict, "signature": options.signature, "progress": ProgressBar("compiling")}
     with measured.phase(LOAD):
@@ -80,10 +102,11 @@ def _open_session(options: Options, measured: Measurements) -> Session:
     if not options.quantize:
         return session
 
-    from nnpackage_run.quantize import quantize
-
     with session:
-        quantize(session, options, _requested_shapes(session, options))
+        if not is_quantized:
+            from nnpackage_run.quantize import quantize
+
+            quantize(session, options, _requested_shapes(session, options))
     # Loaded inputs are the float model's.
     force_float = bool(options.force_float or options.load or options.load_raw)
     with measured.phase(LOAD):
@@ -108,15 +131,21 @@ def _requested_shapes(session: Session, options: Options) -> Shapes:
 
 
 def _prepared_inputs(session: Session, options: Options, measured: Measurements) -> list[np.ndarray]:
+    inputs = _prepare(session, options, measured)
+    if options.load_raw:
+        return raw_inputs(session, options.load_raw)
+    return random_inputs(session, RandomStream(options.seed)) if inputs is None else inputs
+
+
+def _prepare(session: Session, options: Options, measured: Measurements) -> list[np.ndarray] | None:
+    """Gives the inputs of `--load`, which it reads for their shapes."""
     shapes, inputs = _requested_shapes(session, options), None
     if options.load:
         inputs = loaded_inputs(session, first_sample(options.load), shapes)
         shapes = {position: array.shape for position, array in enumerate(inputs)}
     with measured.phase(PREPARE):
         session.prepare(shapes)
-    if options.load_raw:
-        return raw_inputs(session, options.load_raw)
-    return random_inputs(session, RandomStream(options.seed)) if inputs is None else inputs
+    return inputs
 
 
 def _check_positions(shapes: Shapes, count: int, kind: str) -> None:

@@ -41,6 +41,20 @@ def cache_directory(settings: Settings | None = None) -> str:
     return settings.get("NEURUN_CACHE_DIR") or os.path.join(home, "neurun")
 
 
+def cache_is_usable() -> bool:
+    """Whether the environment lets plans be stored."""
+    settings = Settings({}, {})
+    if not settings.flag("NEURUN_CACHE", default=True) or not _capacity(settings):
+        return False
+    with suppress(OSError):
+        os.makedirs(cache_directory(), 0o700, exist_ok=True)
+    return os.access(os.path.join(cache_directory(), ""), os.W_OK)
+
+
+def _capacity(settings: Settings) -> int:
+    return settings.integer("NEURUN_CACHE_MB", default=DEFAULT_MEGABYTES) << 20
+
+
 def cache_usage() -> tuple[int, int]:
     """The number of entries, and their bytes."""
     sizes = [
@@ -119,7 +133,7 @@ class Cache:
 
     def __init__(self, settings: Settings) -> None:
         self._directory = cache_directory(settings)
-        self._capacity = settings.integer("NEURUN_CACHE_MB", default=DEFAULT_MEGABYTES) << 20
+        self._capacity = _capacity(settings)
 
     def load(self, key: object) -> Any:
         """None if there is no sound entry."""

@@ -53,6 +53,7 @@ class KernelTiming(NamedTuple):
     flops: int
     start_ns: int
     end_ns: int
+    nbytes: int = 0  # That a transfer copied.
 
 
 class Intermediate(NamedTuple):

@@ -299,7 +299,7 @@ class Session:
 
     def stored_operators(self) -> list[Node]:
         """Those of the entry point and of the subgraphs that it reaches, as the file has them."""
-        with self._entered(ModelError):
+        with self._entered(ModelError), compiling(self._cancel):
             return self._loader.driver.operators
 
     def input_ranges(self) -> list[Range | None]:
@@ -311,9 +311,15 @@ class Session:
         with self._entered(RunError):
             given = self._arguments(inputs)
             instance = self._select([array.shape for array in given])
+            # State is put back afterwards: moving it aside first would time copies that no run makes.
+            saved = [(array, array.copy()) for array in self._state if array.flags.writeable]
             began = perf_counter_ns()
-            with self._context.timing() as timeline:
-                self._look(instance, given)
+            try:
+                with self._context.timing() as timeline:
+                    instance.run(given + self._state)
+            finally:
+                for array, values in saved:
+                    array[...] = values
         return [
             each._replace(start_ns=each.start_ns - began, end_ns=each.end_ns - began) for each in timeline
         ]

@@ -135,15 +135,35 @@ def test_switches_with_and_without_a_value(model, words, polled):
     assert ("RSS" in run("nnpackage_run", *words.format(model).split()).stdout) == polled
 
 
-def test_memory_figures_of_a_very_short_run_are_stable(model):
-    run("nnpackage_run", model)
-    figures = []
-    for _ in range(2):
-        run("nnpackage_run", model, "-m", "--json", "r.json")
-        figures.append([row["rss"] for row in report()["memory_kb"].values()])
+def test_memory_figures_are_the_models_whatever_the_cache_holds(model, tmp_path):
+    def figures(**environment):
+        result = run("nnpackage_run", model, "-m", "--json", "r.json", **environment)
+        assert result.stderr == ""
+        return [row[kind] for row in report()["memory_kb"].values() for kind in ("rss", "hwm")]
 
-    assert min(figures[0]) > 10_000
-    assert figures[0] == pytest.approx(figures[1], rel=0.1)
+    (tmp_path / "temporary").mkdir()
+    run("nnpackage_run", model)
+    warm = figures()
+
+    assert min(warm) > 10_000
+    assert figures(NEURUN_CACHE_DIR="empty") == pytest.approx(warm, rel=0.1)
+    assert figures(NEURUN_CACHE=0, TMPDIR=tmp_path / "temporary") == pytest.approx(warm, rel=0.1)
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_polling_memory_quantises_once_and_reports_an_error_once():
+    result = run("nnpackage_run", SAMPLE, "-m", "-q", "int8_wo", "--qpath", "q.circle")
+    assert result.stderr.count("q.circle is generated") == 1
+    assert "no signature" in error_of("nnpackage_run", SAMPLE, "-m", "--signature", "absent")
+
+
+@pytest.mark.parametrize(("backend", "moved"), [("cpu", 24), ("opencl", 48)])
+def test_a_profile_counts_the_bytes_whose_copying_it_times(backend, moved):
+    if backend == "opencl":
+        opencl_backend()
+    save_model("m.circle", negation())
+    result = run("nnpackage_run", "m.circle", "--profile", OP_BACKEND_ALLOPS=backend)
+    assert f"Transfers: {moved} bytes in " in result.stdout
 
 
 def test_device_memory():

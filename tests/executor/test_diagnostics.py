@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from neurun import ConfigError, Session
 from neurun.executor import minmax
 from neurun.frontend.circle import write_model
-from tests.support.networks import chain, eight_operators, normal
+from tests.support.networks import Net, chain, eight_operators, normal
 
 
 @pytest.fixture(autouse=True)
@@ -94,3 +95,16 @@ def test_each_run_appends_its_ranges():
     runs, image = minmax.read_runs("work/minmax.bin"), normal(1, 6, 6, 3)
     assert [len(each.operators) for each in runs] == [8, 8]
     assert runs[0].inputs.tolist() == [[image.min(), image.max()]]
+
+
+def test_a_profile_neither_moves_nor_changes_state_that_is_updated_in_place():
+    net = Net()
+    handle, row = net.variable("cache"), net.input((1, 8))
+    cache = net("DYNAMIC_UPDATE_SLICE", net.read(handle, (64, 8)), row, net.input((2,), np.int32))
+    net.assign(handle, cache)
+    session = Session(net.model(net("SUM", cache, np.int32([0]))))
+    session.run([np.ones((1, 8)), [0, 0]])
+
+    for _ in range(2):
+        assert sum(each.nbytes for each in session.profile([np.ones((1, 8)), [1, 0]])) == 32 + 8
+    assert session.run([np.ones((1, 8)), [2, 0]])[0].tolist() == [2] * 8

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from neurun.backend.table import BACKENDS
 from neurun.compiled import Plan, Step
 from neurun.compiling import compiling
 from neurun.errors import CancelledError, ModelError, RunError
@@ -161,21 +162,29 @@ class SegmentAction(Action):
         if timeline is None:
             self.runner.run()
         else:
-            self._run_timed(timeline, began)
+            self._run_timed(timeline, began, values)
         if self._cancel.value:
             self.context.check()
         for slot, result in self.results:
             values[slot] = result
 
-    def _run_timed(self, timeline: list[KernelTiming], began: int) -> None:
+    def _run_timed(self, timeline: list[KernelTiming], began: int, values: Values) -> None:
         backend, called = self.step.backend, perf_counter_ns()
         spans = self.runner.run_timed()
-        timeline.append(KernelTiming(TRANSFER, backend, (), 0, began, called))
+        returned = perf_counter_ns()
+        # A device's transfers last until its first kernel starts, and from the end of its last.
+        on_device = bool(spans) and BACKENDS[backend].has_own_memory
+        copied = sum(target.nbytes for slot, target in self.feeds if on_device or values[slot] is not target)
+        started = called + spans[0][0] if on_device else called
+        timeline.append(KernelTiming(TRANSFER, backend, (), 0, began, started, copied))
         for kernel, (start, end) in zip(self.step.work.kernels, spans, strict=False):
             operators = tuple(index for index in kernel.operators if index >= 0)
             timeline.append(
                 KernelTiming(kernel.name, backend, operators, kernel.flops, called + start, called + end)
             )
+        if on_device:
+            ended, copied = called + spans[-1][1], sum(result.nbytes for _, result in self.results)
+            timeline.append(KernelTiming(TRANSFER, backend, (), 0, ended, max(ended, returned), copied))
 
     def lasting(self) -> list[bool]:
         return [self._fed.get(slot) is result for slot, result in self.results]
