@@ -4,8 +4,10 @@ import os
 import platform
 import sys
 import sysconfig
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from neurun import Session, system
 from neurun.backend import cpu
@@ -157,3 +159,20 @@ def test_running_out_of_memory_is_reported_as_that_at_any_stage(flag, limits):
 def test_other_failures_are_not_blamed_on_memory():
     for error in (ImportError("no such module"), OSError("no such library"), RuntimeError(), ValueError()):
         assert not system.is_out_of_memory(error)
+
+
+@pytest.mark.parametrize(
+    ("kind", "machine", "wanted"),
+    [
+        ("linux", "x86_64", True),
+        ("linux", "aarch64", True),
+        ("darwin", "arm64", True),
+        ("darwin", "x86_64", False),
+        ("linux", "armv7l", False),
+        ("linux", "riscv64", False),
+    ],
+)
+def test_llvmlite_is_required_only_where_it_has_a_wheel(kind, machine, wanted):
+    project = tomllib.loads((SAMPLE.parents[1] / "pyproject.toml").read_text())["project"]
+    (marker,) = (each.marker for each in map(Requirement, project["dependencies"]) if each.name == "llvmlite")
+    assert marker.evaluate({"sys_platform": kind, "platform_machine": machine}) == wanted
