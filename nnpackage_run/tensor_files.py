@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from neurun import NeurunError, limits
+from neurun.system import MIB, require_room
 from nnpackage_run.errors import FileError, UsageError
 from nnpackage_run.files import write_file
 from nnpackage_run.terminal import printable
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 INPUT_FILE = "metadata/tc/input.h5"
 EXPECTED_FILE = "metadata/tc/expected.h5"
+
+_HDF5_BYTES = 8 * MIB, 12 * MIB  # Of data and of code. It crashes when it cannot allocate.
 
 
 class TensorFile(NamedTuple):
@@ -88,6 +91,7 @@ def _read_numpy(path: str, file: io.BufferedIOBase) -> dict[str, np.ndarray]:
 
 
 def _read_hdf5(path: str, source: str | io.BufferedIOBase, with_names: bool) -> Iterator[TensorFile]:
+    require_room(*_HDF5_BYTES)
     import h5py
 
     def member(group: h5py.Group, key: str) -> h5py.HLObject:
@@ -166,6 +170,7 @@ def write_tensors(path: str, arrays: Sequence[np.ndarray], names: Sequence[str] 
 
 def hdf5_bytes(arrays: Sequence[np.ndarray], names: Sequence[str] = ()) -> memoryview:
     """Built in memory, since HDF5 does not recover from a full disk."""
+    require_room(*_HDF5_BYTES)
     import h5py
 
     unsigned = {"b": h5py.h5t.STD_U8LE, "u": h5py.h5t.STD_U8BE}  # NumPy cannot give a byte an order.
@@ -184,7 +189,10 @@ def hdf5_bytes(arrays: Sequence[np.ndarray], names: Sequence[str] = ()) -> memor
                 values.create_dataset(str(position), data=array)
         if names:
             # Tracking the order also gives the attributes an index, which keeps thousands of them linear.
-            attributes = file.create_group("name", track_order=True).attrs
+            properties = h5py.h5p.create(h5py.h5p.GROUP_CREATE)
+            properties.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
+            properties.set_obj_track_times(False)  # The `create_group` of h5py 3.11 stores the time of day.
+            attributes = h5py.Group(h5py.h5g.create(file.id, b"name", gcpl=properties)).attrs
             for position, name in enumerate(names):
                 attributes[str(position)] = printable(name)
     return buffer.getbuffer()

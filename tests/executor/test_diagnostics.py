@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from neurun import ConfigError, Session
 from neurun.executor import minmax
 from neurun.frontend.circle import write_model
+from tests.support.models import assert_same, tensor
 from tests.support.networks import Net, chain, eight_operators, normal
 
 
@@ -99,12 +99,12 @@ def test_each_run_appends_its_ranges():
 
 def test_a_profile_neither_moves_nor_changes_state_that_is_updated_in_place():
     net = Net()
-    handle, row = net.variable("cache"), net.input((1, 8))
-    cache = net("DYNAMIC_UPDATE_SLICE", net.read(handle, (64, 8)), row, net.input((2,), np.int32))
-    net.assign(handle, cache)
-    session = Session(net.model(net("SUM", cache, np.int32([0]))))
-    session.run([np.ones((1, 8)), [0, 0]])
+    state = tensor((1, 8), variable=True)
+    weights = normal(8, 2), normal(8, 8, seed=1), normal(8, seed=2)
+    model = net.model(net("RNN", net.input((1, 2)), *weights, state))
+    profiled, plain, inputs = Session(model), Session(model), [normal(1, 2)]
+    assert_same(profiled.run(inputs), plain.run(inputs))
 
     for _ in range(2):
-        assert sum(each.nbytes for each in session.profile([np.ones((1, 8)), [1, 0]])) == 32 + 8
-    assert session.run([np.ones((1, 8)), [2, 0]])[0].tolist() == [2] * 8
+        assert sum(each.nbytes for each in profiled.profile(inputs)) == inputs[0].nbytes
+    assert_same(profiled.run(inputs), plain.run(inputs))

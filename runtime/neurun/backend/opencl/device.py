@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING
 from neurun.backend.opencl.target import Target
 from neurun.errors import ConfigError, RunError
 from neurun.plan import Progress
+from neurun.system import MIB, has_room, out_of_memory, require_room, usable_cores
 
 if TYPE_CHECKING:
     import pyopencl
 
 OPTIONS = ["-cl-std=CL1.2", "-w"]
+_BUILD_BYTES = 320 * MIB  # For each program: PoCL crashes if it cannot have 256 MiB to write a binary in.
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL to run on the CPU "
     "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)"
@@ -83,8 +85,10 @@ class Device:
             # The plan cache keeps the binary, so pyopencl's own cache would be a second copy.
             return bytes(program.build(options, cache_dir=False).binaries[0])  # type: ignore[arg-type]
 
+        require_room(_BUILD_BYTES)
+        threads = usable_cores() if has_room(usable_cores() * _BUILD_BYTES) else 1
         binaries = []
-        with self.reporting("compile a kernel"), _quietly(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with self.reporting("compile a kernel"), _quietly(), ThreadPoolExecutor(threads) as pool:
             for each in pool.map(binary, [cl.Program(self.context, source) for source in sources]):
                 binaries.append(each)
                 if progress:
@@ -112,6 +116,9 @@ def open_device() -> Device:
 
 @cache
 def _open(choice: str) -> Device:
+    # A driver that lacks room for its compiler and its threads hides its devices, or ends the process.
+    if not has_room((64 + 32 * usable_cores()) * MIB, code=256 * MIB):
+        raise ConfigError(*out_of_memory().args)
     try:
         import pyopencl as cl
     except ImportError as error:
@@ -124,6 +131,8 @@ def _open(choice: str) -> Device:
                 found |= {
                     f"{number}:{position}": each for position, each in enumerate(platform.get_devices())
                 }
+    if not found and not has_room(code=64 << 30):  # GPU drivers reserve address space by the gigabyte.
+        raise ConfigError("no OpenCL device was found", hint=f"lift `ulimit -v`, or {_INSTALL}")
     if not found:
         raise ConfigError("no OpenCL device was found", hint=_INSTALL)
     if not choice:
