@@ -45,6 +45,19 @@ def rnn(steps):
     return net.model(net("NEG", net("UNIDIRECTIONAL_SEQUENCE_RNN", *operands, **TANH)))
 
 
+def stacked_layers(steps):
+    """The steps of one layer are picked apart, joined again and transposed for the next."""
+    net = Net()
+    value = net.input((1, steps, UNITS))
+    for _ in range(2):
+        operands = [value, _matrix(), _matrix(), normal(UNITS), _state()]
+        rows = net(
+            "UNPACK", net("UNIDIRECTIONAL_SEQUENCE_RNN", *operands, **TANH), num=steps, axis=1, outputs=steps
+        )
+        value = net("TRANSPOSE", net("PACK", *rows, values_count=steps), [1, 0, 2])
+    return net.model(value)
+
+
 def gru(steps):
     net, weights = Net(), [_matrix(rows=3 * UNITS), normal(3 * UNITS)]
     return net.model(net("GRU", net.input((steps, 1, UNITS)), *weights, *weights, normal(1, UNITS)))
@@ -122,11 +135,29 @@ def padded_convolutions(count):
     return net.model(value)
 
 
+def joined_images(count):
+    """Transposed and pooled parts of one tensor, which a strided convolution reads in another shape."""
+    net, parts = Net(), []
+    image = net.input((1, 4, 4, 15))
+    for index in range(count):
+        turned = net("TRANSPOSE", net("ADD", image, np.float32(index)), [0, 2, 1, 3])
+        parts.append(
+            net("MAX_POOL_2D", turned, filter_width=2, filter_height=2, **SAME) if index % 2 else turned
+        )
+    flat = net("RESHAPE", net("CONCATENATION", *parts), [1, count * 4, 3, 20])
+    return net.model(net("CONV_2D", flat, normal(4, 1, 1, 20), normal(4), **SAME | {"stride_h": 2}))
+
+
+def paddings(count):
+    net = Net()
+    return net.model(*(net("PAD", net.input((2, 2)), [[1, 1], [1, 1]]) for _ in range(count)))
+
+
 def updates(count):
     net = Net()
-    value, row = net.input((64, UNITS)), net.input((1, UNITS))
+    value, row = net.input((count, UNITS)), net.input((1, UNITS))
     for index in range(count):
-        value = net("DYNAMIC_UPDATE_SLICE", value, row, [index % 64, 0])
+        value = net("DYNAMIC_UPDATE_SLICE", value, row, [index, 0])
     return net.model(value)
 
 
@@ -147,13 +178,14 @@ def branches(count):
 
 
 LONG_MODELS = {
+    "chain": lambda length: chain(8 * length),  # Long enough to fill several kernels.
     "hybrid_lstm": partial(lstm, hybrid=True),
     **{
         make.__name__: make
         for make in (
-            *(lstm, bidirectional_lstm, rnn, gru, unrolled_loop, unrolled_cells, chain, reshapes),
+            *(lstm, bidirectional_lstm, rnn, gru, unrolled_loop, unrolled_cells, reshapes),
             *(split, concatenation, add_n, nested_concatenations, repeated_work, padded_convolutions),
-            *(updates, after_a_dynamic_shape, branches),
+            *(stacked_layers, joined_images, paddings, updates, after_a_dynamic_shape, branches),
         )
     },
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from neurun.compiler.program import Program, credited
 from neurun.compiler.reindex import NotAffineError, follow
@@ -46,8 +46,13 @@ def moved(primitive: Primitive, old: View, new: View, keep_channels: bool = True
 
 def move_tensor(program: Program, old: View, new: View, keep_channels: bool = True, but: int = -1) -> None:
     """Moves every use of a tensor, or raises `NotAffineError` and moves none."""
-    users = (program.readers[old.tensor] | program.writers[old.tensor]) - {but}
-    for slot, primitive in [(slot, moved(program[slot], old, new, keep_channels)) for slot in users]:
+    readers, writers, changed = program.readers[old.tensor], program.writers[old.tensor], {}
+    # Each of a tensor's many writers may ask in turn, so the user that refused last is asked first.
+    for slot in chain([program.last_asked.get(old.tensor, but)], readers, writers):
+        if slot != but and slot not in changed and (slot in readers or slot in writers):
+            program.last_asked[old.tensor] = slot
+            changed[slot] = moved(program[slot], old, new, keep_channels)
+    for slot, primitive in changed.items():
         program[slot] = primitive
 
 

@@ -31,6 +31,7 @@ class Program:
         self.external = set(external)
         self.readers: dict[Tensor, set[int]] = defaultdict(set)
         self.writers: dict[Tensor, set[int]] = defaultdict(set)
+        self.last_asked: dict[Tensor, int] = {}  # By `move_tensor`.
         # A recurrent layer's output has a writer for each step, so no question may go through them all.
         self._write_order: dict[Tensor, list[int]] = defaultdict(list)
         self._elements_written: Counter[Tensor] = Counter()
@@ -80,6 +81,7 @@ class Program:
     def drain(self) -> Iterator[Primitive]:
         """Hands the primitives over, keeping neither them nor their constants."""
         self.readers.clear()
+        self.last_asked.clear()
         for slot in self.slots():
             primitive, self._slots[slot] = self[slot], None
             yield primitive

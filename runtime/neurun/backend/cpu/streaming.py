@@ -146,15 +146,17 @@ class _Planner:
     def steps(self, best: list[Choice]) -> list[Step]:
         steps: list[Step] = []
         fills: list[Kernel] = []
+        filled: set[Tensor] = set()
         start = 0
         while start < len(self.kernels):
             _, end, bands = best[start]
             if not bands and self.is_padding(start):
                 fills.append(self.kernels[start])
+                filled |= self.kernels[start].written
             else:
                 read = set().union(*self.read[start:end])
-                if any(fill.written & read for fill in fills):
-                    steps[-1:], fills = _padded(steps[-1:], fills), []
+                if filled & read:
+                    steps[-1:], fills, filled = _padded(steps[-1:], fills), [], set()
                 steps.append(
                     bands.step() if bands else single_step(self.kernels[start], self.divisions[start])
                 )
