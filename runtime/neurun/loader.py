@@ -111,7 +111,7 @@ class Loader:
             and not choice.measuring
             and (identity := source.identity())
         ):
-            devices = {name: backend.device for name, backend in choice.backends.items()}
+            devices = {name: backend.identity for name, backend in choice.backends.items()}
             compiling = (choice.requests, settings.tuning, self._overlap, self._recorded_times)
             self._key = (identity, signature, force_float, devices, compiling)
 
@@ -125,10 +125,10 @@ class Loader:
             f"USE_SCHEDULER needs {EXEC_TIME_FILE} in the current directory", "run once with PROFILING_MODE=1"
         )
 
-    def _cached(self, part: object, make: Callable[[], Any]) -> Any:
+    def _cached(self, part: object, make: Callable[[], Any], afresh: bool = False) -> Any:
         if self._key is None:
             return make()
-        if (value := self._cache.load((self._key, part))) is None:
+        if afresh or (value := self._cache.load((self._key, part))) is None:
             value = make()
             if self.driver.cacheable:
                 self._cache.store((self._key, part), value)
@@ -164,7 +164,7 @@ class Loader:
     def description(self) -> Description:
         return self._cached("description", lambda: self.driver.describe(self._planner.placer))
 
-    def prepared(self, shapes: tuple[Shape, ...], expose: bool) -> Prepared:
+    def prepared(self, shapes: tuple[Shape, ...], expose: bool, afresh: bool = False) -> Prepared:
         def make() -> Prepared:
             graph = self.driver.specialized(shapes, expose)
             if self._choice.measuring and not expose:
@@ -174,7 +174,7 @@ class Loader:
                 self._times.save()
             return self.driver.prepare(graph, self._planner)
 
-        return self._cached((shapes, expose), make)
+        return self._cached((shapes, expose), make, afresh)
 
     def plan_deferred(self, graph: Graph, shapes: list[Any], in_loop: bool) -> Plan:
         return self._planner.plan_deferred(graph, shapes, in_loop)

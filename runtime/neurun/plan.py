@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from neurun.errors import RunError
+
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
 
@@ -51,6 +53,10 @@ class RangeFault(Exception):
     def __init__(self, operator: int) -> None:
         super().__init__(operator)
         self.operator = operator
+
+
+class StaleSegmentError(RunError):
+    """A driver refused to load a segment's code. Compiling it again may help."""
 
 
 class Runner(ABC):
@@ -120,7 +126,12 @@ class Backend(ABC):
     @property
     @abstractmethod
     def device(self) -> str:
-        """What the code runs on, for people and for cache keys."""
+        """What the code runs on, for people."""
+
+    @property
+    def identity(self) -> object:
+        """All outside `tuning` that its compiled code depends on, for cache keys."""
+        return self.device
 
     @abstractmethod
     def refusal(self, node: Node) -> str | None:

@@ -24,7 +24,7 @@ from neurun.executor.instance import Instance
 from neurun.executor.shortcut import Shortcut
 from neurun.ir.tensor import Shape
 from neurun.loader import Loader, Source
-from neurun.plan import Control, Progress
+from neurun.plan import Control, Progress, StaleSegmentError
 from neurun.records import Intermediate, KernelTiming, Placed, Range, SegmentInfo, TensorInfo, Transfer
 
 if TYPE_CHECKING:
@@ -209,7 +209,11 @@ class Session:
             if type(error) is not ModelError or shapes == [info.shape for info in declared]:
                 raise
             raise arrays.shape_error(shapes, declared, error.message) from error
-        instance = Instance(prepared, self._description, self._context, self._executor)
+        try:
+            instance = Instance(prepared, self._description, self._context, self._executor)
+        except StaleSegmentError:
+            prepared = self._loader.prepared(everything, expose, afresh=True)
+            instance = Instance(prepared, self._description, self._context, self._executor)
         if not expose:
             for shape, info in zip(shapes, declared, strict=True):
                 if not arrays.is_declared(shape, info):

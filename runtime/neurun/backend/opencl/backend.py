@@ -26,6 +26,10 @@ class OpenclBackend(Backend):
     def device(self) -> str:
         return self._device.name
 
+    @property
+    def identity(self) -> object:
+        return self._device.identity
+
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.opencl.scalars import needs_float64
         from neurun.compiler.lowering import lower

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from neurun.backend.opencl.target import Target
-from neurun.errors import ConfigError, RunError
+from neurun.errors import ConfigError, NeurunError, RunError
 from neurun.plan import Progress
 from neurun.system import MIB, has_room, out_of_memory, require_room, usable_cores
 
@@ -19,16 +21,59 @@ if TYPE_CHECKING:
 
 OPTIONS = ["-cl-std=CL1.2", "-w"]
 _BUILD_BYTES = 320 * MIB  # For each program: PoCL crashes if it cannot have 256 MiB to write a binary in.
+OPTION_VARIABLES = (  # pyopencl and the drivers add these to a build's options.
+    "PYOPENCL_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+    "CLOVER_EXTRA_BUILD_OPTIONS",
+    "OCLGRIND_BUILD_OPTIONS",
+)
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL to run on the CPU "
     "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)"
 )
 
 
+class _Driver:
+    """Its threads and its channel to the device stay with the process that started it."""
+
+    def __init__(self) -> None:
+        self.started = self.inherited = False
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        os.register_at_fork(after_in_child=self._abandon)
+
+    def _abandon(self) -> None:
+        self.inherited = self.started
+        for user in self.users:  # Releasing their queues and buffers here would wait for ever.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(user))
+
+    def check(self, kind: type[NeurunError]) -> None:
+        if self.inherited:
+            raise kind(
+                "OpenCL cannot be used in a process that was forked after it was opened",
+                hint="start workers with multiprocessing's spawn method, or open it only after the fork",
+            )
+
+
+_driver = _Driver()
+
+
 class Device:
     def __init__(self, handle: pyopencl.Device) -> None:
         self.handle = handle
+        self.add_user(self)
         self.name = f"{handle.name.strip()} (driver {handle.driver_version.strip()})"
+        self._versions = (handle.platform.name, handle.platform.version, handle.version)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that a built program depends on. Some drivers never change their own version."""
+        return self.name, self._versions, self.target, [os.environ.get(each) for each in OPTION_VARIABLES]
+
+    def add_user(self, user: object) -> None:
+        """Names an object that holds some of the driver's own."""
+        _driver.users.add(user)
 
     @cached_property
     def context(self) -> pyopencl.Context:
@@ -62,13 +107,14 @@ class Device:
         )
 
     @contextmanager
-    def reporting(self, action: str) -> Iterator[None]:
+    def reporting(self, action: str, kind: type[RunError] = RunError) -> Iterator[None]:
         import pyopencl as cl
 
+        _driver.check(RunError)
         try:
             yield
         except cl.Error as error:
-            raise RunError(
+            raise kind(
                 f"{self.name} could not {action}: {str(error)[:2000]}",
                 hint="free some of its memory, update its driver or use the cpu backend",
             ) from None
@@ -111,6 +157,7 @@ def _quietly() -> warnings.catch_warnings:
 
 def open_device() -> Device:
     """The one that PYOPENCL_CTX names; otherwise the first GPU, or failing that the first device."""
+    _driver.check(ConfigError)
     return _open(os.environ.get("PYOPENCL_CTX", ""))
 
 
@@ -124,6 +171,7 @@ def _open(choice: str) -> Device:
     except ImportError as error:
         raise ConfigError(f"pyopencl cannot be imported ({error})", hint="pip install pyopencl") from None
 
+    _driver.started = True
     found: dict[str, pyopencl.Device] = {}
     with suppress(cl.Error):  # The loader reports "no platforms" and "no devices" as errors.
         for number, platform in enumerate(cl.get_platforms()):

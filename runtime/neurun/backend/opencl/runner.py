@@ -12,7 +12,7 @@ import numpy as np
 
 from neurun.backend.opencl.device import open_device
 from neurun.errors import RunError
-from neurun.plan import Control, KernelInfo, RangeFault, Runner, Segment
+from neurun.plan import Control, KernelInfo, RangeFault, Runner, Segment, StaleSegmentError
 
 if TYPE_CHECKING:
     import pyopencl
@@ -59,17 +59,20 @@ class OpenclRunner(Runner):
         self._cl: Any = cl
         self._segment, self._control = segment, control
         self._device = device = open_device()
+        device.add_user(self)
         start, end = segment.upload
+        with device.reporting("load the model's programs", StaleSegmentError):
+            self._programs = device.load(segment.binaries)
         with device.reporting("load the model"):
             context, flags = device.context, cl.mem_flags
             self._queue = cl.CommandQueue(context)
-            self._programs = device.load(segment.binaries)
             self._arena = cl.Buffer(context, flags.READ_WRITE, segment.arena_bytes)
             self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=segment.weights)
             # Memory that the driver allocates is pinned, so copies need no staging.
             self._pinned = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, end)
             access = cl.map_flags.READ | cl.map_flags.WRITE
             host, _ = self._cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, (end,), np.uint8)
+        with device.reporting("load the model's kernels", StaleSegmentError):
             self._batches = [[self._bind(launch) for launch in batch] for batch in segment.batches]
         host[:] = 0
         self._sent, self._received = host[start:], host[: segment.status + 8]
