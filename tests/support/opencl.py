@@ -5,7 +5,9 @@ import pickle
 
 import pytest
 
+from neurun.backend.opencl import contraction, launches
 from neurun.backend.opencl.backend import OpenclBackend
+from neurun.backend.opencl.tiling import Tiling
 from neurun.errors import ConfigError
 from neurun.ir.graph import Graph
 from neurun.plan import Control, Tuning
@@ -51,3 +53,56 @@ def check(backend, primitives, rng, values=None, tolerance=2e-6):
     interpret(primitives, values)
     assert_same(runner.outputs, [values[tensor] for tensor in edges(primitives).outputs], tolerance)
     return [kernel.name for kernel in segment.kernels]
+
+
+def force_tiling(monkeypatch, tiling):
+    monkeypatch.setattr(contraction, "choose_tiling", lambda problem, target: (tiling, 1.0))
+
+
+# The instructions' fragment layouts, from the PTX manual, with local memory in place of the warp's wiring.
+EMULATED_TENSOR_CORES = """
+uint pack_halves(float low, float high) { return to_half(low) | (uint)to_half(high) << 16; }
+float times(uint a, uint b, int halves) {
+  if (!halves) return as_float(a & 0xFFFFE000u) * as_float(b & 0xFFFFE000u);
+  return from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
+}
+float4 mma(local uint8* all, uint4 a, uint2 b, float4 c, int halves) {
+  int id = get_local_id(0), row = id & ~3, column = (id & ~31) + id % 4 * 8;
+  all[id] = (uint8)(a, b, 0, 0);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int t = 0; t < 4; ++t) {
+    uint8 r = all[row + t], p = all[column + t], q = all[column + 4 + t];
+    c += (float4)(times(r.s0, p.s4, halves) + times(r.s2, p.s5, halves),
+                  times(r.s0, q.s4, halves) + times(r.s2, q.s5, halves),
+                  times(r.s1, p.s4, halves) + times(r.s3, p.s5, halves),
+                  times(r.s1, q.s4, halves) + times(r.s3, q.s5, halves));
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return c;
+}
+int4 byte_mma(local uint8* all, uint2 a, uint b, int4 c, int is_signed) {
+  int id = get_local_id(0), row = id & ~3, column = (id & ~31) + id % 4 * 8;
+  all[id] = (uint8)(a, b, 0, 0, 0, 0, 0);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int k = 0; k < 16; ++k) {
+    int t = k / 4, shift = k % 4 * 8;
+    int2 r = convert_int2(all[row + t].s01 >> shift & 255u);
+    if (is_signed) r = (r ^ 128) - 128;
+    c += r.xxyy * (int2)((char)(all[column + t].s2 >> shift), (char)(all[column + 4 + t].s2 >> shift)).xyxy;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return c;
+}
+#define mma_char(a, b, c) byte_mma((local uint8*)scratch, a, b, c, 1)
+#define mma_uchar(a, b, c) byte_mma((local uint8*)scratch, a, b, c, 0)
+#define mma_tf32(a, b, c) mma((local uint8*)scratch, a, b, c, 0)
+#define mma_f16(a, b, c) mma((local uint8*)scratch, a, b, c, 1)
+"""
+
+
+def tensor_core_backend(monkeypatch, **changes):
+    backend = opencl_backend(tensor_cores=True, group=128, **changes)
+    if not backend.target.ptx:
+        monkeypatch.setattr(launches, "TENSOR_PRELUDE", EMULATED_TENSOR_CORES)
+    force_tiling(monkeypatch, Tiling(2, 2, 2, 1, slices=2, splits=1, unroll=1))
+    return backend

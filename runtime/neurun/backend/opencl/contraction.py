@@ -2,6 +2,7 @@
 
 The main loop has no barrier: operands go from global memory to registers.
 Sums then meet in local memory, where the slices of the depth are added in a fixed order.
+Before that, a float sum that the main loop cannot answer for is formed again, term by term.
 """
 
 from __future__ import annotations
@@ -11,16 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 
-import numpy as np
-
 from neurun.backend.opencl import scalars
 from neurun.backend.opencl.code import Guard, Index
 from neurun.backend.opencl.engines import HalfEngine, Quad, engine_for
 from neurun.backend.opencl.kernel import QUAD, Kernel, Site, Task, quad_width
-from neurun.backend.opencl.maps import tap_guard, unroll_limit
+from neurun.backend.opencl.maps import has_padding, tap_guard, unroll_limit
 from neurun.backend.opencl.reduction import accumulated_by, reduction_tasks
 from neurun.backend.opencl.target import Target
 from neurun.backend.opencl.tiling import Problem, Tiling, choose_tiling
+from neurun.backend.opencl.weights import Packings, Weights, pack
 from neurun.ir.tensor import F16, F32, Tensor
 from neurun.kernels.expr import accumulator, load
 from neurun.kernels.primitives import Contraction, Store
@@ -28,9 +28,6 @@ from neurun.kernels.view import View, ceil_div
 
 Operand = list[list[str]]
 """For each step of a round, the quad of each of a work-item's rows or columns."""
-
-Packings = dict[tuple, Tensor]
-"""Weights that are already packed, so that the steps of a sequence share them."""
 
 
 def _axes(contraction: Contraction) -> tuple[list[int], list[int]]:
@@ -45,8 +42,10 @@ def problem_of(contraction: Contraction, target: Target) -> Problem:
     depth = math.prod(contraction.taps) * contraction.depth
     gathered = source.strides[-1] != 1 or contraction.depth % QUAD != 0
     padded = any(slide.before > 0 for slide in contraction.slides)
-    engine = engine_for(contraction, target)
-    return Problem(engine.name, groups, rows, shape[-1], depth, contraction.dtype.itemsize, gathered, padded)
+    engine, dtype = engine_for(contraction, target), contraction.dtype
+    return Problem(
+        engine.name, groups, rows, shape[-1], depth, dtype.itemsize, gathered, padded, dtype == F32
+    )
 
 
 def contraction_time(contraction: Contraction, target: Target) -> float:
@@ -70,16 +69,10 @@ def contraction_tasks(contraction: Contraction, target: Target, packings: Packin
     return [kernel.task(name, contraction, time), *finish]
 
 
-def _pack(weights: View, problem: Problem, width: int, depth: int, dtype: np.dtype) -> Tensor:
-    """As (group, tile, step, column, depth in the step), padded with zeros: the order of use."""
-    across, step = ceil_div(problem.columns, width), problem.engine.depth
-    padded = np.zeros((problem.groups, depth, across * width), dtype)
-    with np.errstate(over="ignore"):
-        padded[:, : problem.depth, : problem.columns] = weights.array().reshape(
-            problem.groups, problem.depth, -1
-        )
-    blocks = padded.reshape(problem.groups, depth // step, step, across, width)
-    return Tensor.constant(blocks.transpose(0, 3, 1, 4, 2))
+def _pairwise_sum(terms: list[str]) -> str:
+    """Its additions overlap, where those of a running sum would wait for each other."""
+    half = len(terms) // 2
+    return f"({_pairwise_sum(terms[:half])} + {_pairwise_sum(terms[half:])})" if half else terms[0]
 
 
 class _ProductKernel(Kernel):
@@ -96,59 +89,101 @@ class _ProductKernel(Kernel):
             tiling.rounds(problem),
         )
         self.group, self.split, self.down, self.across = self.tile.digits(tiling.grid(problem))
-        self.slice, row_team, self.column_team, side_lane, self.depth_lane = self.thread.digits(
+        self.slice, self.row_team, self.column_team, self.side_lane, self.depth_lane = self.thread.digits(
             (tiling.slices, tiling.row_teams, tiling.column_teams, engine.side, engine.team // engine.side)
         )
-        # Within the tile. Neighbouring teams take neighbouring rows and columns.
-        self.rows = [
-            (row_team + each * tiling.row_teams) * engine.side + side_lane for each in range(tiling.rows)
-        ]
-        self.columns = [self._first_column(each) + side_lane for each in range(tiling.columns)]
-        self.weights = self._weights(packings)
+        self.rows = [self._row(each) for each in range(tiling.rows)]
+        self.columns = [self._first_column(each) + self.side_lane for each in range(tiling.columns)]
+        self.weights, finite, self.ordinary_weights = self._weights(packings)
+        # The zero that stands in for an absent tap makes NaN of an infinite weight.
+        self.repairs = engine.gives_up or (problem.rounded and not finite and has_padding(contraction))
 
-    def _first_column(self, block: int) -> Index:
+    def _row(self, block: Index | int) -> Index:
+        """Within the tile. Neighbouring teams take neighbouring rows and columns."""
+        return (self.row_team + block * self.tiling.row_teams) * self.problem.engine.side + self.side_lane
+
+    def _source_row(self, row: Index) -> Index:
+        return (self.down * self.height + row).clamped(self.problem.rows)[0]
+
+    def _first_column(self, block: Index | int) -> Index:
         return (self.column_team + block * self.tiling.column_teams) * self.problem.engine.side
 
-    def _weights(self, packings: Packings) -> View:
+    def _first_sum(self, block: Index | int) -> Index:
+        """The column of this work-item's first sum in a block."""
+        return self._first_column(block) + self.depth_lane * self.problem.engine.abreast
+
+    def _weights(self, packings: Packings) -> Weights:
         contraction, problem, tiling = self.contraction, self.problem, self.tiling
         weights = contraction.weights
         for axis in reversed(range(contraction.batch_rank)):
             weights = weights if axis in self.group_axes else weights.at(axis, 0)
         if weights.tensor.data is None:
-            return weights
+            return Weights(weights)
         halved = problem.engine is HalfEngine and weights.dtype == F32 and not contraction.scales
         depth = self.rounds * tiling.unroll * tiling.slices * tiling.splits * problem.engine.depth
         key = (weights, problem, self.width, depth, F16 if halved else weights.dtype)
         if key not in packings:
-            packings[key] = _pack(*key)
-        return View.of(packings[key])
+            packings[key] = pack(*key)
+        return Weights(packings[key].view) if contraction.scales else packings[key]
 
     def write(self, stores: tuple[Store, ...]) -> None:
         contraction, tiling = self.contraction, self.tiling
-        engine = self.problem.engine(self, contraction, tiling.rows, tiling.columns)
+        engine = self.problem.engine(self, contraction, tiling.rows, tiling.columns, self.ordinary_weights)
         lanes = quad_width(math.gcd(self.problem.columns, self.width))
         passes = ceil_div(self.height * self.width // lanes, self.target.group)
         unroll = unroll_limit(contraction, lanes, 4)
         early = range(passes if passes <= unroll else 0)
         early_sites = [site for each in early for site in self._outputs(self.zero + each, lanes)[1]]
-        rows = [(self.down * self.height + row).clamped(self.problem.rows)[0] for row in self.rows]
+        rows = [self._source_row(row) for row in self.rows]
 
         with self._rounds(rows, stores, early_sites) as (turn, source, weights):
             for step, left, right in zip(self._steps(turn), source, weights, strict=True):
                 engine.multiply(
                     [self._widened(contraction.source, quad, contraction.source_zero) for quad in left],
                     [
-                        self._scaled(quad, step, column)
+                        self._scaled(quad, step, self.depth_lane, column)
                         for quad, column in zip(right, self.columns, strict=True)
                     ],
                 )
 
-        for row, block, column, values in engine.results(self.depth_lane):
-            place = self._sums(self.slice, self.rows[row], self._first_column(block) + column, len(values))
+        results = engine.results()
+        for (row, block), values in results.items():
+            place = self._sums(self.slice, self.rows[row], self._first_sum(block), len(values))
             self.emit(f"{place} = ({self._vector(len(values))})({', '.join(values)});")
+        if self.repairs:
+            with self.block(f"if (SELDOM(!isfinite({_pairwise_sum([*chain(*results.values())])})))"):
+                self._repair()
         self.barrier()
         with self.batches(passes, unroll) as batch:
             self.store(stores, [site for each in batch for site in self._summed_outputs(each, lanes)])
+
+    def _repair(self) -> None:
+        """Forms each of this work-item's sums that is not finite again, as a plain sum of its own terms."""
+        tiling, engine = self.tiling, self.problem.engine
+        extents = (tiling.rows, tiling.columns, engine.abreast)
+        with self.loop(math.prod(extents)) as each:
+            row_block, column_block, beside = each.digits(extents)
+            row, column = self._row(row_block), self._first_sum(column_block) + beside
+            place = self._sums(self.slice, row, column, 1)
+            with self.block(f"if (!isfinite({place}))"):
+                total = self.declare("float", "0")
+                with self.loop(self.rounds) as turn:
+                    subtotal = self.declare("float", "0")
+                    with self.loop(tiling.unroll * engine.depth // QUAD) as quad:
+                        step, depth_lane = divmod(quad, engine.depth // QUAD)
+                        self._add_terms(subtotal, self._steps(turn)[0] + step, depth_lane, row, column)
+                    self.emit(f"{total} += {subtotal};")
+                self.emit(f"{place} = {total};")
+
+    def _add_terms(self, total: str, step: Index, depth_lane: Index, row: Index, column: Index) -> None:
+        source = self.contraction.source
+        places = self._source_places(step, depth_lane, self._source_row(row))
+        left = self._widened(source, self.load_quad(source, places), self.contraction.source_zero)
+        weights = self.load_quad(self.weights, self._weight_places(step, depth_lane, column))
+        right = self._scaled(weights, step, depth_lane, column)
+        for (_, inside), value, weight in zip(places, left.values, right.values, strict=True):
+            with self.when(inside):
+                self.emit(f"{total} = {scalars.multiply_add(F32, value, weight, total, self.target)};")
 
     @contextmanager
     def _rounds(
@@ -185,12 +220,12 @@ class _ProductKernel(Kernel):
         first = ((self.split * self.rounds + turn) * tiling.slices + self.slice) * tiling.unroll
         return [first + each for each in range(tiling.unroll)]
 
-    def _depths(self, step: Index) -> list[tuple[Index, Guard]]:
-        """This work-item's four depths in a step, and whether each exists."""
-        depth, first = self.problem.depth, step * self.problem.engine.depth + self.depth_lane * QUAD
+    def _depths(self, step: Index, depth_lane: Index) -> list[tuple[Index, Guard]]:
+        """A work-item's four depths in a step, and whether each exists."""
+        depth, first = self.problem.depth, step * self.problem.engine.depth + depth_lane * QUAD
         return [(first + lane, (first + lane * (depth % QUAD > 0)).within(depth)) for lane in range(QUAD)]
 
-    def _load_source(self, turn: Index, rows: list[Index]) -> Operand:
+    def _source_places(self, step: Index, depth_lane: Index, row: Index) -> list[tuple[Index, Guard]]:
         contraction, source = self.contraction, self.contraction.source
         slides = dict(enumerate(contraction.slides, contraction.batch_rank))
         moves = [
@@ -202,7 +237,7 @@ class _ProductKernel(Kernel):
         origin = self.start(source) + self.group.offset([moves[axis] for axis in self.group_axes])
         origin += -sum(slide.before * source.strides[axis] for axis, slide in slides.items())
 
-        def place(row: Index, depth: Index, exists: Guard) -> tuple[Index, Guard]:
+        def place(depth: Index, exists: Guard) -> tuple[Index, Guard]:
             position = row.digits([contraction.shape[axis] for axis in self.row_axes])
             taps = depth.digits([extent for extent, _ in depth_axes])[:-1]
             inside = tap_guard(contraction, position[len(position) - len(slides) :], taps)
@@ -210,32 +245,31 @@ class _ProductKernel(Kernel):
                 depth_axes
             ), exists + inside
 
-        fill = str(contraction.source_zero)
+        return [place(*depth) for depth in self._depths(step, depth_lane)]
+
+    def _load_source(self, turn: Index, rows: list[Index]) -> Operand:
+        source, fill = self.contraction.source, str(self.contraction.source_zero)
         return [
-            [
-                self.load_quad(source, [place(row, *depth) for depth in self._depths(step)], fill)
-                for row in rows
-            ]
+            [self.load_quad(source, self._source_places(step, self.depth_lane, row), fill) for row in rows]
             for step in self._steps(turn)
         ]
 
-    def _load_weights(self, turn: Index) -> Operand:
+    def _weight_places(self, step: Index, depth_lane: Index, column: Index) -> list[tuple[Index, Guard]]:
         weights, axes, groups = self.weights, self.weights.axes, len(self.group_axes)
+        if weights.tensor.data is not None:
+            position = (self.group, self.across, step, column, depth_lane * QUAD)
+            first = sum((i * stride for i, stride in zip(position, weights.strides, strict=True)), self.zero)
+            return [(first + lane, ()) for lane in range(QUAD)]
+        first = self.start(weights) + self.group.offset(axes[:groups]) + self._channel(column) * axes[-1][1]
+        depths = self._depths(step, depth_lane)
+        return [(first + depth.offset(axes[groups:-1]), exists) for depth, exists in depths]
 
-        def places(step: Index, column: Index) -> list[tuple[Index, Guard]]:
-            if weights.tensor.data is not None:
-                position = (self.group, self.across, step, column, self.depth_lane * QUAD)
-                first = sum(
-                    (i * stride for i, stride in zip(position, weights.strides, strict=True)), self.zero
-                )
-                return [(first + lane, ()) for lane in range(QUAD)]
-            first = (
-                self.start(weights) + self.group.offset(axes[:groups]) + self._channel(column) * axes[-1][1]
-            )
-            return [(first + depth.offset(axes[groups:-1]), exists) for depth, exists in self._depths(step)]
-
+    def _load_weights(self, turn: Index) -> Operand:
         return [
-            [self.load_quad(weights, places(step, each)) for each in self.columns]
+            [
+                self.load_quad(self.weights, self._weight_places(step, self.depth_lane, column))
+                for column in self.columns
+            ]
             for step in self._steps(turn)
         ]
 
@@ -247,12 +281,12 @@ class _ProductKernel(Kernel):
         values = [f"({ctype}){self.lane(view.dtype, quad, lane)} - {zero}" for lane in range(QUAD)]
         return Quad([self.let(ctype, value) for value in values], quad, view.dtype)
 
-    def _scaled(self, quad: str, step: Index, column: Index) -> Quad:
+    def _scaled(self, quad: str, step: Index, depth_lane: Index, column: Index) -> Quad:
         widened, scales = self._widened(self.weights, quad), self.contraction.scales
         if scales is None:
             return widened
         blocks, values = scales.shape[0], []
-        for value, (depth, _) in zip(widened.values, self._depths(step), strict=True):
+        for value, (depth, _) in zip(widened.values, self._depths(step, depth_lane), strict=True):
             block = divmod(divmod(depth, self.contraction.depth // blocks)[0], blocks)[1]
             address = (
                 self.start(scales) + block * scales.strides[0] + self._channel(column) * scales.strides[1]

@@ -6,18 +6,19 @@ its rows and columns, one quad of consecutive depths, straight from global memor
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import chain, count
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from neurun.backend.opencl import scalars
-from neurun.backend.opencl.code import Index
 from neurun.backend.opencl.kernel import QUAD, Kernel
 from neurun.backend.opencl.target import Target
 from neurun.ir.tensor import F16, F32, I8, I32, U8
 from neurun.kernels.primitives import Contraction
+
+SMALLEST_SPLIT = 2.0**-103  # Below this, a float's low part may be subnormal, and TF32 drops most of it.
+LIFT = 2.0**24  # Takes any float above that.
 
 
 def _mma(name: str, variant: str, sums: str, words: int) -> str:
@@ -63,6 +64,10 @@ class Quad(NamedTuple):
     dtype: np.dtype = F32  # Of `packed`.
 
 
+Results = dict[tuple[int, int], list[str]]
+"""A work-item's neighbouring sums, by its row and its block of columns."""
+
+
 class Engine:
     """Portable: a team is one work-item, with a block of sums in its registers."""
 
@@ -74,10 +79,19 @@ class Engine:
     unrolls: ClassVar[tuple[int, ...]] = (1, 2)
     most_quads: ClassVar[int] = 10  # In one round. Mali has 64 registers for each work-item.
     loads_ahead: ClassVar[bool] = False  # Spends as many registers again to hide the wait for memory.
+    abreast: ClassVar[int] = 1  # Neighbouring columns whose sums one work-item holds.
+    gives_up: ClassVar[bool] = False  # A sum that is not finite must be formed again, term by term.
 
-    def __init__(self, kernel: Kernel, contraction: Contraction, rows: int, columns: int) -> None:
+    def __init__(
+        self, kernel: Kernel, contraction: Contraction, rows: int, columns: int, ordinary_weights: bool
+    ) -> None:
         self.kernel, self.contraction, self.dtype = kernel, contraction, contraction.dtype
+        self.rows, self.columns, self.ordinary_weights = rows, columns, ordinary_weights
         self.sums = self._zeros(rows, columns)
+        self._begin()
+
+    def _begin(self) -> None:
+        """Declares what else is carried from step to step."""
 
     def _zeros(self, rows: int, columns: int) -> dict[tuple[int, int], str]:
         ctype = self.kernel.ctype(self.dtype)
@@ -90,10 +104,8 @@ class Engine:
                 updated = scalars.multiply_add(self.dtype, left, right, total, self.kernel.target)
                 self.kernel.emit(f"{total} = {updated};")
 
-    def results(self, depth_lane: Index) -> Iterator[tuple[int, int, Index, list[str]]]:
-        """Its row, its block of columns, the first column in that block, and the sums from there on."""
-        for (row, column), total in self.sums.items():
-            yield row, column, self.kernel.zero, [total]
+    def results(self) -> Results:
+        return {place: [total] for place, total in self.sums.items()}
 
 
 class TensorEngine(Engine):
@@ -110,15 +122,18 @@ class TensorEngine(Engine):
     unrolls = (1, 2, 3, 4, 6)
     most_quads = 20
     loads_ahead = True
+    abreast = 2
 
     def _zeros(self, rows: int, columns: int) -> dict[tuple[int, int], str]:
         places = [(row, column) for row in range(0, rows, 2) for column in range(columns)]
         return {place: self.kernel.declare(f"{self.kernel.ctype(self.dtype)}4", "0") for place in places}
 
-    def results(self, depth_lane: Index) -> Iterator[tuple[int, int, Index, list[str]]]:
-        for (row, column), total in self.sums.items():
-            yield row, column, depth_lane * 2, [f"{total}.x", f"{total}.y"]
-            yield row + 1, column, depth_lane * 2, [f"{total}.z", f"{total}.w"]
+    def results(self) -> Results:
+        return {
+            (row + half, column): [f"{total}.{lane}" for lane in lanes]
+            for (row, column), total in self.sums.items()
+            for half, lanes in enumerate(("xy", "zw"))
+        }
 
 
 class HalfEngine(TensorEngine):
@@ -142,9 +157,8 @@ class ByteEngine(TensorEngine):
 
     name = "int8"
 
-    def __init__(self, kernel: Kernel, contraction: Contraction, rows: int, columns: int) -> None:
-        super().__init__(kernel, contraction, rows, columns)
-        self.excess = self._zeros(1 if contraction.source_zero else 0, columns)
+    def _begin(self) -> None:
+        self.excess = self._zeros(1 if self.contraction.source_zero else 0, self.columns)
 
     def multiply(self, rows: list[Quad], columns: list[Quad]) -> None:
         mma, emit = f"mma_{self.kernel.ctype(self.contraction.source.dtype)}", self.kernel.emit
@@ -155,39 +169,55 @@ class ByteEngine(TensorEngine):
         for (_, column), total in self.excess.items():
             emit(f"{total} = {mma}({zeros}, {columns[column].packed}, {total});")
 
-    def results(self, depth_lane: Index) -> Iterator[tuple[int, int, Index, list[str]]]:
+    def results(self) -> Results:
         for (_, column), total in self.sums.items() if self.excess else ():
             self.kernel.emit(f"{total} = as_int4(as_uint4({total}) - as_uint4({self.excess[0, column]}));")
-        return super().results(depth_lane)
+        return super().results()
 
 
 class SplitEngine(TensorEngine):
-    """Float32 accuracy from three TF32 products: high * high, high * low and low * high."""
+    """Float32 accuracy from three TF32 products: high * high, high * low and low * high.
+
+    Operands are lifted so that none is subnormal. An infinite one has a NaN for its low part, and a huge
+    one overflows, so the sum gives up by itself. It is made to where whole numbers might not be exact.
+    """
 
     name = "split tf32"
+    gives_up = True
 
-    def __init__(self, kernel: Kernel, contraction: Contraction, rows: int, columns: int) -> None:
-        super().__init__(kernel, contraction, rows, columns)
-        self.corrections = self._zeros(rows, columns)
+    def _begin(self) -> None:
+        self.corrections = self._zeros(self.rows, self.columns)
+        self.weight_lift = 1.0 if self.ordinary_weights else LIFT
+        # The largest size in each row, then in each column.
+        watched = 0 if self.ordinary_weights else self.rows + self.columns
+        self.peaks = [self.kernel.declare("float", "0") for _ in range(watched)]
 
-    def _split(self, values: list[str], nudge: int) -> tuple[str, str]:
-        ctype, let = f"uint{len(values)}", self.kernel.let
-        whole = let(f"float{len(values)}", f"(float{len(values)})({', '.join(values)})")
-        high = let(ctype, f"(as_{ctype}({whole}) + {nudge}u) & 0xFFFFE000u")
-        return high, let(ctype, f"as_{ctype}({whole} - as_float{len(values)}({high}))")
+    def _float(self, value: float) -> str:
+        return self.kernel.literal(np.float32(value))
+
+    def _split(self, values: list[str], lift: float, nudge: float = 0) -> tuple[str, str]:
+        """The high part is truncated after growing by a share of `nudge`, which nearly rounds it."""
+        bits, floats, let = f"uint{len(values)}", f"float{len(values)}", self.kernel.let
+        whole = let(floats, f"({floats})({', '.join(values)})")
+        high = let(bits, f"as_{bits}({whole} * {self._float(lift * (1 + nudge))}) & 0xFFFFE000u")
+        low = f"fma({whole}, ({floats})({self._float(lift)}), -as_{floats}({high}))"
+        return high, let(bits, f"as_{bits}({low})")
 
     def multiply(self, rows: list[Quad], columns: list[Quad]) -> None:
         emit = self.kernel.emit
+        for peak, quad in zip(self.peaks, rows + columns, strict=False):
+            for value in quad.values:
+                emit(f"{peak} = fmax({peak}, fabs({value}));")
         # Tensor cores truncate their sums, so each step's main product is added to the total outside them.
         products = {place: self.kernel.declare("float4", "0") for place in self.sums}
         for lanes in ((0, 1), (2, 3)):
             operands = {
                 (row, column): (
-                    *self._split(
-                        [rows[row + half].values[lane] for lane in lanes for half in (0, 1)], 0x1000
-                    ),
                     # Rounding one side keeps the dropped low * low from always having the product's sign.
-                    *self._split([columns[column].values[lane] for lane in lanes], 0),
+                    *self._split(
+                        [rows[row + half].values[lane] for lane in lanes for half in (0, 1)], LIFT, 2**-11.5
+                    ),
+                    *self._split([columns[column].values[lane] for lane in lanes], self.weight_lift),
                 )
                 for row, column in self.sums
             }
@@ -197,11 +227,23 @@ class SplitEngine(TensorEngine):
         for place, total in self.sums.items():
             emit(f"{total} += {products[place]};")
 
-    def results(self, depth_lane: Index) -> Iterator[tuple[int, int, Index, list[str]]]:
+    def results(self) -> Results:
+        drop = self._float(1 / (LIFT * self.weight_lift))
         for place, total in self.sums.items():
-            # An infinity has no low part: its correction is NaN, and must not replace it.
-            self.kernel.emit(f"{total} = isinf({total}) ? {total} : {total} + {self.corrections[place]};")
-        return super().results(depth_lane)
+            self.kernel.emit(f"{total} = ({total} + {self.corrections[place]}) * {drop};")
+            if self.peaks:
+                self._doubt_whole_numbers(*place, total)
+        return super().results()
+
+    def _doubt_whole_numbers(self, row: int, column: int, total: str) -> None:
+        """A product of whole numbers is exact below 2^22. High parts may take a sum near 2^24 past it."""
+        left = f"as_uint4((float4)({self.peaks[row]}, {self.peaks[row + 1]}, 0, 0))"
+        right = f"as_uint2((float2)({self.peaks[self.rows + column]}, 0))"
+        terms = self.kernel.declare("float4", f"mma_tf32({left}, {right}, (float4)(0))")  # None is larger.
+        size = self.kernel.declare("float4", f"fabs({total})")
+        large = f"(fmax({terms}, {size} / 2) >= 0x1p22f)"
+        whole = f"({size} == rint({size})) & ({size} < 0x1.1p24f)"
+        self.kernel.emit(f"{total} = {large} & {whole} ? (float4)(NAN) : {total};")
 
 
 ENGINES = {each.name: each for each in (Engine, HalfEngine, ByteEngine, SplitEngine)}

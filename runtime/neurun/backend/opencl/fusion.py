@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from neurun.backend.opencl.maps import MAX_UNROLLED_TAPS
+from neurun.backend.opencl.maps import MAX_UNROLLED_TAPS, has_padding
 from neurun.backend.opencl.reduction import accumulated_by
 from neurun.compiler.fusion import MAX_EXPRESSION
 from neurun.compiler.pipeline import primitives_of
@@ -27,10 +27,7 @@ def gpu_primitives(graph: Graph) -> list[Primitive]:
 def _spread(window: Window) -> Primitive:
     """A large window that stays inside its source becomes a reduction, whose taps many work-items share."""
     source, first = window.source, window.batch_rank
-    if math.prod(window.taps) <= MAX_UNROLLED_TAPS or any(
-        slide.before or slide.reach(window.shape[axis]) > source.shape[axis]
-        for axis, slide in enumerate(window.slides, first)
-    ):
+    if math.prod(window.taps) <= MAX_UNROLLED_TAPS or has_padding(window):
         return window
     taps, outputs = [], list(zip(window.shape, source.strides, strict=True))
     for axis, slide in enumerate(window.slides, first):

@@ -18,6 +18,8 @@ from neurun.kernels.view import POSITIONS, View
 from neurun.plan import KernelInfo
 
 QUAD = 4  # Elements that one aligned access moves.
+MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.
+MAX_BRANCHES = MAX_ADDITIONS // 2  # The same, where running sums are added to another.
 
 Argument = tuple[Tensor, int] | int
 """A place in a tensor, in bytes, or a plain number."""
@@ -173,7 +175,8 @@ class Kernel(Code):
                 return self.load(view, self.address(view, site) + Index(self, {args[0]: 1}))
             case "checked":
                 limit, operator = expr.value
-                return f"checked({args[0]}, {limit}L, FAULT, {self._argument(operator)}) ? {args[0]} : 0"
+                inside = scalars.is_below(args[0], expr.dtype, limit)
+                return f"checked({inside}, FAULT, {self._argument(operator)}) ? {args[0]} : 0"
         return scalars.render(expr, args, self.target)
 
     def store(self, stores: Sequence[Store], sites: Sequence[Site]) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from neurun.backend.opencl import scalars
 from neurun.backend.opencl.code import Guard, Index
 from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
-from neurun.backend.opencl.kernel import Kernel, Site, Task, memory_order, quad_width
+from neurun.backend.opencl.kernel import MAX_BRANCHES, Kernel, Site, Task, memory_order, quad_width
 from neurun.backend.opencl.target import Target
 from neurun.ir.tensor import F32
 from neurun.kernels.evaluate import reduction_identity
@@ -17,6 +19,7 @@ from neurun.kernels.view import ceil_div
 
 MAX_UNROLLED_NODES = 640  # Of expressions, over all the elements that one pass of a loop computes.
 MAX_UNROLLED_TAPS = 49
+TAPS_AT_ONCE = 16  # Of a window that has more.
 MAX_MAP_STEPS = 4
 
 
@@ -49,6 +52,14 @@ def tap_guard(primitive: Sliding, outputs: Sequence[Index], taps: Sequence[Index
     for slide, extent, output, tap in zip(primitive.slides, extents, outputs, taps, strict=True):
         guard += (output * slide.stride + tap * slide.dilation + -slide.before).within(extent)
     return guard
+
+
+def has_padding(primitive: Sliding) -> bool:
+    """Whether taps may lie outside the source."""
+    return any(
+        slide.before or slide.reach(primitive.shape[axis]) > primitive.source.shape[axis]
+        for axis, slide in enumerate(primitive.slides, primitive.batch_rank)
+    )
 
 
 def _window_work(window: Window, target: Target) -> tuple[int, int]:
@@ -95,24 +106,33 @@ def window_task(window: Window, target: Target) -> Task:
     row, first, quad = item.digits(extents)
     outputs = [(first * run + step, quad * width + lane) for step in range(run) for lane in range(width)]
     identity = kernel.literal(reduction_identity(window.combine, window.dtype))
-    totals = [kernel.declare(kernel.ctype(window.dtype), identity) for _ in outputs]
     position, tap_count = row.digits(outer), math.prod(window.taps)
+    finite = _has_finite_weights(window)
 
-    kernel.await_inputs()
-    with kernel.batches(tap_count, tap_count if tap_count <= MAX_UNROLLED_TAPS else 16) as taps:
-        # A batch is combined before it joins the total, which keeps long float sums accurate.
-        subtotals = [kernel.declare(kernel.ctype(window.dtype), identity) for _ in outputs]
+    def fold(first_tap: Index, count: int) -> list[str]:
+        """Parts are combined before they join the total, which keeps long float sums accurate."""
+        totals = [kernel.declare(kernel.ctype(window.dtype), identity) for _ in outputs]
+        if count > MAX_UNROLLED_TAPS:
+            size = TAPS_AT_ONCE
+            while size * MAX_BRANCHES < count:
+                size *= MAX_BRANCHES
+            with kernel.loop(ceil_div(count, size)) as turn:
+                for total, part in zip(totals, fold(first_tap + turn * size, size), strict=True):
+                    joined = scalars.combine(window.combine, window.dtype, total, part, target)
+                    kernel.emit(f"{total} = {joined};")
+            return totals
         # All the loads come first, so that they are in flight together.
         updates = [
-            (subtotal, _fold_tap(kernel, window, [*position, column, channel], tap, subtotal))
-            for tap in taps
-            for subtotal, (column, channel) in zip(subtotals, outputs, strict=True)
+            (total, _fold_tap(kernel, window, [*position, column, channel], first_tap + tap, total, finite))
+            for tap in range(count)
+            for total, (column, channel) in zip(totals, outputs, strict=True)
         ]
-        for total, subtotal in zip(totals, subtotals, strict=True):
-            joined = scalars.combine(window.combine, window.dtype, total, subtotal, target)
-            updates.append((total, joined if len(taps) < tap_count else subtotal))
-        for name, value in updates:
-            kernel.emit(f"{name} = {value};")
+        for total, value in updates:
+            kernel.emit(f"{total} = {value};")
+        return totals
+
+    kernel.await_inputs()
+    totals = fold(kernel.zero, tap_count)
 
     last, sites = len(outer), []
     for total, (wanted, channel) in zip(totals, outputs, strict=True):
@@ -124,8 +144,17 @@ def window_task(window: Window, target: Target) -> Task:
     return kernel.task(name, window, window_time(window, target))
 
 
-def _fold_tap(kernel: Kernel, window: Window, output: list[Index], tap: Index, total: str) -> str:
-    """The running total with one more tap in it."""
+def _has_finite_weights(window: Window) -> bool:
+    weights = window.weights
+    if weights is None or weights.dtype.kind != "f":
+        return True
+    return weights.tensor.data is not None and bool(np.isfinite(weights.array()).all())
+
+
+def _fold_tap(
+    kernel: Kernel, window: Window, output: list[Index], tap: Index, total: str, finite: bool
+) -> str:
+    """The running total with one more tap in it. `finite` is what is known of the weights."""
     source, dtype, target = window.source, window.dtype, kernel.target
     tap, exists = tap.clamped(math.prod(window.taps))
     taps, position = tap.digits(window.taps), list(output)
@@ -142,7 +171,8 @@ def _fold_tap(kernel: Kernel, window: Window, output: list[Index], tap: Index, t
     )
     if weights := window.weights:
         address = kernel.start(weights) + tap.offset(weights.axes[:-1]) + output[-1] * weights.strides[-1]
-        weight = f"({ctype}){kernel.load(weights, address)}"
+        # The zero that stands in for an absent tap must not meet an infinite weight.
+        weight = f"({ctype}){kernel.load(weights, address, () if finite else inside)}"
         if window.combine == "add":
             return scalars.multiply_add(dtype, term, weight, total, target)
         term = f"({term} * {weight})"

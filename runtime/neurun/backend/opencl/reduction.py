@@ -8,7 +8,7 @@ from typing import NamedTuple
 from neurun.backend.opencl import scalars
 from neurun.backend.opencl.code import Guard, Index
 from neurun.backend.opencl.costs import BARRIER, LINE, LOAD, STAGE
-from neurun.backend.opencl.kernel import QUAD, Kernel, Site, Task, memory_order, quad_width
+from neurun.backend.opencl.kernel import MAX_BRANCHES, QUAD, Kernel, Site, Task, memory_order, quad_width
 from neurun.backend.opencl.maps import unroll_limit
 from neurun.backend.opencl.target import Target
 from neurun.ir.tensor import F16, Shape, Tensor
@@ -179,9 +179,15 @@ class _RowKernel(Kernel):
 
     def _sweep(self, level: list[Expr]) -> None:
         """Stand-in rows are reduced in full too: their results may index a table."""
-        totals = self._begin(level)
-        with self.batches(self.steps, self.unroll) as steps:
-            self._fold(totals, {expr: expr.args[0] for expr in level}, [self._sites(step) for step in steps])
+        totals, terms = self._begin(level), {expr: expr.args[0] for expr in level}
+        spans = ceil_div(self.steps, self.unroll * MAX_BRANCHES)
+        length = self.steps if spans == 1 else self.unroll * MAX_BRANCHES
+        with self.loop(spans) as span:
+            subtotals = totals if spans == 1 else self._begin(level)
+            with self.batches(length, self.unroll) as steps:
+                self._fold(subtotals, terms, [self._sites(span * length + step) for step in steps])
+            if spans > 1:
+                self._join(totals, subtotals)
         self._merge_lanes(totals)
 
     def _gather(self, reductions: list[Expr], partials: dict[Expr, Tensor]) -> None:
@@ -217,6 +223,10 @@ class _RowKernel(Kernel):
                     if site.guard:
                         term = f"({' && '.join(site.guard)} ? {term} : {self._identity(expr)})"
                     self._update(expr, names[position % len(names)], term)
+        self._join(totals, subtotals)
+
+    def _join(self, totals: dict[Expr, list[str]], subtotals: dict[Expr, list[str]]) -> None:
+        for expr, names in subtotals.items():
             for total, subtotal in zip(totals[expr], names, strict=True):
                 self._update(expr, total, subtotal)
 

@@ -17,8 +17,8 @@ _HELPERS = """
 float from_half(ushort bits) { return vload_half(0, (const private half*)&bits); }
 ushort to_half(float value) { ushort bits; vstore_half_rte(value, 0, (private half*)&bits); return bits; }
 
-int checked(long index, long limit, global int* fault, int number) {
-  if (index >= 0 && index < limit) return 1;
+int checked(int inside, global int* fault, int number) {
+  if (inside) return 1;
   atomic_max(fault, INT_MAX - number);
   return 0;
 }
@@ -104,6 +104,15 @@ def literal(value: np.generic, target: Target) -> str:
         return f"({float(number).hex()}f)"
     bits = int(number.view(f"u{number.itemsize}"))
     return f"as_{ctype}((u{_INTEGERS[number.itemsize]}){bits:#x}UL)"
+
+
+def is_below(index: str, dtype: np.dtype, limit: int) -> str:
+    """Whether an integer is in [0, limit). It compares 32 bits at a time: Mesa gets 64 wrong."""
+    if dtype.itemsize <= 4:
+        return f"(uint){index} < {min(limit, int(np.iinfo(dtype).max) + 1)}u"
+    if limit < 2**32:
+        return f"(uint)((ulong){index} >> 32) == 0 && (uint){index} < {limit}u"
+    return f"(ulong){index} < {limit}UL"
 
 
 def combine(how: str, dtype: np.dtype, first: str, second: str, target: Target) -> str:

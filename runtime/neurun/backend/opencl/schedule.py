@@ -8,11 +8,12 @@ from itertools import zip_longest
 
 import numpy as np
 
-from neurun.backend.opencl.contraction import Packings, contraction_tasks, contraction_time
+from neurun.backend.opencl.contraction import contraction_tasks, contraction_time
 from neurun.backend.opencl.kernel import Task
 from neurun.backend.opencl.maps import map_task, map_time, window_task, window_time
 from neurun.backend.opencl.reduction import reduction_tasks, reduction_time
 from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.weights import Packings
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.kernels.primitives import Contraction, Primitive, Reduction, Window

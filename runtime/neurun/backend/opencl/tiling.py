@@ -10,6 +10,7 @@ import numpy as np
 
 from neurun.backend.opencl.costs import PRICES
 from neurun.backend.opencl.engines import ENGINES, Engine
+from neurun.backend.opencl.kernel import MAX_ADDITIONS
 from neurun.backend.opencl.target import Target
 from neurun.kernels.view import ceil_div
 
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     sum_bytes: int
     gathered: bool  # The source is read element by element, not in quads.
     padded: bool  # Taps may lie outside the source.
+    rounded: bool  # The sums are floats.
 
     @property
     def engine(self) -> type[Engine]:
@@ -60,6 +62,10 @@ class Tiling(NamedTuple):
 
     def rounds(self, problem: Problem) -> int:
         return ceil_div(problem.depth, problem.engine.depth * self.unroll * self.slices * self.splits)
+
+    def additions(self, problem: Problem) -> int:
+        """To each running sum. A tensor core adds a whole step at once."""
+        return self.rounds(problem) * self.unroll * (problem.engine.depth if problem.engine.team == 1 else 1)
 
     def grid(self, problem: Problem) -> tuple[int, int, int, int]:
         down, across = (
@@ -135,9 +141,18 @@ class Choices(NamedTuple):
         return self.per_task + -(-self.tiles // slots) * self.per_tile
 
 
+def _accurate(table: np.ndarray, problem: Problem) -> np.ndarray:
+    """The tilings whose running sums are short enough, with more splits than usual if it takes that."""
+    while not (short := Tiling(*table.T).additions(problem) <= MAX_ADDITIONS).any():
+        tilings = Tiling(*table.T)
+        table = np.column_stack(tilings._replace(splits=tilings.splits * SPLITS[-1]))
+    return table[short]
+
+
 def all_choices(problem: Problem, group: int, local_bytes: int) -> Choices:
     table = all_tilings(problem.engine_name, group)
     table = table[Tiling(*table.T).scratch_bytes(problem) <= local_bytes]
+    table = _accurate(table, problem) if problem.rounded else table
     tilings, prices = Tiling(*table.T), PRICES[problem.engine_name]
     per_tile, per_task = (
         sum(prices[name] * amount for name, amount in features.items())
