@@ -82,7 +82,7 @@ def test_float16_weights_behind_dequantize(rng):
 
 def test_int8_weights_that_are_labelled_uint8(rng):
     weights = constant(random_array(rng, (5, 32), U8).clip(129), U8, 0.01)
-    agreed(matmul.FullyConnected(), tensor((3, 32)), weights, tolerance=1e-3)
+    agreed(matmul.FullyConnected(asymmetric_quantize_inputs=True), tensor((3, 32)), weights, tolerance=1e-3)
 
 
 def test_weights_that_are_inputs():

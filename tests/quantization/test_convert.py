@@ -10,6 +10,8 @@ from neurun.frontend.circle import read_model, write_model
 from neurun.ir.graph import Model, Signature
 from neurun.ir.tensor import F16, F32, I8, I16, I32, I64, U8, Tensor
 from neurun.quantization import SCHEMES, quantization_error, quantize, quantized_path
+from tests.support.agreement import BACKEND
+from tests.support.arithmetic import dequantized, run_on
 from tests.support.commands import SAMPLE
 from tests.support.corpus import corpus_path
 from tests.support.litert import run_litert
@@ -76,6 +78,23 @@ def test_results_run_on_generated_code(scheme):
     (inputs,) = random_samples(data, 1)
     actual = neurun.Session(data, backend="cpu", strict=True).run(inputs)
     assert_same(actual, neurun.Session(data, backend="reference").run(inputs), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("backend", ["reference", BACKEND])
+@pytest.mark.parametrize("scheme", ["int8_wo", "int16_wo"])
+def test_weights_only_schemes_leave_activations_in_float(scheme, backend):
+    net = Net()
+    model = net.model(net.dense(net.reshape(net.depthwise(net.conv(net.input(1, 6, 6, 3), 8, 3)), 4, 72), 5))
+    data = quantize(model, scheme).to_bytes()
+    twin = read_model(data)
+    for node in twin.graphs[0].nodes:
+        node.inputs = [
+            Tensor.constant(dequantized(each, each.data).astype(F32)) if each.quantization else each
+            for each in node.inputs
+        ]
+    (inputs,) = random_samples(model, 1)
+    for form in (data, read_model(data)):
+        assert_same(run_on(backend, form, inputs), run_on("reference", twin, inputs), 1e-5)
 
 
 def test_litert_runs_int8_to_the_same_values():

@@ -40,6 +40,7 @@ class Quantization:
     zero_points: np.ndarray
     axis: int = 0
     block: int = 0
+    weights_only: bool = False  # The floats that these weights multiply are not quantised during the run.
 
     @staticmethod
     def of(scale: object, zero_point: object = 0, axis: int = 0, block: int = 0) -> Quantization:

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from neurun.ir.graph import Node
-from neurun.ir.tensor import Quantization, Shape, Tensor
+from neurun.ir.tensor import Shape, Tensor
 from neurun.kernels.expr import load
 from neurun.kernels.primitives import Contraction, Primitive, Slide, Window, assign
 from neurun.kernels.view import View
@@ -131,10 +131,12 @@ class Conv2D(GroupedConvolution, name="CONV_2D", code=3, tag=1, axis_order=(1, 2
     def dilations(self) -> Shape:
         return self.dilation_h_factor, self.dilation_w_factor
 
-    def hybrid_asymmetry(self, weights: Quantization) -> bool | None:
-        if max(self.dilations) > MAX_PADDED_DILATION:
-            return None
-        return not weights.per_tensor
+    def quantizes_source(self) -> bool:
+        return max(self.dilations) <= MAX_PADDED_DILATION
+
+    def row_rank(self, operands: Operands) -> int:
+        pointwise = operands.weights.shape[1:3] == self.strides == (1, 1)
+        return 1 if pointwise else operands.summed
 
 
 class DepthwiseConv2D(GroupedConvolution, name="DEPTHWISE_CONV_2D", code=4, tag=2, axis_order=(1, 2, 0, 3)):

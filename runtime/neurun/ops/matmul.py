@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from neurun.ir.graph import Node
-from neurun.ir.tensor import F32, I16, I32, I64, U8, Quantization, Shape, Tensor
+from neurun.ir.tensor import F32, I16, I32, I64, U8, Shape, Tensor
 from neurun.kernels.expr import accumulator, load, scalar
 from neurun.kernels.primitives import Contraction, Primitive, Slide, assign, store
 from neurun.kernels.view import View
@@ -31,10 +31,8 @@ from neurun.ops.product import Linear, Operands, Product
 
 
 class MatrixProduct(Linear):
-    asymmetric_quantize_inputs = False
-
-    def hybrid_asymmetry(self, weights: Quantization) -> bool | None:
-        return self.asymmetric_quantize_inputs
+    def quantizes_source(self) -> bool:
+        return True
 
     def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return source @ weights

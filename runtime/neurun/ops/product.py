@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from neurun.ir.graph import Node
-from neurun.ir.tensor import F16, F32, F64, I8, I16, I32, I64, U8, U16, Quantization, Shape, Tensor
+from neurun.ir.tensor import F16, F32, F64, I8, I16, I32, I64, U8, U16, Shape, Tensor
 from neurun.kernels.evaluate import evaluate
 from neurun.kernels.expr import (
     Expr,
@@ -100,9 +100,13 @@ class Linear(Operator):
     def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
         raise NotImplementedError
 
-    def hybrid_asymmetry(self, weights: Quantization) -> bool | None:
-        """Whether LiteRT gives a float source a zero point beside int8 weights; None to leave it float."""
-        return None
+    def quantizes_source(self) -> bool:
+        """Whether a float source that meets int8 weights is quantised during the run."""
+        return False
+
+    def row_rank(self, operands: Operands) -> int:
+        """How many of the last axes of such a source share a scale. All the terms of a sum must."""
+        return operands.summed
 
     def check_types(
         self, source: Tensor, weights: Tensor, channel_axis: int, bias: Tensor | None, output: Tensor
@@ -141,12 +145,11 @@ class Linear(Operator):
         operands = operands._replace(weights=weights)
         if source.dtype not in FLOATS:
             return self._integer_product(operands)
-        if source.dtype == F32 and is_quantized(weights):
+        if source.dtype == F32 and is_quantized(weights) and not quantization_of(weights).weights_only:
             quantization = quantization_of(weights)
             symmetric = weights.dtype == I8 and not quantization.zero_points.any()
-            asymmetric = self.hybrid_asymmetry(quantization)
-            if symmetric and _by_channel(weights, operands.channel_axis) and asymmetric is not None:
-                return self._hybrid_product(operands, asymmetric and weights.data is not None)
+            if symmetric and _by_channel(weights, operands.channel_axis) and self.quantizes_source():
+                return self._hybrid_product(operands)
             blockwise = quantization.block and weights.storage == "int4" and weights.data is not None
             if symmetric and blockwise and self.narrow_weights:
                 return self._blockwise_product(operands)
@@ -203,23 +206,21 @@ class Linear(Operator):
         arranged = operands.layout(View.of(weights))
         return Product(steps, source, arranged, dtype, result, operands.output, scales=scales)
 
-    def _hybrid_product(self, operands: Operands, asymmetric: bool) -> Product:
+    def _hybrid_product(self, operands: Operands) -> Product:
         """Each row of the source is quantised to int8 during the run."""
         source, weights = operands.source, operands.layout(View.of(operands.weights))
-        step, rows, scale, zero = quantize_rows(source, operands.summed, asymmetric)
-        value = accumulator(I32)
-        if zero:
-            totals = weights.array().sum(tuple(range(-1 - operands.summed, -1)), I32, keepdims=True)
-            value = value - load(zero).cast(I32) * parameter(totals, I32)
+        step, rows, scale, zero = quantize_rows(source, self.row_rank(operands))
+        steps = [step]
+        value = accumulator(I32) - load(zero).cast(I32) * _channel_totals(weights, operands.summed, steps)
         factor = load(scale) * parameter(quantization_of(operands.weights).scales, F32)
         result = self._float_result(operands, value.cast(F32) * factor)
-        return Product([step], View.of(rows), weights, I32, result, operands.output, row_zero=zero)
+        return Product(steps, View.of(rows), weights, I32, result, operands.output, row_zero=zero)
 
     def _blockwise_product(self, operands: Operands) -> Product:
-        """Rows are quantised, always with a zero point, and each block's sum is scaled on its own."""
+        """Rows are quantised, and each block's sum is scaled on its own."""
         scales = _scale_table(operands.weights, operands.channel_axis)
-        step, rows, scale, zero = quantize_rows(operands.source, operands.summed, asymmetric=True)
-        assert scales and zero
+        step, rows, scale, zero = quantize_rows(operands.source, operands.summed)
+        assert scales
         weights, table = operands.layout(View.of(operands.weights)), scales.array()
         blocks = weights.split(0, (len(table), weights.shape[0] // len(table))).array()
         totals = (blocks.sum(1) * table).sum(0)
@@ -329,23 +330,30 @@ def _sums_fit(weights: View, summed: int, largest_source: int) -> bool:
     return largest * largest_source < 2**31
 
 
-def quantize_rows(
-    source: View, rank: int, asymmetric: bool
-) -> tuple[Primitive, Tensor, Tensor, Tensor | None]:
-    """Fits the last `rank` axes of a float source into int8. Gives the step, rows, scales and zero points."""
+def _channel_totals(weights: View, summed: int, steps: list[Primitive]) -> Expr:
+    """The int32 sum of each channel's weights: a constant if it can be, or else written by a new step."""
+    axes = tuple(range(len(weights.shape) - 1 - summed, len(weights.shape) - 1))
+    if weights.tensor.data is not None:
+        return parameter(weights.array().sum(axes, I32, keepdims=True), I32)
+    totals = Tensor(tuple(1 if axis in axes else extent for axis, extent in enumerate(weights.shape)), I32)
+    steps.append(Reduction(weights.shape, store(totals, load(weights).cast(I32).reduce("add")), axes))
+    return load(totals)
+
+
+def quantize_rows(source: View, rank: int) -> tuple[Primitive, Tensor, Tensor, Tensor]:
+    """Fits the last `rank` axes of a float source into int8. Gives the step, rows, scales and zero points.
+
+    Whatever `asymmetric_quantize_inputs` says, there is a zero point, as in LiteRT's default kernels: it
+    never makes a step larger, and halves it for rows of one sign.
+    """
     each_row: Shape = source.shape[:-rank] + (1,) * rank
     rows, scales, zeros = Tensor(source.shape, I8), Tensor(each_row, F32), Tensor(each_row, I8)
     value = load(source)
-    if asymmetric:
-        low = minimum(value.reduce("min"), 0)
-        scale = (maximum(value.reduce("max"), 0) - low) / 255
-    else:
-        scale = abs(value).reduce("max") / 127
+    low = minimum(value.reduce("min"), 0)
+    scale = (maximum(value.reduce("max"), 0) - low) / 255
     gain = select(scale > 1e-36, 1 / scale, 0)
-    stores, steps = store(scales, scale), value * gain
-    if asymmetric:
-        zero = round_even(minimum(maximum(-128, -128 - low * gain), 127))
-        stores, steps = stores + store(zeros, zero.cast(I32).cast(I8)), fma(value, gain, zero)
+    zero = round_even(minimum(maximum(-128, -128 - low * gain), 127))
+    stores, steps = store(scales, scale) + store(zeros, zero.cast(I32).cast(I8)), fma(value, gain, zero)
     stores += store(rows, round_even(minimum(maximum(-128, steps), 127)).cast(I32).cast(I8))
     axes = tuple(range(len(source.shape) - rank, len(source.shape)))
-    return Reduction(source.shape, stores, axes), rows, scales, zeros if asymmetric else None
+    return Reduction(source.shape, stores, axes), rows, scales, zeros

@@ -126,13 +126,11 @@ class Cell(Protocol):
 class Programmed(Operator):
     """An operator that states its meaning once, in primitives, which `reference` performs in NumPy."""
 
-    asymmetric_quantize_inputs: bool = False
-
     def emit(self, node: Node, program: Program) -> None:
         raise NotImplementedError
 
     def lower(self, node: Node) -> list[Primitive]:
-        program = Program(self.asymmetric_quantize_inputs)
+        program = Program()
         self.emit(node, program)
         return program.primitives
 
@@ -140,7 +138,7 @@ class Programmed(Operator):
         # A variable that came with its present value must not be taken for a constant.
         unknown = {each: replace(each, data=None) for each in node.inputs if each.variable}
         node = replace(node, inputs=[unknown.get(each, each) for each in node.inputs])
-        program = Program(self.asymmetric_quantize_inputs)
+        program = Program()
         self.emit(node, program)
         values = {output: np.zeros(output.shape, output.dtype) for output in node.outputs}
         program.run(values | dict(zip(node.inputs, arrays, strict=True)))

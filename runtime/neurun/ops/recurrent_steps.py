@@ -49,8 +49,7 @@ def rows(tensor: Tensor) -> View:
 
 
 class Program:
-    def __init__(self, asymmetric: bool = False) -> None:
-        self._asymmetric = asymmetric
+    def __init__(self) -> None:
         self.primitives: list[Primitive] = []
 
     def add(self, *primitives: Primitive) -> None:
@@ -79,10 +78,8 @@ class Program:
         if any(part.dtype == F32 or part.data is None for part in parts):
             return [product(source, self.join(parts, real), store(target, finish(accumulator(F32))))]
         weights = self.join(parts, _signed)
-        quantizing, steps, scales, zeros = quantize_rows(source, 1, self._asymmetric)
-        total = accumulator(I32)
-        if zeros:
-            total = total - load(zeros).cast(I32) * constant(weights.value.sum(1, I32))
+        quantizing, steps, scales, zeros = quantize_rows(source, 1)
+        total = accumulator(I32) - load(zeros).cast(I32) * constant(weights.value.sum(1, I32))
         factor = load(scales) * constant(np.concatenate([_row_scales(part) for part in parts]))
         return [
             quantizing,

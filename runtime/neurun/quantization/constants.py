@@ -57,12 +57,12 @@ class Encoder:
 
     def weights(self, weights: Tensor, axis: int, least_scales: np.ndarray | float = 0.0) -> Tensor:
         values, grid = _finite(weights), self._scheme.weights
-        if not self._scheme.per_channel:
-            return self.constant(weights, grid, grid.fit(values.min(), values.max(), 0, np.max(least_scales)))
-        others = tuple(each for each in range(weights.rank) if each != axis)
-        return self.constant(
-            weights, grid, grid.fit(values.min(others), values.max(others), axis, least_scales)
-        )
+        if self._scheme.per_channel:
+            others = tuple(each for each in range(weights.rank) if each != axis)
+            fitted = grid.fit(values.min(others), values.max(others), axis, least_scales)
+        else:
+            fitted = grid.fit(values.min(), values.max(), 0, np.max(least_scales))
+        return self.constant(weights, grid, replace(fitted, weights_only=self._scheme.activations is None))
 
     def weights_and_bias(
         self, node: Node, roles: Weighted, source_scale: float, source_mean: np.ndarray | None

@@ -9,6 +9,7 @@ from neurun.errors import ModelError, UnsupportedError
 from neurun.frontend.circle import options, schema
 from neurun.frontend.circle.flat import File, Table
 from neurun.frontend.circle.schema import (
+    MetadataSlot,
     ModelSlot,
     OperatorCodeSlot,
     OperatorSlot,
@@ -76,7 +77,8 @@ def _read(root: Table, identifier: bytes, lenient: bool) -> Model:
     operators = [each.tables(SubGraphSlot.OPERATORS) for each in subgraphs]
     used = {table.scalar(OperatorSlot.OPCODE_INDEX, "uint32") for tables in operators for table in tables}
     kinds = _operator_kinds(root.tables(ModelSlot.OPERATOR_CODES), used, lenient)
-    constants = Constants(root.tables(ModelSlot.BUFFERS))
+    marks = {each.text(MetadataSlot.NAME) for each in root.tables(ModelSlot.METADATA)}
+    constants = Constants(root.tables(ModelSlot.BUFFERS), weights_only=schema.WEIGHTS_ONLY in marks)
     graphs = [
         _graph(subgraph, tables, kinds, constants, identifier)
         for subgraph, tables in zip(subgraphs, operators, strict=True)

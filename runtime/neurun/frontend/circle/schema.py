@@ -2,10 +2,17 @@
 
 CIRCLE, TFLITE = b"CIR0", b"TFL3"
 
+WEIGHTS_ONLY = "neurun_weights_only"
+"""Names a metadata entry. Nothing else in the format tells such a model from a dynamic-range one."""
+
 
 class ModelSlot:
     VERSION, OPERATOR_CODES, SUBGRAPHS, DESCRIPTION, BUFFERS = range(5)
-    SIGNATURE_DEFS = 7
+    METADATA, SIGNATURE_DEFS = range(6, 8)
+
+
+class MetadataSlot:
+    NAME, BUFFER = range(2)
 
 
 class SubGraphSlot:

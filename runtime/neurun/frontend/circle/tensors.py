@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,8 +27,9 @@ def payload(table: Table, slot: int, offset_slot: int, size_slot: int) -> memory
 class Constants:
     """The model's buffers, and a count of the memory that unpacking them has taken."""
 
-    def __init__(self, buffers: list[Table]) -> None:
+    def __init__(self, buffers: list[Table], weights_only: bool) -> None:
         self.buffers = buffers
+        self.weights_only = weights_only
         self.unpacked = 0
 
     def raw(self, index: int) -> memoryview:
@@ -77,6 +79,8 @@ class TensorList:
                     self._add_data(tensor, table)
                 if tensor.dtype.kind in "iu" and (parameters := table.table(TensorSlot.QUANTIZATION)):
                     tensor.quantization = tensor.quantization or self._quantization(parameters, tensor)
+                    if tensor.quantization and self.constants.weights_only:
+                        tensor.quantization = replace(tensor.quantization, weights_only=True)
             except ModelError as error:
                 where = f"tensor {index} ({table.text(TensorSlot.NAME)!r})"
                 raise type(error)(f"{where}: {error.message}", error.hint) from None

@@ -11,6 +11,7 @@ from neurun.frontend.circle.flat import Fields, build_table
 from neurun.frontend.circle.schema import BlockwiseQuantizationSlot as BlockSlot
 from neurun.frontend.circle.schema import (
     BufferSlot,
+    MetadataSlot,
     ModelSlot,
     OperatorCodeSlot,
     OperatorSlot,
@@ -49,6 +50,10 @@ def write_model(model: Model, identifier: bytes = schema.CIRCLE) -> bytes:
             for key, each in model.signatures.items()
         ],
     }
+
+    if writer.weights_only:
+        marker = np.uint32(writer.buffer(Tensor.constant(np.ones(1, U8))))
+        root[ModelSlot.METADATA] = [{MetadataSlot.NAME: schema.WEIGHTS_ONLY, MetadataSlot.BUFFER: marker}]
 
     def finish(buffers: list[Fields], room: int = 0) -> bytes:
         import flatbuffers
@@ -99,6 +104,7 @@ class _Writer:
             name: code for code, name in schema.TYPE_NAMES.items() if code >= 0 or identifier == schema.CIRCLE
         }
         self.codes: dict[type[Operator], int] = {}
+        self.weights_only = False
         self.buffers: list[np.ndarray] = []
         self.buffer_of: dict[tuple[int, int, str], int] = {}
         self.tensors: list[Fields] = []  # Of the subgraph being written, as is `index_of`.
@@ -168,6 +174,7 @@ class _Writer:
 
     def quantization(self, quantization: Quantization, name: str) -> Fields:
         scales, zero_points = quantization.scales, quantization.zero_points
+        self.weights_only |= quantization.weights_only
         if not quantization.block:
             return {
                 QuantizationSlot.SCALE: scales.astype(F32),
