@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from neurun.backend.cpu.emit.byte_windows import ByteWindowKernel, suits_bytes
+from neurun.backend.cpu.emit.fallback import FallbackKernel
 from neurun.backend.cpu.emit.kernel import Kernel
 from neurun.backend.cpu.emit.maps import MapKernel
 from neurun.backend.cpu.emit.products import ProductKernel
@@ -22,7 +23,7 @@ from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, p
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
 from neurun.backend.cpu.passes.winograd import winograd
-from neurun.backend.cpu.primitives import Product
+from neurun.backend.cpu.primitives import Product, gate_of
 from neurun.backend.cpu.prologues import mere_sources, with_prologues
 from neurun.backend.cpu.records import MAX_THREADS
 from neurun.backend.cpu.repeats import Repeats
@@ -77,6 +78,8 @@ def rewritten(primitives: Iterable[Primitive], rewrites: Iterable[Rewrite], isa:
 
 def kernel_of(primitive: Primitive, isa: Isa) -> Kernel:
     match primitive:
+        case Product() if gate_of(primitive) is not None:
+            return FallbackKernel(primitive, isa)
         case Product():
             return ProductKernel(primitive, isa)
         case Window() if suits_bytes(primitive, isa):

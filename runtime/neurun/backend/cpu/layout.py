@@ -30,7 +30,7 @@ def _aligned(size: int, alignment: int = CACHE_LINE) -> int:
 def pack_weights(kernels: Sequence[Kernel]) -> tuple[np.ndarray, dict[Tensor, int]]:
     """In the order of their use, so that reading on past one kernel's weights prefetches the next's."""
     offsets, size = {}, 0
-    for kernel in kernels:
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.likelihood):
         check_cancelled()
         for tensor in sorted((tensor for tensor, _ in kernel.arguments), key=lambda tensor: tensor.nbytes):
             if tensor.data is not None and tensor not in offsets:

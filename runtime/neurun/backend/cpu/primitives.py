@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,8 +21,8 @@ class Stencil(Window):
 
 
 @dataclass(frozen=True, eq=False)
-class BoundedContraction(Contraction):
-    source_limit: int = field(kw_only=True)  # No element of the source is larger in magnitude.
+class WinogradProducts(Contraction):
+    source_limit: int | None = field(kw_only=True)  # No integer of the source is larger in magnitude.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Product(Primitive):
     row_terms: View | None = None  # Present for paired products: see `passes.scaling`.
     column_terms: View | None = None  # Without `row_terms`: what was taken from each column's weights.
     source_limit: int | None = None
+    transformed: bool = False  # It is Winograd's, whose guard answers for its rounding.
 
     @property
     def depth(self) -> Shape:
@@ -77,9 +79,37 @@ class RowTerms(Reduction):
     label = "row terms"
 
 
-def guarded(value: Expr, condition: Expr, shared: Expr) -> Expr:
+class PixelNorms(Reduction):
+    label = "pixel norms"
+
+
+class WindowNorms(Map):
+    label = "window norms"
+
+
+class TileCheck(Reduction):
+    label = "check tiles"
+
+
+def predicated(value: Expr, condition: Expr, shared: Expr) -> Expr:
     """A store's value that is computed and stored only if a condition, alike in all lanes, holds.
 
     `shared` is the part of it that other stores draw on, and that is safe to compute regardless.
     """
-    return Expr("guarded", value.dtype, (shared, condition, value))
+    return Expr("predicated", value.dtype, (shared, condition, value))
+
+
+def gated(stores: Sequence[Store], gate: Expr) -> tuple[Store, ...]:
+    """Stores whose kernel skips all its work for a row, or a tile of rows, where the gate is false."""
+    return tuple(Store(view, Expr("gated", value.dtype, (gate, value))) for view, value in stores)
+
+
+def gate_of(primitive: Primitive) -> Expr | None:
+    value = primitive.stores[0].value
+    return value.args[0] if value.op == "gated" else None
+
+
+def ungated(primitive: Primitive) -> Sequence[Store]:
+    if gate_of(primitive) is None:
+        return primitive.stores
+    return [Store(view, value.args[1]) for view, value in primitive.stores]

@@ -94,7 +94,7 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
     """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
     check_cancelled()
     rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
-    moved = (_source_bytes(kernel) + result_bytes(kernel)) * SHARED_CYCLES_PER_BYTE
+    moved = (_source_bytes(kernel) + result_bytes(kernel)) * kernel.likelihood * SHARED_CYCLES_PER_BYTE
     choices = [Division(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)]
     for across in (
         count for count in range(1, min(threads, columns) + 1) if threads % count == 0 < threads - 1

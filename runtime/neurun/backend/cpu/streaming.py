@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from neurun.backend.cpu.bands import Bands, Footprint
 from neurun.backend.cpu.emit.kernel import Kernel
-from neurun.backend.cpu.primitives import RowTerms, ScaledRows
+from neurun.backend.cpu.primitives import PixelNorms, RowTerms, ScaledRows, TileCheck, WindowNorms
 from neurun.backend.cpu.records import MAX_TASKS
 from neurun.backend.cpu.schedule import (
     BARRIER_CYCLES,
@@ -82,17 +82,21 @@ class _Planner:
             or pair[1].name == "scale rows"
         )
 
+    def is_apart(self, place: int, made: set[Tensor]) -> bool:
+        """Whether a kernel has nothing to do with a chain that has made these tensors."""
+        return self.begins_operator(place) and not (self.read[place] | self.kernels[place].written) & made
+
     def ends(self, start: int) -> Iterator[int]:
         """Where a chain from here could end: each kernel must read a result of the chain, or pad one."""
         made: set[Tensor] = set()
         for place, kernel in enumerate(self.kernels[start : start + MAX_CHAIN], start):
             read = self.read[place]
-            if kernel.written & self.changing or (made and read and not (read | kernel.written) & made):
+            if kernel.written & self.changing or (made and read and self.is_apart(place, made)):
                 return
             if read & made and self.begins_operator(place + 1):
                 yield place + 1
             small = max(tensor.nbytes for tensor in kernel.written) < MIN_STREAMED_BYTES
-            small &= not isinstance(kernel.primitive, RowTerms)
+            small &= not isinstance(kernel.primitive, RowTerms | PixelNorms | WindowNorms | TileCheck)
             if (kernel.rows.count < 2 and read) or (small and self.machine.threads == 1):
                 return
             made |= kernel.written

@@ -13,7 +13,7 @@ from neurun.backend.cpu.emit.loops import power_of_two
 from neurun.backend.cpu.emit.site import Site
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
-from neurun.backend.cpu.primitives import Product, Stencil
+from neurun.backend.cpu.primitives import Product, Stencil, ungated
 from neurun.ir.tensor import Tensor
 from neurun.kernels.expr import Expr, accumulator
 from neurun.kernels.view import View
@@ -74,7 +74,7 @@ def stored_rows(start: Pointer, count: int, pitch: int, lanes: int) -> Iterator[
 def finish_rows(
     frame: Frame, kernel: Kernel, origin: Sequence[Index], rows: Iterable[Row], width: int
 ) -> None:
-    stores = kernel.primitive.stores
+    stores = ungated(kernel.primitive)
     leaves = [expr for expr in kernel.primitive.expressions() if expr.op == "accumulator"]
     most = 4 // min(4, min(store.view.dtype.itemsize for store in stores))
     for row, vectors in rows:

@@ -55,6 +55,7 @@ class Kernel(ABC, Generic[P]):
     rows: Grid
     columns: Grid
     cycles: float  # An estimate, for the whole.
+    likelihood = 1.0  # The share of its work that a run is expected to do.
     shared_bytes: int = 0  # Read again by every unit of rows.
     columns_read_apart = False  # Whether most units of columns read different activations.
     fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.

@@ -9,7 +9,8 @@ from neurun.backend.cpu.emit.loops import Grid, join_axes, nest, regrouped, stor
 from neurun.backend.cpu.emit.site import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.llvm.values import Index, Value
-from neurun.kernels.expr import Expr
+from neurun.backend.cpu.primitives import gate_of, ungated
+from neurun.kernels.expr import Expr, walk
 from neurun.kernels.primitives import Map, Primitive
 from neurun.kernels.view import View, ceil_div
 
@@ -30,6 +31,8 @@ def in_memory_order(primitive: Primitive) -> Map:
     views = store_views(primitive)
     order = sorted(range(len(primitive.shape)), key=lambda axis: -abs(views[0].strides[axis]))
     groups = join_axes(views, order) or [[]]
+    if (gate := gate_of(primitive)) is not None and regrouped(gate.value, groups).strides[-1]:
+        groups.append([])  # All lanes must go the same way.
     return Map(primitive.shape, primitive.stores, operators=primitive.operators).reindexed(
         lambda view: regrouped(view, groups)
     )
@@ -68,7 +71,7 @@ class MapKernel(Kernel[Map]):
             if e.op == "load" and abs(e.value.strides[-1]) > MAX_SHUFFLED_STRIDE
         ]
         loads = [expr for expr in loads if 1 in expr.value.strides and expr.value.tensor.shape]
-        if not loads or self.length > LONG_EXPRESSION:
+        if not loads or self.length > LONG_EXPRESSION or gate_of(self.primitive) is not None:
             return []
         self._across = loads[0].value.strides.index(1)
         return [expr for expr in loads if expr.value.strides[self._across] == 1]
@@ -78,7 +81,7 @@ class MapKernel(Kernel[Map]):
         for unit in frame.row_units():
             origin = self.rows.origin(unit)
             for site in self._squares(frame, origin, turned) if turned else self._sites(frame, origin):
-                site.perform(self.primitive.stores)
+                site.perform(ungated(self.primitive))
 
     def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
         whole = length - length % self.lanes
@@ -103,15 +106,17 @@ class MapKernel(Kernel[Map]):
         self, frame: Frame, origin: list[Index], shift: list[Index], length: int
     ) -> Iterator[Site]:
         head = Site(frame, origin, shift, 1)
-        head.compute(self._constant_in_row())
-        for start, active in self._vectors(frame, length):
-            yield Site(frame, origin, [*shift, start], active, head.known)
+        gate = gate_of(self.primitive)
+        for _ in frame.f.when(True if gate is None else head.value(gate)):
+            head.compute(self._constant_in_row())
+            for start, active in self._vectors(frame, length):
+                yield Site(frame, origin, [*shift, start], active, head.known)
 
     def _constant_in_row(self) -> list[Expr]:
         """What need not be computed again for each vector, and is safe to compute regardless."""
         found: dict[Expr, None] = {}
-        for expr in self.primitive.expressions():
-            if expr.op == "guarded":
+        for expr in walk(store.value for store in ungated(self.primitive)):
+            if expr.op == "predicated":
                 return []
             moves = isinstance(expr.value, View) and expr.value.strides[-1]
             if not moves and all(arg in found for arg in expr.args):

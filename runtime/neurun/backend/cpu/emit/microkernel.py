@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from neurun.backend.cpu.emit.dots import Dot, with_signedness
@@ -263,10 +263,26 @@ class PairedTile(TileWriter):
 
     name = "paired product"
     steps_at_once = 2
+    _trusted = True
 
     def _is_paired(self, row: int, vector: int) -> bool:
         """Two sums in three take pairs, which loads the adders and the multipliers alike."""
-        return (row * self.vectors + vector) % 3 != 2
+        return self._trusted and (row * self.vectors + vector) % 3 != 2
+
+    def _run(
+        self, sums: list[Value], taps: list[Index], run: Index, prefetch: Callable[[Index], None]
+    ) -> None:
+        """A row that pairs would round too much has NaN for its term, and its tile takes the plain sum."""
+        product = self.product
+        if product.dtype != F32 or product.transformed or not product.row_terms:
+            return super()._run(sums, taps, run, prefetch)
+        terms = reduce(
+            Value.__add__, (self.site(row, 0).load(product.row_terms) for row in range(self.height))
+        )
+        for trusted in self.f.branches(terms.equals(terms), sums):
+            self._trusted = trusted
+            sums[:] = sums if trusted else [self._zeros] * len(sums)
+            super()._run(sums, taps, run, prefetch)
 
     def initial(self, row: int, vector: int) -> Value:
         by_row, by_column = self.product.row_terms, self.product.column_terms

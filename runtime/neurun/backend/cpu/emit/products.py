@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from neurun.backend.cpu.emit.packing import pack, to_nibbles
 from neurun.backend.cpu.emit.prefetch import Prefetcher
 from neurun.backend.cpu.emit.tiles import Problem, choose_tile
 from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import Product
 from neurun.ir.tensor import F16, I8, I32, Tensor
 from neurun.kernels.view import View
@@ -103,7 +105,8 @@ class ProductKernel(Kernel[Product]):
             self._writer, dot = MatrixTile, dot._replace(source=product.source.dtype)
         self._blocking = Blocking(dot, product.depth, problem.lanes, tile.fold, packed)
         # Outer axes that choose among constant weights count as columns, so that each weight is read once.
-        batch = [axis for axis in range(rank - 2) if packed and product.weights.strides[axis]]
+        reused = packed and self.likelihood == 1
+        batch = [axis for axis in range(rank - 2) if reused and product.weights.strides[axis]]
         outer = [axis for axis in range(rank - 2) if axis not in batch]
         super().__init__(
             self._with_packed_weights(product, tile.columns, offsets) if packed else product, isa
@@ -158,13 +161,16 @@ class ProductKernel(Kernel[Product]):
         with self._writer.prepared(frame.f, self.rows.steps[-2], self._blocking):
             self._emit_tiles(frame)
 
+    def _row_units(self, frame: Frame) -> Iterator[Index]:
+        return frame.row_units()
+
     def _emit_tiles(self, frame: Frame) -> None:
         f, last = frame.f, len(self.primitive.shape) - 1
         prefetcher = Prefetcher(self, self._blocking.tiles, self._blocking.all_steps, frame)
         for column_unit in frame.column_units():
             corner = self.columns.origin(column_unit)
             for width in self.columns.sizes(f, last, corner[last]):
-                for row_unit in frame.row_units():
+                for row_unit in self._row_units(frame):
                     origin = [a + b for a, b in zip(corner, self.rows.origin(row_unit), strict=True)]
                     for height in self.rows.sizes(f, last - 1, origin[last - 1]):
                         tile = self._writer(self, self._blocking, frame, origin, height, width)

@@ -27,7 +27,7 @@ def flipped(value: Expr) -> Expr:
             return Expr("saturate", other, value.args, value.value + shift)
         case "max" | "min":
             return Expr(value.op, other, tuple(map(flipped, value.args)))
-        case "guarded":
+        case "predicated":
             return Expr(value.op, other, (*value.args[:2], flipped(value.args[2])))
     return Expr("flip", other, (value,))
 

@@ -101,7 +101,7 @@ class Site:
         if self.frame.overwrites:
             self.compute(store.value for store in stores)
         for view, expr in stores:
-            if expr.op != "guarded":
+            if expr.op != "predicated":
                 self.store(view, self.value(expr))
                 continue
             shared, condition, value = expr.args

@@ -137,6 +137,23 @@ class Function:
         self.line(f"br label %{after}")
         self._start(after)
 
+    def branches(self, condition: Value, carry: list[Value]) -> Iterator[bool]:
+        """An `if` and its `else`. Each may replace the items of `carry`."""
+        blocks, after, before, ends = (self._name(), self._name()), self._name(), list(carry), []
+        self.line(f"br {condition}, label %{blocks[0]}, label %{blocks[1]}")
+        for holds, block in zip((True, False), blocks, strict=True):
+            self._start(block)
+            carry[:] = before
+            with self._scope():
+                yield holds
+            ends.append([f"[{value.text}, %{self._block}]" for value in carry])
+            self.line(f"br label %{after}")
+        self._start(after)
+        carry[:] = [
+            self.effect(f"phi {value.type} {', '.join(sources)}", value.dtype, value.lanes)
+            for value, *sources in zip(before, *ends, strict=True)
+        ]
+
     def forever(self) -> Iterator[str]:
         """An endless loop. It yields the label that `leave` takes."""
         body, after = self._name(), self._name()

@@ -2,8 +2,8 @@
 
 Paired: a0*b0 + a1*b1 = (a0 + b1)(a1 + b0) - a0*a1 - b0*b1, and the last two terms sum to one number for
 each row and one for each column. That moves a third of the work onto adders that would stand idle. In floats
-it is accurate only while those sums stay small, so the depth also gets random signs. In int16 it is exact,
-wherever a0 + b1 fits.
+it is accurate only while those sums stay small, so the depth also gets random signs; and a row that a few
+elements carry takes the plain sum (see `conditioning`). In int16 it is exact, wherever a0 + b1 fits.
 
 Rounded, only if reduced precision is allowed: both sides become int16, which multiplies twice as fast.
 """
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +20,36 @@ from neurun.backend.cpu.emit.dots import has_vnni
 from neurun.backend.cpu.emit.products import FEW_ROWS, problem_of
 from neurun.backend.cpu.emit.tiles import DIVIDED_ROWS, Problem, choose_tile
 from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.passes.conditioning import (
+    TOLERANCE,
+    Balanced,
+    Conditioning,
+    balance,
+    has_whole_column,
+    norms,
+    sum_of_squares,
+)
 from neurun.backend.cpu.passes.sliding import with_joined_axes
-from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows
+from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows, gate_of
 from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
-from neurun.kernels.expr import Expr, accumulator, constant, fma, load, maximum, round_even, sqrt
+from neurun.kernels.expr import (
+    Expr,
+    accumulator,
+    constant,
+    fma,
+    load,
+    maximum,
+    minimum,
+    round_even,
+    select,
+    sqrt,
+)
 from neurun.kernels.formulas import total
 from neurun.kernels.primitives import Primitive, Store, store
 from neurun.kernels.view import View, ceil_div
 
-PAIRED_SIZE = 0.25  # The root mean square of a typical row whose largest element is 1.
+ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over the depth, for operands of size 1.
+MAX_ROW_SCALE = 2.0**64  # For a row whose squares overflow.
 ROUNDED_LENGTH = 32000  # Of each row and column as a vector, so that no sum can leave int32.
 PAIRED_WEIGHT_LIMIT = 8000  # What a rounded row leaves of int16, if it is paired.
 ROW_CYCLES = 22
@@ -74,29 +95,10 @@ def best_cycles(problem: Problem, isa: Isa) -> float:
     )
 
 
-class _Balanced(NamedTuple):
-    """A matrix of (*batch, 1, columns, depth) as `weights`, of size about 1, times the scales."""
-
-    weights: np.ndarray
-    column_scales: np.ndarray
-    depth_scales: np.ndarray
-
-
-def _balanced(matrix: np.ndarray) -> _Balanced | None:
-    def size(values: np.ndarray, kept: str, count: int) -> np.ndarray:
-        return np.sqrt(np.einsum(f"...ck,...ck->...{kept}", values, values) / count)
-
-    columns, depth = matrix.shape[-2:]
-    with np.errstate(all="ignore"):
-        by_column = size(matrix, "c", depth)
-    if not np.isfinite(by_column).all() or matrix[by_column < 1e-15].any():
-        return None
-    weights = matrix * (1 / np.maximum(by_column, _TINY))[..., None]
-    by_depth = size(weights, "k", columns) * np.random.default_rng(0).choice(np.array([-1, 1], F32), depth)
-    weights *= np.divide(1, by_depth, out=np.zeros_like(by_depth), where=np.abs(by_depth) > 1e-15)[
-        ..., None, :
-    ]
-    return _Balanced(weights, by_column, by_depth)
+def _with_random_signs(balanced: Balanced) -> Balanced:
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), balanced.depth_scales.shape[-1])
+    balanced.weights[...] *= signs
+    return balanced._replace(depth_scales=balanced.depth_scales * signs)
 
 
 def _rows_like(source: View, rank: int, length: int, dtype: np.dtype) -> View:
@@ -109,7 +111,7 @@ def _halves(view: View) -> list[View]:
     return [view.split(-1, (2, view.shape[-1] // 2)).at(-2, n) for n in (0, 1)]
 
 
-def _balanced_parts(product: Product, source: View, balanced: _Balanced, halved: bool) -> list[Expr]:
+def _balanced_parts(product: Product, source: View, balanced: Balanced, halved: bool) -> list[Expr]:
     factors = View.of(Tensor.constant(balanced.depth_scales)).split(-1, product.depth)
     pairs = zip(_halves(source), _halves(factors), strict=True) if halved else [(source, factors)]
     return [load(part) * load(factor) for part, factor in pairs]
@@ -140,34 +142,46 @@ def _word_term(first: Expr, second: Expr) -> Expr:
     return (first.cast(I32) * second.cast(I32)).reduce("add")
 
 
-def _paired(product: Product, source: View, balanced: _Balanced, isa: Isa) -> list[Primitive]:
-    """Each row's term and scale lie behind its copy."""
+def _paired(
+    product: Product, source: View, balanced: Balanced, isa: Isa, conditioning: Conditioning | None
+) -> list[Primitive]:
+    """Each row's term and scale lie behind its copy. The term is NaN for a row that fails the guard."""
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
     lines = _rows_like(source, rank, depth + isa.lanes, F32)
     copy, term, scale = (
         lines.along(-1, part) for part in np.s_[:depth, depth : depth + 1, depth + 1 : depth + 2]
     )
     parts = _balanced_parts(product, source, balanced, halved=True)
-    largest = maximum(abs(parts[0]), abs(parts[1])).reduce("max")
-    first, second = (part * (1 / maximum(largest, _TINY)) for part in parts)
+    magnitude, energy = norms(parts)
+    energy = energy if conditioning else sum_of_squares(parts)
+    size = minimum(sqrt(energy * (1 / depth)), MAX_ROW_SCALE)
+    first, second = (part * (1 / maximum(size, _TINY)) for part in parts)
+    row_term = (first * second).reduce("add")
+    if conditioning:
+        trusted = conditioning.terms(magnitude, energy) - sqrt(energy) * _least_terms(depth) >= 0
+        row_term = select(trusted, row_term, np.nan)
     stores = _halves_stored(product, copy, [first, second])
-    stores += product.store_per_row(term, (first * second).reduce("add"))
-    stores += product.store_per_row(scale, largest)
-    balanced.weights[...] *= PAIRED_SIZE
-    weights, fields = _in_pairs(product, balanced.weights, term)
-    return _finished(product, stores, copy, scale, weights, balanced.column_scales / PAIRED_SIZE, **fields)
+    stores += product.store_per_row(term, row_term) + product.store_per_row(scale, size)
+    weights, fields = _in_pairs(product, balanced.weights[..., 0, :], term)
+    return _finished(product, stores, copy, scale, weights, balanced.column_scales, **fields)
 
 
-def _rounded(product: Product, source: View, balanced: _Balanced, isa: Isa, paired: bool) -> list[Primitive]:
+def _least_terms(depth: int) -> float:
+    """What a row of unit energy needs, for pairs to round it within the tolerance."""
+    return ERROR_SPREAD * math.sqrt(depth) / TOLERANCE
+
+
+def _rounded(product: Product, source: View, balanced: Balanced, isa: Isa, paired: bool) -> list[Primitive]:
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
     copy = _rows_like(source, rank, depth + 2 * isa.lanes, I16).along(-1, slice(depth))
     scale = _rows_like(source, rank, 1, F32)
     parts, room = _balanced_parts(product, source, balanced, paired), PAIRED_WEIGHT_LIMIT * paired
     length = sqrt(total([x * x for x in parts]).reduce("add")) * (1 / (ROUNDED_LENGTH - room))
     rounded = [round_even(x * (1 / maximum(length, 1e-22))).cast(I32) for x in parts]
-    steps = np.maximum(np.linalg.norm(balanced.weights, axis=-1), 1e-15) / ROUNDED_LENGTH
-    steps = np.maximum(steps, np.abs(balanced.weights).max(-1) / room) if room else steps
-    weights, fields = np.rint(balanced.weights / steps[..., None]).astype(I16), dict[str, Any]()
+    matrix = balanced.weights[..., 0, :]
+    steps = np.maximum(np.linalg.norm(matrix, axis=-1), 1e-15) / ROUNDED_LENGTH
+    steps = np.maximum(steps, np.abs(matrix).max(-1) / room) if room else steps
+    weights, fields = np.rint(matrix / steps[..., None]).astype(I16), dict[str, Any]()
     if paired:
         term = _rows_like(source, rank, 1, I32)
         stores = _halves_stored(product, copy, [x.cast(I16) for x in rounded])
@@ -191,13 +205,13 @@ def _finished(
 ) -> list[Primitive]:
     """The kernel that copies the rows, and the product of the copies, whose stores undo the scaling."""
     rank, by_column = len(product.shape) - 1, constant(column_scales.astype(F32))
-    scaled = accumulator(fields.get("dtype", F32)).cast(F32) * load(scale)
+    scaled, by_row = accumulator(fields.get("dtype", F32)).cast(F32) * by_column, load(scale)
 
     def rule(expr: Expr) -> Expr:
         if expr.op == "accumulator":
-            return scaled * by_column
-        if expr.op == "add" and expr.args[0].op == "mul" and expr.args[0].args[1] is by_column:
-            return fma(scaled, by_column, expr.args[1])
+            return scaled * by_row
+        if expr.op == "add" and expr.args[0].op == "mul" and expr.args[0].args[1] is by_row:
+            return fma(scaled, by_row, expr.args[1])
         return expr
 
     source = copy.insert_axis(rank, product.shape[-1])
@@ -209,6 +223,8 @@ def _finished(
 def scale_product(product: Primitive, isa: Isa) -> list[Primitive]:
     if not isinstance(product, Product) or product.weights.tensor.data is None:
         return [product]
+    if gate_of(product) is not None:
+        return [product]
     if not product.source.dtype == product.weights.dtype == F32 or product.source.strides[-1] != 1:
         return [product]
     problem, rank = problem_of(product, isa), len(product.shape)
@@ -216,10 +232,16 @@ def scale_product(product: Primitive, isa: Isa) -> list[Primitive]:
     if not MIN_CYCLES < cycles < choose_tile(problem, isa).cycles:
         return [product]
     matrix = product.matrix()
-    if (balanced := _balanced(matrix.reshape(*matrix.shape[: rank - 2], 1, product.shape[-1], -1))) is None:
+    matrix = matrix.reshape(*matrix.shape[: rank - 2], 1, product.shape[-1], 1, -1)
+    if (balanced := balance(matrix)) is None:
         return [product]
-    operands = (product, product.source.at(rank - 1, 0), balanced, isa)
-    return _rounded(*operands, paired) if isa.reduced else _paired(*operands)
+    conditioning, depth = None, matrix.shape[-1]
+    if not (isa.reduced or product.transformed):
+        conditioning = Conditioning.of(balanced)
+        if has_whole_column(matrix) or not conditioning.suits(depth, _least_terms(depth)):
+            return [product]
+    operands = (product, product.source.at(rank - 1, 0), _with_random_signs(balanced), isa)
+    return _rounded(*operands, paired) if isa.reduced else _paired(*operands, conditioning)
 
 
 def pair_words(product: Primitive, isa: Isa) -> list[Primitive]:

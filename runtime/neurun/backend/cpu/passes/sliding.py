@@ -15,7 +15,7 @@ from neurun.backend.cpu.emit.products import FEW_ROWS
 from neurun.backend.cpu.emit.site import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.emit.windows import suits_stencil
 from neurun.backend.cpu.isa import Isa
-from neurun.backend.cpu.primitives import BoundedContraction, Product
+from neurun.backend.cpu.primitives import Product, WinogradProducts
 from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16, Tensor
 from neurun.kernels.evaluate import evaluate, reduction_identity
 from neurun.kernels.expr import Expr, load, scalar
@@ -211,8 +211,9 @@ def as_product(contraction: Contraction, dot: str, weights: View) -> Product:
         contraction.dtype,
         dot,
         contraction.source_zero,
-        source_limit=contraction.source_limit if isinstance(contraction, BoundedContraction) else None,
     )
+    if isinstance(contraction, WinogradProducts):
+        product = replace(product, source_limit=contraction.source_limit, transformed=True)
     return with_joined_axes(_along_pixels(product))
 
 

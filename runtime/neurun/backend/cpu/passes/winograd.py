@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -18,8 +19,9 @@ from neurun.backend.cpu.passes.sliding import (
 from neurun.backend.cpu.passes.toom_cook import (
     WholeFiltering,
 )
+from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tiles, fallback
 from neurun.backend.cpu.passes.winograd_plans import CYCLES_PER_VECTOR, Plan, choose_plans
-from neurun.backend.cpu.primitives import BoundedContraction, WinogradInput, WinogradOutput, guarded
+from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
 from neurun.backend.cpu.records import CACHE_LINE
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.kernels.expr import Expr, accumulator, load, position, rewrite
@@ -84,7 +86,7 @@ def _transformed_weights(conv: Contraction, plans: Sequence[Plan]) -> View:
 def _finishing_stores(
     conv: Contraction, plans: Sequence[Plan], tiles: Sequence[int], sums: np.ndarray
 ) -> list[Store]:
-    """The convolution's own stores for each position of a tile, guarded where the last tile overhangs."""
+    """The convolution's own stores for each position of a tile, predicated where the last tile overhangs."""
     first, stores, gain = conv.batch_rank, [], math.prod(plan.form.gain for plan in plans)
     shape = (*conv.shape[:first], *tiles, conv.shape[-1])
     for corner in np.ndindex(sums.shape):
@@ -105,7 +107,7 @@ def _finishing_stores(
         for view, value in zip(
             conv.writes(), rewrite((each.value for each in conv.stores), rule), strict=True
         ):
-            value = guarded(value, reduce(Expr.__and__, conditions), total) if conditions else value
+            value = predicated(value, reduce(Expr.__and__, conditions), total) if conditions else value
             stores.append(Store(_tiled(view, first, sums.shape, tiles, corner), value))
     return stores
 
@@ -127,8 +129,6 @@ def _divided(value: Expr, gain: int) -> Expr:
 
 def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
     first, sizes = conv.batch_rank, tuple(plan.form.size for plan in plans)
-    if max(sizes) == 1:
-        return [conv]
     spacings = [plan.form.outputs * plan.form.stride for plan in plans]
     tiles = [plan.tiles(n) for plan, n in zip(plans, conv.shape[first:-1], strict=True)]
     counts = [plan.source_tiles(n) for plan, n in zip(plans, conv.shape[first:-1], strict=True)]
@@ -154,16 +154,58 @@ def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
     products = _domain(conv.stores[0].view, first, plans, tiles, conv.dtype)
     weights, slides = _transformed_weights(conv, plans), tuple(plan.slide for plan in plans)
     stores = store(products, accumulator(conv.dtype))
-    operands = (products.shape, stores, spread, slides, conv.dtype, weights)
+    limit = None if conv.dtype == F32 else WholeFiltering.BYTE_LIMIT
     steps.append(
-        Contraction(*operands)
-        if conv.dtype == F32
-        else BoundedContraction(*operands, source_limit=WholeFiltering.BYTE_LIMIT)
+        WinogradProducts(products.shape, stores, spread, slides, conv.dtype, weights, source_limit=limit)
     )
 
     loaded = np.array([load(products.at(0, n)) for n in range(products.shape[0])], object)
     sums = _along_each_axis(loaded.reshape(sizes), [plan.form.restore for plan in plans])
     return [*steps, WinogradOutput(products.shape[1:], tuple(_finishing_stores(conv, plans, tiles, sums)))]
+
+
+def _tiling(conv: Contraction, plans: Sequence[Plan], in_blocks: bool) -> Tiling:
+    """`in_blocks`: the plans are for the convolution after `space_to_depth`."""
+    periods = [slide.stride if in_blocks else 1 for slide in conv.slides]
+    return Tiling(
+        tuple(plan.form.outputs for plan in plans),
+        tuple(plan.form.taps * plan.groups * period for plan, period in zip(plans, periods, strict=True)),
+        math.prod(plan.form.amplification for plan in plans),
+        conv.depth * math.prod(periods) * math.prod(plan.groups for plan in plans),
+    )
+
+
+def _guarded(conv: Contraction, filters: Filters, plans: Sequence[Plan], in_blocks: bool) -> list[Primitive]:
+    """The float form, with the plain sum for the tiles that need it."""
+    tiling = _tiling(conv, plans, in_blocks)
+    padding, conv = padded(conv, 0, tiling.reaches(conv))
+    checks, verdicts = check_tiles(conv, filters, tiling)
+    copies, deeper = space_to_depth(conv) if in_blocks else ([], conv)
+    *steps, output = _transformed(deeper, plans)
+    trusted = load(verdicts.insert_axis(len(verdicts.shape)))
+    output = replace(output, stores=gated(output.stores, trusted))
+    return [*padding, *checks, *copies, *steps, output, fallback(conv, tiling, verdicts)]
+
+
+def _is_plain(plans: Sequence[Plan]) -> bool:
+    return all(plan.form.size == 1 for plan in plans)
+
+
+def _in_floats(conv: Contraction, isa: Isa) -> list[Primitive]:
+    if (filters := Filters.of(conv)) is None:
+        return [conv]
+
+    def is_accurate(plans: Sequence[Plan], in_blocks: bool = False) -> bool:
+        least_terms = _tiling(conv, plans, in_blocks).least_terms
+        return filters.conditioning.suits(math.prod(conv.taps) * conv.depth, least_terms)
+
+    (cycles, plans), in_blocks = choose_plans(conv, isa, is_accurate), False
+    if conv.depth < isa.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.slides):
+        deeper = space_to_depth(conv)[1]
+        deeper_cycles, deeper_plans = choose_plans(deeper, isa, partial(is_accurate, in_blocks=True))
+        if deeper_cycles + conv.source.size / conv.depth * CYCLES_PER_VECTOR[0] < cycles:
+            plans, in_blocks = deeper_plans, True
+    return [conv] if _is_plain(plans) else _guarded(conv, filters, plans, in_blocks)
 
 
 def winograd(conv: Primitive, isa: Isa) -> list[Primitive]:
@@ -178,14 +220,7 @@ def winograd(conv: Primitive, isa: Isa) -> list[Primitive]:
         padding, plain = by_phases(conv)
         parts = winograd(plain, isa)
         return [conv] if parts == [plain] else padding + parts
-    cycles, plans = choose_plans(conv, isa)
-    if (
-        conv.dtype == F32
-        and conv.depth < isa.lanes
-        and all(s.dilation == 1 < s.stride < s.taps for s in conv.slides)
-    ):
-        copies, deeper = space_to_depth(conv)
-        deeper_cycles, deeper_plans = choose_plans(deeper, isa)
-        if deeper_cycles + conv.source.size / min(conv.depth, isa.lanes) * CYCLES_PER_VECTOR[0] < cycles:
-            return copies + _transformed(deeper, deeper_plans)
-    return _transformed(conv, plans)
+    if conv.dtype == F32:
+        return _in_floats(conv, isa)
+    plans = choose_plans(conv, isa, lambda plans: True)[1]
+    return [conv] if _is_plain(plans) else _transformed(conv, plans)

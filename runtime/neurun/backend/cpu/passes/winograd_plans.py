@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from neurun.ir.tensor import F32
 from neurun.kernels.primitives import Contraction, Slide
 from neurun.kernels.view import ceil_div
 
-MAX_AMPLIFICATION = (36, 9)  # Errors stay well below 5e-5 of the largest output; or, if reduced, 5e-3.
+MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
 MAX_PRODUCTS = 64
 WORTH = 0.9  # Of the plain product's time.
 MEMORY_BYTES_PER_CYCLE = 7  # Enlarged weights come from main memory...
@@ -109,14 +109,16 @@ def _cycles(conv: Contraction, plans: Sequence[Plan], isa: Isa, planar: bool) ->
     return cycles + products * vectors * CYCLES_PER_VECTOR[min(2, sum(plan.form.size > 1 for plan in plans))]
 
 
-def choose_plans(conv: Contraction, isa: Isa) -> tuple[float, Sequence[Plan]]:
+def choose_plans(
+    conv: Contraction, isa: Isa, is_accurate: Callable[[Sequence[Plan]], bool]
+) -> tuple[float, Sequence[Plan]]:
     """The cycles, and a plan for each axis."""
     # Vectors must not run along a transformed axis.
     vectors = vector_axis(conv.stores[0].view) - conv.batch_rank
     last = len(conv.slides) - 1
     planar = vectors == last
     spatial = enumerate(zip(conv.slides, conv.shape[conv.batch_rank : -1], strict=True))
-    choices = product(
+    plain, *choices = product(
         *(_plans(slide, n, last - 1 <= axis != vectors, conv.dtype != F32) for axis, (slide, n) in spatial)
     )
     allowed = [
@@ -127,6 +129,7 @@ def choose_plans(conv: Contraction, isa: Isa) -> tuple[float, Sequence[Plan]]:
             conv.dtype != F32
             or math.prod(plan.form.amplification for plan in plans) <= MAX_AMPLIFICATION[isa.reduced]
         )
+        and is_accurate(plans)
     ]
 
     def multiplications(plans: Sequence[Plan]) -> float:
@@ -139,5 +142,5 @@ def choose_plans(conv: Contraction, isa: Isa) -> tuple[float, Sequence[Plan]]:
     by_size: dict[int, list[Sequence[Plan]]] = {}
     for plans in sorted(allowed, key=multiplications):
         by_size.setdefault(math.prod(plan.form.size for plan in plans) // 6, []).append(plans)
-    shortlist = [allowed[0], *(plans for group in by_size.values() for plans in group[:2])]
+    shortlist = [plain, *(plans for group in by_size.values() for plans in group[:2])]
     return min(((_cycles(conv, plans, isa, planar), plans) for plans in shortlist), key=itemgetter(0))

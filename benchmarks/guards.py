@@ -1,0 +1,68 @@
+"""How often the guards of the fast float products trip on given inputs, and what it costs when all do."""
+
+from __future__ import annotations
+
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+import neurun
+from benchmarks.tables import milliseconds, print_head, print_row
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.compiler import LOWERING_PASSES, SHAPING_PASSES, kernel_of, rewritten
+from neurun.backend.cpu.layout import lay_out
+from neurun.backend.cpu.machine_code import MachineCode
+from neurun.backend.cpu.primitives import Product, TileCheck
+from neurun.backend.cpu.schedule import Division, single_step
+from neurun.ir.graph import Graph
+from neurun.plan import Control, Tuning
+
+
+def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
+    """For each guarded layer, whether each tile or row took the plain sum. The verdicts become outputs."""
+    backend = CpuBackend(Tuning())
+    primitives = list(rewritten(backend.primitives(graph), SHAPING_PASSES + LOWERING_PASSES, backend.isa))
+    verdicts = [each.stores[0].view for each in primitives if isinstance(each, TileCheck)]
+    paired = [each for each in primitives if isinstance(each, Product) and not each.transformed]
+    terms = [each.row_terms for each in paired if each.row_terms]
+    graph = replace(graph, outputs=[view.tensor for view in verdicts + terms])
+    steps = [single_step(kernel_of(each, backend.isa), Division(0, 1, 1)) for each in primitives]
+    with ThreadPoolExecutor(1) as worker:
+        runner = lay_out(graph, steps, 1, backend.isa, MachineCode(backend.isa, worker), None).load(Control())
+    runs = [runner.apply([sample[None]]) for sample in samples]
+    found = [
+        np.array([view.compact().array(run[place]) for run in runs])
+        for place, view in enumerate(verdicts + terms)
+    ]
+    return {
+        "tiles": [~each for each in found[: len(verdicts)]],
+        "rows": [np.isnan(each) for each in found[len(verdicts) :]],
+    }
+
+
+def _share(layers: list[np.ndarray]) -> str | None:
+    return f"{np.mean([each.mean() for each in layers]):.2%} in {len(layers)} layers" if layers else None
+
+
+@click.command()
+@click.argument("pairs", nargs=-1, type=click.Path(exists=True, path_type=Path))
+def main(pairs: tuple[Path, ...]) -> None:
+    """PAIRS are a float model of one input, then an .npy file of samples stacked on its batch axis."""
+    print_head("One thread", "Model", "Winograd tiles", "Paired rows", "ms", "ms, all tripped")
+    for model, file in zip(pairs[::2], pairs[1::2], strict=True):
+        samples, session = np.load(file), neurun.Session(model, threads=1)
+        session.prepare()
+        found = trips(session.specialized(), samples)
+        times = [
+            min(timeit.repeat(lambda x=x, run=session.run: run([x]), number=1, repeat=30))  # type: ignore[misc]
+            for x in (samples[:1], samples[:1] * np.nan)
+        ]
+        print_row(model.stem, _share(found["tiles"]), _share(found["rows"]), *map(milliseconds, times))
+
+
+if __name__ == "__main__":
+    main()

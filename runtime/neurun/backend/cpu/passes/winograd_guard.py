@@ -1,0 +1,181 @@
+"""Finds the tiles whose rounding Winograd's algorithm would spread too far, and sums those plainly.
+
+Every output of a tile shares the error of its largest pixels. That is too much for a window that is much
+fainter than its tile, as beside a black region or a sentinel, and for any tile that is not finite.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.backend.cpu.passes.conditioning import TOLERANCE, Conditioning, balance, has_whole_column, norms
+from neurun.backend.cpu.passes.sliding import distinct_weights, vector_axis
+from neurun.backend.cpu.primitives import PixelNorms, TileCheck, WindowNorms, gated, predicated
+from neurun.ir.tensor import BOOL, F32, Shape, Tensor
+from neurun.kernels.expr import Expr, accumulator, constant, load, position, select, sqrt
+from neurun.kernels.formulas import total
+from neurun.kernels.primitives import Contraction, Primitive, Store, store
+from neurun.kernels.view import View, ceil_div
+
+ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(depth) * the tile's size.
+TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of the depth.
+MAX_INLINE_TAPS = 9  # A larger window is summed along its last axis first.
+_LEAST_SCALE = 1e-15  # An input with no weight still counts, if it could overflow a transform.
+
+
+class Filters(NamedTuple):
+    conditioning: Conditioning
+    depth_scales: np.ndarray  # (*batch, depth)
+
+    @staticmethod
+    def of(conv: Contraction) -> Filters | None:
+        """None if they must be summed plainly."""
+        weights, batch = distinct_weights(conv), conv.batch_rank
+        weights = np.moveaxis(weights, -1, batch)
+        weights = weights.reshape(*weights.shape[: batch + 1], -1, conv.depth)
+        if (balanced := balance(weights)) is None or has_whole_column(
+            weights.reshape(-1, math.prod(conv.taps) * conv.depth)
+        ):
+            return None
+        return Filters(Conditioning.of(balanced), balanced.depth_scales)
+
+
+class Tiling(NamedTuple):
+    """Along each spatial axis of a convolution, and for all of them together."""
+
+    outputs: Shape  # Of a tile.
+    taps: Shape  # That a tile reads for each output: the filter's own, and any zeros that it was given.
+    amplification: float
+    depth: int  # Of the products between the transforms.
+
+    @property
+    def least_terms(self) -> float:
+        """What a window needs in a tile whose windows have unit energy."""
+        return ERROR_SPREAD * self.amplification * math.sqrt(self.depth + TRANSFORM_TERMS) / TOLERANCE
+
+    def counts(self, conv: Contraction) -> Shape:
+        return tuple(map(ceil_div, conv.shape[conv.batch_rank : -1], self.outputs))
+
+    def reaches(self, conv: Contraction) -> list[int]:
+        """How much of the padded source the tiles read."""
+        axes = zip(conv.slides, self.taps, self.counts(conv), self.outputs, strict=True)
+        return [slide._replace(taps=taps).reach(count * size) for slide, taps, count, size in axes]
+
+
+def _in_tiles(view: View, first: int, counts: Shape, steps: Sequence[int], extents: Sequence[int]) -> View:
+    """(*batch, *spatial, ...) as (*batch, *tiles, *places in a tile, ...)."""
+    axes, end = view.axes, first + len(counts)
+    strides = view.strides[first:end]
+    tiles = [(count, step * stride) for count, step, stride in zip(counts, steps, strides, strict=True)]
+    return view.with_axes([*axes[:first], *tiles, *zip(extents, strides, strict=True), *axes[end:]])
+
+
+def _inside(conv: Contraction, shape: Shape, outputs: Shape) -> Expr | None:
+    """Whether a place in a tile is an output, where the last tiles overhang."""
+    first, count = conv.batch_rank, len(outputs)
+    conditions = [
+        position(shape, axis) * size + position(shape, axis + count) < conv.shape[axis]
+        for axis, size in enumerate(outputs, first)
+        if conv.shape[axis] % size
+    ]
+    return reduce(Expr.__and__, conditions) if conditions else None
+
+
+def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
+    """The view is (*batch, *spatial, 2): each pixel's magnitude and energy, weighted as the filters are."""
+    *outer, width, _ = conv.source.shape
+    rank = len(outer)
+    planes = View.laid_out((*outer, width, 2), F32, [*range(rank), rank + 1, rank])
+    scales = np.maximum(filters.depth_scales, _LEAST_SCALE)
+    scales = scales.reshape(*scales.shape[:-1], *[1] * len(conv.slides), -1)
+    both = norms([load(conv.source) * constant(scales)])
+    stores = tuple(Store(planes.along(-1, slice(n, n + 1)), value) for n, value in enumerate(both))
+    return PixelNorms(conv.source.shape, stores, (rank + 1,)), planes
+
+
+def _at_each_tap(planes: View, first: int, taps: Shape, conv: Contraction, axes: range) -> list[View]:
+    """The view moved to each tap along some axes."""
+    moves = [range(0, taps[n] * conv.slides[n].dilation, conv.slides[n].dilation) for n in axes]
+    steps = [planes.strides[first + n] for n in axes]
+    return [planes._replace(offset=planes.offset + int(np.dot(move, steps))) for move in product(*moves)]
+
+
+def _strided(view: View, axis: int, extent: int, stride: int) -> View:
+    axes = view.axes
+    axes[axis] = (extent, view.strides[axis] * stride)
+    return view.with_axes(axes)
+
+
+def check_tiles(conv: Contraction, filters: Filters, tiling: Tiling) -> tuple[list[Primitive], View]:
+    """Kernels that decide for each tile whether it is trusted, and their verdicts as (*batch, *tiles).
+
+    The source must be padded to the tiling's `reaches`.
+    """
+    first, count, counts = conv.batch_rank, len(conv.slides), tiling.counts(conv)
+    measure, planes = _pixel_norms(conv, filters)
+    steps, axes, strides = [measure], range(count), [slide.stride for slide in conv.slides]
+    all_taps = (conv.taps, tiling.taps)
+    if math.prod(conv.taps) > max(MAX_INLINE_TAPS, *conv.taps):
+        last, width = first + count - 1, counts[-1] * tiling.outputs[-1]
+        rows = View.laid_out((*planes.shape[:last], width, 2), F32, [*range(last), last + 1, last])
+        stores = []
+        for n, taps in enumerate(all_taps):
+            moved = _at_each_tap(planes.at(-1, n), first, taps, conv, axes[-1:])
+            terms = [load(_strided(each, last, width, strides[-1])) for each in moved]
+            stores.append(Store(rows.at(-1, n), total(terms)))
+        steps.append(WindowNorms(rows.shape[:-1], tuple(stores)))
+        planes, axes, strides[-1] = rows, axes[:-1], 1
+
+    def over_windows(view: View) -> Expr:
+        for axis, stride in enumerate(strides, first):
+            view = _strided(view, axis, counts[axis - first] * tiling.outputs[axis - first], stride)
+        return load(_in_tiles(view, first, counts, tiling.outputs, tiling.outputs))
+
+    magnitude, energy = (
+        total([over_windows(each) for each in _at_each_tap(planes.at(-1, n), first, taps, conv, axes)])
+        for n, taps in enumerate(all_taps)
+    )
+    shape = (*conv.shape[:first], *counts, *tiling.outputs)
+    terms = filters.conditioning.terms(magnitude, energy)
+    if (inside := _inside(conv, shape, tiling.outputs)) is not None:
+        terms = select(inside, terms, np.inf)
+    size = sqrt(energy.reduce("max") + energy.reduce("add") * (1 / math.prod(tiling.outputs)))
+    trusted = terms.reduce("min") - size * tiling.least_terms >= 0  # Not if either is NaN or infinite.
+    verdicts = Tensor(shape[: first + count], BOOL)
+    target = View.of(verdicts, (*verdicts.shape, *[1] * count))
+    steps.append(TileCheck(shape, store(target, trusted), tuple(range(first + count, len(shape)))))
+    if (axis := vector_axis(conv.stores[0].view)) == first + count:
+        return steps, View.of(verdicts)
+    # Vectors run along this axis, so all its tiles go the same way.
+    lines = View.of(Tensor((*verdicts.shape[:axis], 1, *verdicts.shape[axis + 1 :]), BOOL))
+    steps.append(TileCheck(verdicts.shape, store(lines, load(verdicts).reduce("min")), (axis,)))
+    return steps, lines.broadcast_to(verdicts.shape)
+
+
+def fallback(conv: Contraction, tiling: Tiling, verdicts: View) -> Contraction:
+    """The plain convolution of the tiles that are not trusted."""
+    first, counts, outputs = conv.batch_rank, list(tiling.counts(conv)), list(tiling.outputs)
+    for n, (extent, stride) in enumerate(verdicts.axes[first:]):
+        if not stride and outputs[n] == 1:
+            counts[n], outputs[n] = 1, extent
+    spacings = [size * slide.stride for size, slide in zip(outputs, conv.slides, strict=True)]
+    reaches = [slide.reach(size) for size, slide in zip(outputs, conv.slides, strict=True)]
+    axes = conv.weights.axes
+    tiled = conv.reindexed(
+        lambda view: _in_tiles(view, first, tuple(counts), outputs, outputs),
+        source=_in_tiles(conv.source, first, tuple(counts), spacings, reaches),
+        weights=conv.weights.with_axes([*axes[:first], *((n, 0) for n in counts), *axes[first:]]),
+    )
+    stores = tiled.stores
+    if (inside := _inside(conv, tiled.shape, tuple(outputs))) is not None:
+        stores = tuple(Store(view, predicated(value, inside, accumulator(F32))) for view, value in stores)
+    tiles = [*verdicts.axes[:first], *zip(counts, verdicts.strides[first:], strict=True)]
+    trusted = load(verdicts.with_axes([*tiles, *[(1, 0)] * (len(outputs) + 1)]))
+    return replace(tiled, stores=gated(stores, ~trusted))
