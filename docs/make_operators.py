@@ -49,8 +49,15 @@ Others can be [registered](api.md).
 | GGML Q4_0, Q8_0 | int8, with a scale for each block of 32 |
 | sparse, in any traversal order or blocks | dense |
 
-Quantisation may be per tensor, per channel, or per block of the last axis. As in LiteRT, a float input that
-meets int8 or int4 weights is quantised to int8 a row at a time; beside GGML blocks it stays float.
+Quantisation may be per tensor, per channel, or per block of the last axis. As in LiteRT's default kernels, a
+float input that meets int8 or int4 weights is quantised to int8 with a zero point: a row at a time, or in
+CONV_2D an image at a time (a pixel, if the filter and strides are 1x1). It stays float beside GGML blocks,
+and in a [weights-only model](quantization.md#schemes).
+
+## Circle's own operators
+
+- GRU takes a time-major sequence, and gives its last state, or every state under `return_sequences`.
+- ATTENTION attends to the rows that both its mask and its caches have. A position past them is an error.
 
 ## Differences from LiteRT
 
@@ -67,6 +74,12 @@ meets int8 or int4 weights is quantised to int8 a row at a time; beside GGML blo
 | LOCAL_RESPONSE_NORMALIZATION | A symmetric window, as in LiteRT's default kernel |
 | CAST of a float that the integer type cannot hold | Saturates, and NaN gives 0 |
 | Float DEPTHWISE_CONV_2D and TRANSPOSE_CONV with int8 weights | The input stays float, within 2% of LiteRT |
+| `asymmetric_quantize_inputs` false | A zero point all the same; LiteRT's built-in kernels use none |
+| `(a / b) * b` with zeros in b | Infinity, then NaN; LiteRT's built-in kernels clamp to the largest float |
+| A fused TANH or SIGN_BIT | Applied; LiteRT's built-in kernels ignore them |
+| Float GELU of a negative input | Within 1e-6 of the true value, however small that is |
+| int16 EXP whose real result is past float32 | Saturates; LiteRT's table wraps |
+| int16 GELU | One step apart at rare scales, where LiteRT's C library misrounds `erfc` or `tanh` |
 | SKIP_GRAM on text that starts with a space | Keeps the first word |
 
 ## Refused

@@ -179,6 +179,14 @@ def test_custom_add():
     agreed(op, tensor((3,)), 1.0, inputs=[values], expected=[np.float32([0, 2, 6])])
 
 
+@pytest.mark.parametrize(
+    ("activation", "function"), [(Activation.TANH, np.tanh), (Activation.SIGN_BIT, np.signbit)]
+)
+def test_fused_activations_that_litert_ignores(activation, function):
+    values, op = np.float32([-3, -0.5, 0.25, 9]), binary.Mul(fused_activation_function=activation)
+    agreed(op, tensor((4,)), 2.0, inputs=[values], expected=[F32.type(function(values * 2))], tolerance=1e-6)
+
+
 def test_a_fused_tanh_with_a_quantised_output():
     values, op = every_value(I16), binary.Mul(fused_activation_function=Activation.TANH)
     operands = tensor(values.shape, I16, 2**-12), constant([1], I16, 1.0)
