@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from neurun.errors import ConfigError, LimitError, RunError
@@ -191,8 +192,7 @@ def _cgroup_folders(controller: str) -> Iterator[str]:
         root, folder = map(_unescaped, mount.split(" ")[3:5])
         parts = os.path.relpath(groups[kind], root).split("/")  # A container mounts only its own subtree.
         if ".." not in parts:
-            yield folder
-            yield from (os.path.join(folder, *parts[: depth + 1]) for depth in range(len(parts)))
+            yield from accumulate([folder, *(f"/{part}" for part in parts if part != ".")])
 
 
 def _unescaped(field: str) -> str:

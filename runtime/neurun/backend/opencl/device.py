@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pyopencl
 
 OPTIONS = ["-cl-std=CL1.2", "-w"]
-_BUILD_BYTES = 320 * MIB  # For each program: PoCL crashes if it cannot have 256 MiB to write a binary in.
+_BUILD_BYTES = 448 * MIB  # For each program: PoCL takes 256 MiB beside its compiler, and crashes without.
 OPTION_VARIABLES = (  # pyopencl and the drivers add these to a build's options.
     "PYOPENCL_BUILD_OPTIONS",
     "POCL_EXTRA_BUILD_FLAGS",
