@@ -10,16 +10,22 @@ import pytest
 from neurun import Session
 from neurun.backend.cpu.isa import choose_isa, host_isas
 from neurun.frontend.circle import write_model
+from neurun.ir.tensor import F32
+from neurun.ops.common import Padding
 from neurun.ops.convolution import Conv2D, Conv3D, DepthwiseConv2D
 from neurun.ops.matmul import BatchMatMul, FullyConnected
+from neurun.ops.padding import Pad
 from neurun.ops.recurrent_rnn import Rnn
+from neurun.ops.reduce import ReduceSum
 from neurun.ops.transposed_convolution import TransposeConv
-from tests.support.models import Builder, tensor
+from tests.support.models import Builder, single_op_model, tensor
 from tests.support.opencl import opencl_backend
 from tests.support.own_terms import (
     breach,
     convolution_sums,
     data_families,
+    drifting_data,
+    drifting_weights,
     matrix_sums,
     transposed_sums,
     truth_of,
@@ -127,6 +133,16 @@ LAYERS = {
     "depthwise 5x5 strided": depthwise(15, (5, 5), 10, multiplier=2, stride=2),
     "depthwise 1x19": depthwise(20, (1, 19), 8),
 }
+LONG_LAYERS = {
+    "fully connected": fully_connected(9, 6000, 17),
+    "fully connected, of a prime depth": fully_connected(2, 700_001, 2),
+    "batch matmul of two inputs": batch_matmul((2, 5, 10_007), 16, fed=True),
+    "recurrent": recurrent(3, 9000, 16),
+    "3x3": convolution(5, (3, 3), 1024, 16),
+    "3x3 grouped": convolution(4, (3, 3), 2000, 32, groups=2),
+    "41x41 strided": convolution(50, (41, 41), 1, 16, stride=20),
+    "depthwise 41x41 strided": depthwise(50, (41, 41), 4, stride=20),
+}
 TARGETS = {
     **{f"cpu {isa.name}": ("cpu", {"NEURUN_ISA": isa.name}) for isa in host_isas()},
     "srcn": ("srcn", {"NCNN_LAYOUT": "NCHW"}),
@@ -138,7 +154,7 @@ TARGETS = {
 class Trial:
     """One model holds the layer once for each family of weights, so that it is compiled only once."""
 
-    def __init__(self, layer):
+    def __init__(self, layer, data_families=data_families, weight_families=weight_families):
         rng, b = np.random.default_rng(0), Builder()
         self.layer = layer
         self.data, self.weights = data_families(rng, layer.data), weight_families(rng, layer.weights)
@@ -164,8 +180,22 @@ def trial(request):
     return Trial(LAYERS[request.param])
 
 
+@pytest.fixture(scope="module", params=LONG_LAYERS)
+def long_trial(request):
+    return Trial(LONG_LAYERS[request.param], drifting_data, drifting_weights)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_element_answers_to_its_own_terms(trial, target):
+    check(trial, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_long_sum_does_not_drift(long_trial, target):
+    check(long_trial, target)
+
+
+def check(trial, target):
     backend, settings = TARGETS[target]
     if backend == "opencl":
         opencl_backend()
@@ -182,6 +212,34 @@ def test_each_element_answers_to_its_own_terms(trial, target):
         ]
         assert {segment.backend for segment in session.segments} == {backend}
     assert not breaches, "\n".join(breaches)
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl", "reference"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((40, 8000, 16), [1]), ((1, 8000, 3), [1]), ((2, 1_000_003), [1]), ((3, 2, 20_000, 16), [0, 2])],
+)
+def test_a_long_reduction_does_not_drift(shape, axes, target):
+    if target == "opencl":
+        opencl_backend()
+    model = single_op_model(ReduceSum(), tensor(shape), axes)
+    with Session(model, backend=target, strict=True) as session:
+        for data in drifting_data(np.random.default_rng(0), shape).values():
+            assert not breach(*session.run([data]), truth_of(lambda x, _: x.sum(tuple(axes)), data, 1))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "srcn", "reference"])
+def test_zeros_that_the_model_pads_with_are_terms(backend):
+    b, weights = Builder(), np.ones((2, 3, 3, 2), F32)
+    weights[0, 0, 0, 0] = np.inf
+    x = b.add(Pad(), b.input((1, 4, 4, 2)), [[0, 0], [1, 1], [1, 1], [0, 0]])
+    model = b.model(b.add(Conv2D(padding=Padding.VALID, stride_h=1, stride_w=1), x, weights))
+    data = np.ones((1, 4, 4, 2), F32)
+    with Session(model, backend=backend) as session:
+        (actual,) = session.run([data])
+        assert session.segments[-1].backend == backend
+    padded = np.pad(data, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    assert not breach(actual, truth_of(lambda x, w: convolution_sums(x, w)[:, 1:-1, 1:-1], padded, weights))
 
 
 def test_the_thread_count_changes_no_byte(trial):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 
+from neurun.compiler.borders import has_finite_weights
 from neurun.compiler.program import Program, credited
 from neurun.compiler.reindex import NotAffineError, follow
 from neurun.kernels.primitives import Contraction, Map, Primitive, Sliding, Window
@@ -117,7 +118,8 @@ def fold_padding(program: Program) -> None:
         interior = copies[0].stores[0].view
         if not program.is_written_once(padded) or program.last_writer(source.tensor) > min(writers):
             continue
-        if (before := _margins(reader, interior)) is not None:
+        # Zeros that the model wrote are terms, and an infinite weight makes them NaN.
+        if (before := _margins(reader, interior)) is not None and has_finite_weights(reader):
             slides = tuple(
                 s._replace(before=s.before + n) for s, n in zip(reader.slides, before, strict=True)
             )

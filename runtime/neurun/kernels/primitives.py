@@ -19,6 +19,8 @@ from neurun.ir.tensor import Shape, Tensor
 from neurun.kernels.expr import Expr, load, rewrite, walk
 from neurun.kernels.view import POSITIONS, View
 
+LONGEST_SUM = 800  # So many float32 terms, added in a row, cannot be off by 5e-5 of their sizes' sum.
+
 
 class Store(NamedTuple):
     view: View

@@ -27,7 +27,7 @@ from neurun.ops.common import (
 )
 from neurun.ops.formula import temporary
 from neurun.ops.operator import CUSTOM_CODE, NoLoweringError, OperandError, Operator, option, require
-from neurun.ops.product import Linear, Operands, Product
+from neurun.ops.product import Linear, Operands, Product, float_sum_type
 
 
 class MatrixProduct(Linear):
@@ -234,6 +234,8 @@ class Einsum(Operator, name="Einsum", inputs=2, types=(*FLOATS, I32, I64)):
         left, right = (
             view.array(array).reshape(shape) for (view, shape), array in zip(inputs, arrays, strict=True)
         )
+        if left.dtype.kind == "f":
+            left = left.astype(float_sum_type(left.dtype, 1, left.shape[-1]), copy=False)
         result = np.empty(node.output.shape, node.output.dtype)
         target.array(result)[...] = (left @ right).reshape(target.shape)
         return result

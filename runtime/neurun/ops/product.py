@@ -27,7 +27,7 @@ from neurun.kernels.expr import (
 from neurun.kernels.fixed_point import clamp_to
 from neurun.kernels.formulas import clamp, parameter, round_to_integer
 from neurun.kernels.integer_math import scaled_wide
-from neurun.kernels.primitives import Primitive, Reduction, Store, store
+from neurun.kernels.primitives import LONGEST_SUM, Primitive, Reduction, Store, store
 from neurun.kernels.view import View
 from neurun.ops.common import (
     FLOATS,
@@ -46,6 +46,7 @@ from neurun.ops.formula import bind, contents, perform, requantized, temporary
 from neurun.ops.operator import NoLoweringError, Operator, require
 
 Arrangement = Callable[[View], View]
+LONGEST_BLAS_SUM = 1 << 15
 INT32_CODE = 2  # Among the schema's tensor types.
 
 
@@ -163,7 +164,10 @@ class Linear(Operator):
         perform(product.steps, values)
         # Sums of products of 16-bit integers are exact in float64, where BLAS can form them.
         exact = F64 if product.source.dtype.itemsize <= 2 else product.dtype
-        working = product.dtype if product.dtype.kind == "f" else exact
+        *taps, depth = product.weights.shape[-1 - self.operands(node).summed : -1]
+        working = (
+            float_sum_type(product.dtype, math.prod(taps), depth) if product.dtype.kind == "f" else exact
+        )
         source, weights = (
             view.array(contents(view.tensor, values)).astype(working, copy=False)
             for view in (product.source, product.weights)
@@ -173,7 +177,7 @@ class Linear(Operator):
         if product.source_zero:
             source = source - product.source_zero
         sums = self.sums(node, product, source, weights)
-        if working != product.dtype:
+        if working.kind != product.dtype.kind:
             sums = sums.astype(I64)  # From here, one that is too large wraps as a kernel's does.
         result = evaluate(product.result, values, accumulated=sums)
         return np.ascontiguousarray(result).reshape(node.output.shape)
@@ -279,6 +283,11 @@ class Linear(Operator):
         else:
             return requantized(value, factor, output, bounds)
         return clamp_to(steps + zero_of(output), bounds, output.dtype)
+
+
+def float_sum_type(dtype: np.dtype, taps: int, depth: int) -> np.dtype:
+    """For NumPy, which adds the taps in a row. BLAS sums the depth in blocks, so that may be longer."""
+    return F64 if taps > LONGEST_SUM or depth > LONGEST_BLAS_SUM else dtype
 
 
 def _by_channel(weights: Tensor, channel_axis: int) -> bool:

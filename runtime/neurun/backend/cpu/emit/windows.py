@@ -104,6 +104,8 @@ class WindowKernel(Kernel[Stencil]):
         }
         if window.combine == "max":
             return Stencil(**fields)
+        if window.dtype.kind == "f":
+            return peel_bias(Stencil(**fields), np.zeros(window.shape[-1]))
         # Padding stands for the zero point, so its product with every weight is taken off once.
         return peel_bias(Stencil(**fields), -self._seen_zero(window) * factors.sum((0, 1)))
 

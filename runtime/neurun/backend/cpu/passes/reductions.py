@@ -8,14 +8,15 @@ from functools import partial
 from neurun.backend.cpu.emit.loops import even_step
 from neurun.backend.cpu.emit.reductions import in_row_order
 from neurun.backend.cpu.isa import Isa
-from neurun.ir.tensor import Tensor
+from neurun.ir.tensor import F32, Tensor
 from neurun.kernels.expr import REDUCTIONS, Expr, load, rewrite, walk
-from neurun.kernels.primitives import Map, Primitive, Reduction, Store
+from neurun.kernels.primitives import LONGEST_SUM, Map, Primitive, Reduction, Store
 from neurun.kernels.view import View, ceil_div
 
 PART_ELEMENTS = 1 << 13
 LONGEST_WHOLE_ROW = 1 << 14
 ENOUGH_ROWS = 32
+SUMS_IN_A_ROW = 16  # Vectors that run along a row keep at least about so many sums apart.
 
 
 def split_reduction(primitive: Primitive, isa: Isa) -> list[Primitive]:
@@ -29,15 +30,17 @@ def split_reduction(primitive: Primitive, isa: Isa) -> list[Primitive]:
     shape, axis = whole.shape, whole.axes[0]
     inner, rows = math.prod(shape[axis + 1 :]), math.prod(shape[:axis])
     length = math.prod(shape[each] for each in whole.axes)
+    step = shape[axis]
     if (
-        shape[axis] * inner < 4 * PART_ELEMENTS
-        or length < 64
-        or (rows >= ENOUGH_ROWS and length <= LONGEST_WHOLE_ROW)
+        shape[axis] * inner >= 4 * PART_ELEMENTS
+        and length >= 64
+        and (rows < ENOUGH_ROWS or length > LONGEST_WHOLE_ROW)
     ):
-        return [primitive]
-    step = even_step(shape[axis], max(PART_ELEMENTS // inner, ceil_div(32 * shape[axis], length)))
-    step = next((size for size in range(step, 2 * step) if shape[axis] % size == 0), step)
-    if 2 * step > shape[axis]:
+        step = even_step(shape[axis], max(PART_ELEMENTS // inner, ceil_div(32 * shape[axis], length)))
+        step = next((size for size in range(step, 2 * step) if shape[axis] % size == 0), step)
+        step = step if 2 * step <= shape[axis] else shape[axis]
+    step = min(step, _accurate_step(whole))
+    if step == shape[axis]:
         return [primitive]
     steps: list[Primitive] = []
     while innermost := [
@@ -46,9 +49,24 @@ def split_reduction(primitive: Primitive, isa: Isa) -> list[Primitive]:
         if e.op in REDUCTIONS and not any(x.op in REDUCTIONS for x in walk(e.args))
     ]:
         parts, results = _in_parts(whole, innermost, step)
-        steps += parts
+        steps += [each for part in parts for each in _split_again(part, isa)]
         whole = whole.with_values(partial(_replaced, results))
     return [*steps, *_remaining_maps(whole)]
+
+
+def _accurate_step(whole: Reduction) -> int:
+    """How much of the first reduced axis keeps each float sum's chain of additions short."""
+    extent = whole.shape[whole.axes[0]]
+    if not any(expr.op == "reduce_add" and expr.dtype == F32 for expr in whole.expressions()):
+        return extent
+    along_row = whole.axes[-1] == len(whole.shape) - 1
+    longest = LONGEST_SUM * (min(whole.shape[-1], SUMS_IN_A_ROW) if along_row else 1)
+    return even_step(extent, longest // math.prod(whole.shape[axis] for axis in whole.axes[1:]))
+
+
+def _split_again(part: Reduction, isa: Isa) -> list[Primitive]:
+    ordered = in_row_order(part)
+    return split_reduction(part, isa) if _accurate_step(ordered) < ordered.shape[ordered.axes[0]] else [part]
 
 
 def _replaced(results: dict[Expr, Expr], expr: Expr) -> Expr:
@@ -63,14 +81,14 @@ def _first_of_row(view: View, axes: tuple[int, ...]) -> View:
 
 def _in_parts(
     whole: Reduction, reductions: list[Expr], step: int
-) -> tuple[list[Primitive], dict[Expr, Expr]]:
+) -> tuple[list[Reduction], dict[Expr, Expr]]:
     """Reduces parts of `step` along the first reduced axis, then the parts. Gives a load of each result."""
     axes, axis = whole.axes, whole.axes[0]
     count, rest = divmod(whole.shape[axis], step)
     row_shape = tuple(1 if each in axes else extent for each, extent in enumerate(whole.shape))
     part_shape = (*row_shape[:axis], count + bool(rest), *row_shape[axis + 1 :])
     parts = [View.of(Tensor(part_shape, each.dtype)) for each in reductions]
-    steps: list[Primitive] = []
+    steps: list[Reduction] = []
     for first, number, size in [(0, count, step), *([(count, 1, rest)] if rest else [])]:
 
         def cut(expr: Expr, first: int = first, number: int = number, size: int = size) -> Expr:

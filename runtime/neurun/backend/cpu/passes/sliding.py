@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,15 +15,14 @@ from neurun.backend.cpu.emit.site import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.emit.windows import suits_stencil
 from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.primitives import Product, WinogradProducts
+from neurun.compiler.unfolding import as_reduction, memory_order, padded, unfolded
 from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16, Tensor
 from neurun.kernels.evaluate import evaluate, reduction_identity
-from neurun.kernels.expr import Expr, load, scalar
-from neurun.kernels.primitives import Contraction, Map, Primitive, Reduction, Slide, Sliding, Window, assign
+from neurun.kernels.expr import Expr, load
+from neurun.kernels.primitives import Contraction, Primitive, Slide, Window, assign
 from neurun.kernels.view import View
 
 MIN_NARROWED_WEIGHTS = 1 << 16
-
-S = TypeVar("S", bound=Sliding)
 
 
 def materialized(view: View, value: Expr, order: Sequence[int] | None = None) -> tuple[list[Primitive], View]:
@@ -38,51 +36,9 @@ def materialized(view: View, value: Expr, order: Sequence[int] | None = None) ->
     return [], target.broadcast_to(view.shape)
 
 
-def memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis] or 1 << 62))
-
-
 def vector_axis(view: View) -> int:
     """The axis along which its elements lie closest."""
     return memory_order(view)[-1]
-
-
-def padded(
-    primitive: S, fill: float | np.generic, reaches: Sequence[int] | None = None
-) -> tuple[list[Primitive], S]:
-    """Writes the source's padding out, so that every tap exists. `write_in_place` then spares the copy."""
-    source, first = primitive.source, primitive.batch_rank
-    spatial = range(first, first + len(primitive.slides))
-    reaches = reaches or [
-        slide.reach(primitive.shape[axis]) for axis, slide in zip(spatial, primitive.slides, strict=True)
-    ]
-    margins = [
-        (s.before, max(0, n - s.before - source.shape[axis]))
-        for axis, s, n in zip(spatial, primitive.slides, reaches, strict=True)
-    ]
-    if not any(before or after for before, after in margins):
-        return [], primitive
-    shape = list(source.shape)
-    for axis, margin in zip(spatial, margins, strict=True):
-        shape[axis] += sum(margin)
-    whole = inner = View.laid_out(shape, source.dtype, memory_order(source))
-    steps: list[Primitive] = []
-    for axis, (before, after) in zip(spatial, margins, strict=True):
-        borders = (inner.along(axis, slice(before)), inner.along(axis, slice(shape[axis] - after, None)))
-        steps += [assign(border, scalar(fill, source.dtype)) for border in borders if border.size]
-        inner = inner.along(axis, slice(before, shape[axis] - after))
-    slides = tuple(slide._replace(before=0) for slide in primitive.slides)
-    return [*steps, assign(inner, source)], replace(primitive, source=whole, slides=slides)
-
-
-def _unfolded(primitive: Sliding) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """How a source with no padding moves along the output's axes, channels aside, and along the taps."""
-    first, strides = primitive.batch_rank, primitive.source.strides
-    pairs = list(zip(primitive.slides, strides[first:-1], strict=True))
-    moves = [*strides[:first], *(slide.stride * step for slide, step in pairs)]
-    return list(zip(primitive.shape, moves, strict=False)), [
-        (slide.taps, slide.dilation * step) for slide, step in pairs
-    ]
 
 
 def lower_window(window: Primitive, isa: Isa) -> list[Primitive]:
@@ -103,24 +59,7 @@ def lower_window(window: Primitive, isa: Isa) -> list[Primitive]:
         return [window]
     blank = window.source_zero if window.combine == "add" else reduction_identity("max", window.source.dtype)
     steps, window = padded(window, blank)
-    outer, taps = _unfolded(window)
-    term = (
-        load(window.source.with_axes([*outer, *taps, window.source.axes[-1]])).cast(window.dtype)
-        - window.source_zero
-    )
-    total = (term * load(window.weights).cast(window.dtype) if window.weights else term).reduce(
-        window.combine
-    )
-
-    def over_taps(view: View) -> View:
-        return view.with_axes([*view.axes[:-1], *((count, 0) for count, _ in taps), view.axes[-1]])
-
-    rows = (
-        Map(window.shape, window.stores)
-        .reindexed(over_taps)
-        .with_values(lambda e: total if e.op == "accumulator" else e)
-    )
-    return [*steps, Reduction(rows.shape, rows.stores, tuple(range(len(outer), len(outer) + len(taps))))]
+    return [*steps, as_reduction(window)]
 
 
 def _choose_dot(contraction: Contraction, isa: Isa) -> str:
@@ -197,7 +136,7 @@ def distinct_weights(contraction: Contraction) -> np.ndarray:
 def as_product(contraction: Contraction, dot: str, weights: View) -> Product:
     """The product that a padded contraction is, with as few axes as memory allows."""
     first = contraction.batch_rank
-    outer, taps = _unfolded(contraction)
+    outer, taps = unfolded(contraction)
     source = contraction.source.with_axes(
         [*outer, (contraction.shape[-1], 0), *taps, contraction.source.axes[-1]]
     )
