@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 
-from neurun.compiler.borders import has_finite_weights
+import numpy as np
+
 from neurun.compiler.program import Program, credited
 from neurun.compiler.reindex import NotAffineError, follow
 from neurun.kernels.primitives import Contraction, Map, Primitive, Sliding, Window
@@ -125,6 +126,14 @@ def fold_padding(program: Program) -> None:
             )
             program[slot] = credited(replace(reader, source=source, slides=slides), copies[0])
     program.drop_unused()
+
+
+def has_finite_weights(primitive: Sliding) -> bool:
+    """Whether that is known when compiling."""
+    weights = primitive.operands.get("weights")
+    if weights is None or weights.dtype.kind != "f":
+        return True
+    return weights.tensor.data is not None and bool(np.isfinite(weights.compact().array()).all())
 
 
 def _fills(primitive: Primitive, number: int) -> bool:

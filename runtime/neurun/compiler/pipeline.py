@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from neurun.compiler.borders import split_borders
 from neurun.compiler.copies import fold_padding, read_through_copies, write_in_place
 from neurun.compiler.fusion import fuse_epilogues, fuse_maps, fuse_rows
-from neurun.compiler.long_sums import split_long_sums
 from neurun.compiler.lowering import lower
 from neurun.compiler.program import Program
 from neurun.compiler.sampling import skip_unread_pixels
@@ -30,4 +28,4 @@ def primitives_of(graph: Graph) -> list[Primitive]:
     program = Program((each for node in graph.nodes for each in lower(node)), graph.inputs + graph.outputs)
     for rewrite in PASSES:
         rewrite(program)
-    return split_long_sums([part for each in program.primitives() for part in split_borders(each)])
+    return program.primitives()

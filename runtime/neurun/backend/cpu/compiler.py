@@ -16,6 +16,8 @@ from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.layout import lay_out
 from neurun.backend.cpu.lookahead import plan_fetching, weight_rate
 from neurun.backend.cpu.machine_code import MachineCode
+from neurun.backend.cpu.passes.borders import split_borders
+from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
 from neurun.backend.cpu.passes.reductions import split_reduction
 from neurun.backend.cpu.passes.scaling import pair_words, scale_product
@@ -108,6 +110,7 @@ def _kernels(program: Program, isa: Isa, code: MachineCode) -> Iterator[Kernel]:
 def compile_primitives(
     primitives: list[Primitive], graph: Graph, isa: Isa, tuning: Tuning, progress: Progress | None
 ) -> CpuSegment:
+    primitives = split_long_sums([part for each in primitives for part in split_borders(each)])
     program = Program(primitives, graph.inputs + graph.outputs)
     # Elements of these are written more than once, so they must stay where they are and in their order.
     changing = {

@@ -10,10 +10,8 @@ from operator import mul
 
 import numpy as np
 
-from neurun.backend.cpu.passes.sliding import (
-    distinct_weights,
-    padded,
-)
+from neurun.backend.cpu.passes.sliding import distinct_weights
+from neurun.compiler.unfolding import padded
 from neurun.ir.tensor import F32, Tensor
 from neurun.kernels.primitives import Contraction, Primitive, Slide, assign
 from neurun.kernels.view import View, ceil_div

@@ -13,8 +13,6 @@ from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.sliding import (
     distinct_weights,
-    memory_order,
-    padded,
 )
 from neurun.backend.cpu.passes.toom_cook import (
     WholeFiltering,
@@ -23,6 +21,7 @@ from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tile
 from neurun.backend.cpu.passes.winograd_plans import CYCLES_PER_VECTOR, Plan, choose_plans
 from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
 from neurun.backend.cpu.records import CACHE_LINE
+from neurun.compiler.unfolding import memory_order, padded
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.kernels.expr import Expr, accumulator, load, position, rewrite
 from neurun.kernels.primitives import Contraction, Primitive, Store, store

@@ -1,4 +1,4 @@
-"""Keeps infinite weights away from padding. Kernels may read zeros there, and infinity times zero is NaN."""
+"""Keeps infinite weights away from padding. Kernels read zeros there, and infinity times zero is NaN."""
 
 from __future__ import annotations
 
@@ -8,20 +8,13 @@ from operator import and_
 
 import numpy as np
 
+from neurun.compiler.copies import has_finite_weights
 from neurun.compiler.program import credited
 from neurun.compiler.unfolding import as_reduction, padded
 from neurun.ir.tensor import Tensor
 from neurun.kernels.expr import Expr, load
 from neurun.kernels.primitives import Contraction, Primitive, Slide, Sliding
 from neurun.kernels.view import View, ceil_div
-
-
-def has_finite_weights(primitive: Sliding) -> bool:
-    """Whether that is known when compiling."""
-    weights = primitive.operands.get("weights")
-    if weights is None or weights.dtype.kind != "f":
-        return True
-    return weights.tensor.data is not None and bool(np.isfinite(weights.compact().array()).all())
 
 
 def _interior(slide: Slide, outputs: int, extent: int) -> range:

@@ -38,7 +38,7 @@ def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
             parts = _in_parts(primitive)
         elif isinstance(primitive, Window) and _is_long_window(primitive):
             steps, window = padded(primitive, 0)
-            parts = [*steps, as_reduction(window)]  # Backends sum a reduction in parts themselves.
+            parts = [*steps, as_reduction(window)]  # `split_reduction` sums it in parts.
         else:
             return [primitive]
         return [credited(part, primitive) for part in parts]
