@@ -85,7 +85,8 @@ def content_digest(data: bytes | mmap.mmap, skip: int = 0, salt: bytes = b"") ->
         for start in range(0, len(view), _CHUNK):
             digest.update(view[max(start, skip) : start + _CHUNK])
             if isinstance(data, mmap.mmap) and len(view) > _CHUNK:
-                data.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
+                with suppress(OSError):  # After `mlockall`, pages cannot be let go.
+                    data.madvise(mmap.MADV_DONTNEED, start, _CHUNK)
     return digest.digest()
 
 

@@ -74,6 +74,10 @@ class Runner(ABC):
     def run(self) -> None:
         """Raises `RangeFault` or `RunError`."""
 
+    def warm_up(self) -> bool:
+        """Spares the first run its page faults. Says whether a run is short, and harmless to rehearse."""
+        return False
+
     def bare_run(self) -> Callable[[], None]:
         """`run`, or something that does the same with fewer layers of Python."""
         return self.run

@@ -125,12 +125,15 @@ class Session:
             given = arrays.in_order(
                 {} if shapes is None else shapes, declared, self._description.input_positions
             )
-            self._select(
+            instance = self._select(
                 [
                     current if shape is None else arrays.checked_shape(shape, info)
                     for shape, current, info in zip(given, self._shapes, declared, strict=True)
                 ]
             )
+            shortcut = instance.warm_up(self._shapes, self._state)
+            if shortcut and not self._diagnostics.watches_runs:
+                self._shortcut = shortcut
 
     def run(self, inputs: Inputs = (), out: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
         """Takes a list of arrays, or a dict by name. The results are new arrays, or those of `out`."""
@@ -153,7 +156,20 @@ class Session:
         if diagnostics.records_ranges:
             diagnostics.record_ranges(given, self.intermediates(given))
         instance = self._select([array.shape for array in given])
-        arguments = given + self._state
+        outputs = None if diagnostics.watches_runs else instance.try_shortcut(given, self._state, out)
+        if outputs is None:
+            outputs = self._run_steps(instance, given, out)
+        if type(inputs) is dict and len(inputs) == len(given):
+            positions = self._description.input_positions
+            self._keys = sorted(inputs, key=lambda key: positions.get(key, key))
+        if not diagnostics.watches_runs:
+            self._shortcut = instance.shortcut
+        if instance.places_late:
+            self._summarize(instance)
+        return outputs
+
+    def _run_steps(self, instance: Instance, given: Values, out: Sequence[np.ndarray] | None) -> Values:
+        diagnostics, arguments = self._diagnostics, given + self._state
         results = (
             diagnostics.run(instance, arguments) if diagnostics.watches_runs else instance.run(arguments)
         )
@@ -168,13 +184,6 @@ class Session:
                     outputs[at] = arrays.detached(outputs[at], given)
             outputs = arrays.deliver(outputs, out)
         self._state[:] = state
-        if type(inputs) is dict and len(inputs) == len(given):
-            positions = self._description.input_positions
-            self._keys = sorted(inputs, key=lambda key: positions.get(key, key))
-        if not diagnostics.watches_runs:
-            self._shortcut = instance.shortcut
-        if instance.places_late:
-            self._summarize(instance)
         return outputs
 
     def _arguments(self, inputs: Inputs) -> Values:

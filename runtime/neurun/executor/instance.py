@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from importlib import import_module
 from time import perf_counter
+from typing import Any
+
+import numpy as np
 
 from neurun.backend.table import BACKENDS
 from neurun.compiled import HOST, Description, Prepared
 from neurun.executor.executable import Context, Executable, Values
 from neurun.executor.shortcut import Shortcut, find_shortcut
+from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
+from neurun.plan import RangeFault
 from neurun.records import Placed, SegmentInfo, Transfer
 
 # Watching for signals costs a thread, so it is done only for runs that may be long enough to wait on.
@@ -30,6 +37,8 @@ class Instance:
         self.places_late = any(
             step.kind == "deferred" for member in self.executable.family() for step in member.plan.steps
         )
+        self._is_new = True
+        self._dtypes = [info.dtype for info in description.inputs]
         self._members: list[Executable] = []
         counts = map(len, (description.inputs, description.outputs, description.state))
         self._shortcut = find_shortcut(self.executable, *counts)
@@ -37,7 +46,35 @@ class Instance:
             sum(each.flops for segment in self.segments() for each in segment.kernels) > _LONG_FLOPS
         )
 
+    def warm_up(self, shapes: list[Shape], state: Values) -> Shortcut | None:
+        """Makes the first run about as quick as later ones. Gives the shortcut if it proved to be short."""
+        if not self._is_new:  # Its runners may hold the state.
+            return None
+        self._is_new = False
+        runners = [runner for member in self.executable.family() for runner in member.runners]
+        are_short = [runner.warm_up() for runner in runners]
+        if self._is_long:
+            import_module("neurun.executor.signals")
+        # The allocator maps the first large block of a size afresh, and keeps the pages of the second.
+        for _ in range(2):
+            [each.copy() for runner in self.executable.runners[-1:] for each in runner.outputs]
+        if not self.shortcut or not all(are_short):
+            return None
+        zeros = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, self._dtypes, strict=True)]
+        with suppress(RangeFault):
+            self.shortcut(zeros, list(state), None)
+        return self.shortcut
+
+    def try_shortcut(self, inputs: Values, state: Values, out: Any) -> Values | None:
+        """Also learns whether runs are long."""
+        self._is_new, start = False, perf_counter()
+        outputs = self.shortcut(inputs, state, out) if self.shortcut else None
+        if outputs is not None:
+            self._is_long = perf_counter() - start > _LONG_SECONDS
+        return outputs
+
     def run(self, arguments: Values) -> Values:
+        self._is_new = False
         start = perf_counter()
         if self._is_long:
             from neurun.executor.signals import cancel_on_signals

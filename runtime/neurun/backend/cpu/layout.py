@@ -21,6 +21,7 @@ from neurun.ir.tensor import Tensor
 from neurun.plan import LARGE_ARRAY, KernelInfo, Progress
 
 SPARE_BYTES = 24 << 20
+LARGE_TABLE = 1 << 20
 
 
 def _aligned(size: int, alignment: int = CACHE_LINE) -> int:
@@ -40,6 +41,14 @@ def pack_weights(kernels: Sequence[Kernel]) -> tuple[np.ndarray, dict[Tensor, in
         check_cancelled()
         block[offset : offset + tensor.nbytes] = tensor.value.reshape(-1).view(np.uint8)
     return block, offsets
+
+
+def _streamed(kernels: Sequence[Kernel], offsets: dict[Tensor, int]) -> list[slice]:
+    """The stretches of the weights between the large tables that are indexed."""
+    indexed = {e.value.tensor for k in kernels for e in k.primitive.expressions() if e.op == "lookup"}
+    tables = sorted((offsets[t], t.nbytes) for t in indexed if t in offsets and t.nbytes >= LARGE_TABLE)
+    starts = [0, *(offset + size for offset, size in tables)]
+    return list(map(slice, starts, [*(offset for offset, _ in tables), None]))
 
 
 def lay_out(
@@ -105,6 +114,7 @@ def lay_out(
         (driver.image, driver.entries["run"], driver.entries["worker"], driver.entries["repeat"]),
         code,
         weights,
+        _streamed(kernels, weight_offsets),
         Tables(*(np.array(table, np.int64) for table in (firsts, tasks, calls, arguments))),
         threads,
         _aligned(arena.size, PAGE),

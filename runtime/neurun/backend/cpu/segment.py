@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +18,10 @@ from neurun.backend.cpu.pool import address_of, executable, pages, thread_pool
 from neurun.backend.cpu.records import CACHE_LINE, LINE, Call, Job, Loop, Region
 from neurun.limits import check_bytes
 from neurun.plan import Control, Copies, KernelInfo, RangeFault, Runner, Segment
+
+# Below these, the first run's cold caches and new threads would outweigh it, and a rehearsal costs little.
+SHORT_RUN_FLOPS = 200_000_000  # For each thread.
+SHORT_RUN_BYTES = 8 << 20
 
 
 class Port(NamedTuple):
@@ -40,6 +46,7 @@ class Image(NamedTuple):
     driver: tuple[bytes, int, int, int]  # Its code, and where `run`, `worker` and `repeat` start.
     code: bytes
     weights: np.ndarray
+    streamed: list[slice]  # Of the weights: all but the large tables, of which a run reads a few rows.
     tables: Tables
     threads: int  # That its tasks were cut for.
     arena_bytes: int
@@ -98,6 +105,22 @@ class CpuRunner(Runner):
         self._run(self._address)
         if self._fault.value:
             self._raise_fault()
+
+    def warm_up(self) -> bool:
+        image = self._segment.image
+        read = [
+            *(image.weights[span] for span in image.streamed),
+            *(each.view(np.uint8) for each in image.tables),
+        ]
+        for block in read:
+            block.reshape(-1)[:: mmap.PAGESIZE].sum()
+        self._memory[:: mmap.PAGESIZE] = 0
+        flops = sum(kernel.flops for kernel in self._segment.kernels) / self._job[Job.THREADS]
+        if flops > SHORT_RUN_FLOPS or sum(each.nbytes for each in [*read, self._memory]) > SHORT_RUN_BYTES:
+            return False
+        with suppress(RangeFault):
+            self.run()
+        return True
 
     def bare_run(self) -> Callable[[], None]:
         return self.run if self._segment.image.can_fault else partial(self._run, self._address)
