@@ -99,6 +99,17 @@ def test_a_file_that_is_renamed_over_or_saved_unchanged_still_serves(file):
     assert_gives(session, 1)
 
 
+def test_a_large_sparse_file_reads_and_hashes_as_its_bytes_do(tmp_path):
+    with open(path := tmp_path / "large", "wb") as file:
+        for megabytes in (3, 9):
+            file.seek(megabytes << 20)
+            file.write(np.random.default_rng(0).bytes(1_500_001))
+        file.truncate(stored._WORTH_A_THREAD + 5)
+    on_disk, data = stored.OnDisk(str(path)), path.read_bytes()
+    assert on_disk.digest() == stored.Held(data).digest() != stored.Held(data[:-1]).digest()
+    assert bytes(on_disk.read()) == data
+
+
 @pytest.mark.parametrize("cached", [0, 1])
 @pytest.mark.parametrize("later", [b"", NEW], ids=["truncated", "saved over"])
 def test_a_write_in_the_middle_of_reading_is_an_error(file, monkeypatch, cached, later):

@@ -9,18 +9,24 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
 from neurun.errors import ModelError
 from neurun.limits import check_bytes
 
 HEAD_BYTES = 8  # Enough to tell the format.
 _CHUNK = 512 << 10  # It is hashed while it is still in the second-level cache.
+_WORTH_A_THREAD = 16 << 20  # Two threads read and hash a file sooner than one hashes a mapping of it.
+
+
+def _digest_of(chunk_digests: Iterable[bytes]) -> bytes:
+    return xxh3_128_digest(b"".join(chunk_digests))
 
 
 class OverwrittenError(ModelError):
@@ -35,7 +41,8 @@ class Held:
         self.size, self.head = len(data), data[:HEAD_BYTES]
 
     def digest(self) -> bytes:
-        return xxh3_128(self._data).digest()
+        view = memoryview(self._data)
+        return _digest_of(xxh3_128_digest(view[at : at + _CHUNK]) for at in range(0, self.size, _CHUNK))
 
     def read(self) -> bytes:
         return self._data
@@ -61,7 +68,7 @@ class OnDisk:
     def digest(self) -> bytes:
         """Needs no memory for the contents, which a warm start never holds."""
         if self._digest is None:
-            self._scan(memoryview(bytearray(min(self.size, _CHUNK))))
+            self._scan(None)
         assert self._digest is not None
         return self._digest
 
@@ -74,21 +81,44 @@ class OnDisk:
             self._copy = copy.toreadonly()
         return self._copy
 
-    def _scan(self, buffer: memoryview) -> None:
-        """Passes the file through a buffer that holds all of it, or one chunk."""
-        hasher = xxh3_128()
+    def _scan(self, copy: memoryview | None) -> None:
+        """Hashes the file, and fills `copy`. The first scan settles which contents are the file's."""
+        starts = range(0, self.size, _CHUNK)
+        digests: dict[int, bytes] = {}
+
+        def work(order: Iterable[int]) -> None:
+            spare = np.empty(min(self.size, _CHUNK), np.uint8).data
+            for start in order:
+                if start not in digests:
+                    target = spare if copy is None else copy[start:]
+                    digests[start] = self._hash_chunk(target[: min(_CHUNK, self.size - start)], start)
+
+        def assist() -> None:
+            with suppress(Exception):  # The caller's thread meets the same error.
+                work(waiting)
+
+        waiting, helper = iter(starts), threading.Thread(target=assist, daemon=True)
+        if self.size >= _WORTH_A_THREAD:
+            with suppress(RuntimeError):  # The process may have no room for a thread.
+                helper.start()
         with self._reporting():
-            for start in range(0, self.size, _CHUNK):
-                chunk = buffer[start % len(buffer) :][: min(_CHUNK, self.size - start)]
-                if self._is_sparse and self._is_hole(start, len(chunk)):
-                    hasher.update(bytes(len(chunk)))  # The copy's pages stay untouched, and take no memory.
-                else:
-                    self._fill(chunk, start)
-                    hasher.update(chunk)
+            try:
+                work(waiting)
+            finally:
+                if helper.ident:
+                    helper.join()
+            work(starts)
+            digest = _digest_of(digests[start] for start in starts)
             if self._digest is None and self._stamp() == (self.size, self._modified):
-                self._digest = hasher.digest()
-        if hasher.digest() != self._digest:
+                self._digest = digest
+        if digest != self._digest:
             raise self._overwritten()
+
+    def _hash_chunk(self, chunk: memoryview, start: int) -> bytes:
+        if self._is_sparse and self._is_hole(start, len(chunk)):
+            return xxh3_128_digest(bytes(len(chunk)))  # The copy's pages stay untouched, and take no memory.
+        self._fill(chunk, start)
+        return xxh3_128_digest(chunk)
 
     def _is_hole(self, start: int, size: int) -> bool:
         try:
