@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,8 +30,8 @@ def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
     terms = [each.row_terms for each in paired if each.row_terms]
     graph = replace(graph, outputs=[view.tensor for view in verdicts + terms])
     steps = [single_step(kernel_of(each, backend.isa), Division(0, 1, 1)) for each in primitives]
-    with ThreadPoolExecutor(1) as worker:
-        runner = lay_out(graph, steps, 1, backend.isa, MachineCode(backend.isa, worker), None).load(Control())
+    with MachineCode(backend.isa) as code:
+        runner = lay_out(graph, steps, 1, backend.isa, code, None).load(Control())
     runs = [runner.apply([sample[None]]) for sample in samples]
     found = [
         np.array([view.compact().array(run[place]) for run in runs])

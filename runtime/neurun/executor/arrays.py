@@ -157,7 +157,7 @@ def _overlaps_itself(array: np.ndarray) -> bool:
 def _check_apart(out: Sequence[np.ndarray]) -> None:
     for first, second in combinations(range(len(out)), 2) if len(out) <= _FEW_ARRAYS else _neighbours(out):
         try:
-            shared = np.shares_memory(out[first], out[second], _OVERLAP_WORK)
+            shared = np.shares_memory(out[first], out[second], _OVERLAP_WORK)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             shared = True
         if shared:
