@@ -9,6 +9,8 @@ from benchmarks.wide.net import NONE, Net
 from benchmarks.zoo import inflate
 from neurun.analysis import verify
 from neurun.backend.cpu import CpuBackend
+from neurun.ir.tensor import BOOL, I32
+from neurun.kernels.expr import select
 from neurun.kernels.primitives import Store
 from neurun.ops.table import OPERATORS
 from neurun.quantization import quantize
@@ -77,6 +79,53 @@ def test_a_planted_fault_is_named_and_its_piece_reproduces_it(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("NEURUN_CACHE", "0")
     assert verify(saved, piece.inputs, settings=piece.settings).fault is None
+
+
+def masked_scores(net, x):
+    return net.op("ADD", net.dense(x, 16), [0] * 15 + [-1e9])
+
+
+def table_entries(net, x):
+    hot = net.op("CAST", net.op("GREATER", x, 1.0, dtype=BOOL))
+    table = np.arange(16 * 16, dtype=np.float32).reshape(16, 16)
+    return net.op("CAST", net.op("FULLY_CONNECTED", hot, table, None), dtype=I32)
+
+
+def energy(net, x):
+    return net.op("FULLY_CONNECTED", net.op("RELU", net.op("SUB", x, 2.0)), np.full((4, 16), 0.3), None)
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        (masked_scores, lambda value: value + 0.01),
+        (table_entries, lambda value: value * 0.9999999),
+        (lambda net, x: net.op("SQRT", energy(net, x)), lambda value: select(value > 0, value, -1e-9)),
+        (lambda net, x: net.op("GREATER", energy(net, x), 0.0, dtype=BOOL), lambda value: value + 1e-9),
+    ],
+    ids=["small beside huge", "off by one", "nan", "mask"],
+)
+def test_an_error_far_below_the_largest_output_is_named(monkeypatch, build, change):
+    net = Net()
+    model = net.model(build(net, net.input(32, 16)))
+    inputs = [np.random.default_rng(0).standard_normal((32, 16), np.float32)]
+    assert verify(model, inputs).fault is None
+    plant(monkeypatch, "FULLY_CONNECTED", change)
+    fault = verify(model, inputs).fault
+    assert dict(fault.operators)[fault.wrong_alone[0]] == "FULLY_CONNECTED"
+
+
+@pytest.mark.parametrize("settings", [{}, {"FP16_ENABLE": "1"}])
+@pytest.mark.parametrize(("bits", "block"), [(0, 0), (8, 0), (4, 32)])
+def test_lower_precision_raises_no_alarm_and_hides_no_fault(monkeypatch, bits, block, settings):
+    net = Net()
+    x = net.input(48, 128)
+    for _ in range(3):
+        x = net.op("TANH", net.dense(net.layer_norm(x), 128, bits=bits, block=block))
+    model = net.model(x, net.op("ARG_MAX", x, 1, dtype=I32, output_type=2))
+    assert verdict_on(model, settings=settings).fault is None
+    plant(monkeypatch, "FULLY_CONNECTED", lambda value: value * 1.05)
+    assert "FULLY_CONNECTED" in dict(verdict_on(model, settings=settings).fault.operators).values()
 
 
 def test_the_placement_decides_what_is_checked(monkeypatch):

@@ -3,7 +3,7 @@
 from neurun.analysis.description import Description, Refusal, Support, describe
 from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Piece
-from neurun.analysis.verification import verify
+from neurun.analysis.verification import rounding_allowances, verify
 
 __all__ = [
     "Description",
@@ -14,5 +14,6 @@ __all__ = [
     "Support",
     "Verdict",
     "describe",
+    "rounding_allowances",
     "verify",
 ]

@@ -56,5 +56,5 @@ class Verdict(NamedTuple):
     non_finite: NonFinite | None
     kernels: int  # How many were held against the reference; none if it ran everything itself.
     backends: list[str]  # Those that made them.
-    rounding: float  # The largest float error within the tolerance, as a share of its tensor's largest value.
+    rounding: float  # The largest float error that passed, as a share of its tensor's largest value.
     notices: list[str]

@@ -1,90 +1,147 @@
-"""Tells rounding from faults.
+"""Tells rounding from faults, for each element on its own.
 
-An error within the tolerance is rounding. A larger one may be too: where nearly equal sums cancel, or a
-value sits at the edge of a FLOOR, a comparison or a quantisation step. So the reference then runs again with
-its floats nudged, and an error is a fault only if it is well beyond what the nudges caused. Integer
-arithmetic has nothing to nudge, so it must be exact.
+The graph runs again with an error in every float operation, in proportion to that operation's own terms.
+An element may be off by a few times the furthest that this moves it. So one that cancels, or sits at the
+edge of a FLOOR, a comparison or a quantisation step, gets room, and its neighbours get none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from neurun.analysis.noise import Noise, NoisyRun, rounding_primitives
 from neurun.analysis.trace import Arrays, Tracer
-from neurun.compiler.linked import all_nodes
 from neurun.errors import RunError
 from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import F16, F32
+from neurun.ir.tensor import Tensor
+from neurun.ops.common import is_quantized
 
-TRIALS = 4  # Each runs twice, with opposite nudges, so that a value at an edge crosses it in one.
+TRIALS = 6  # Each runs twice, with opposite errors, so that a value at an edge crosses it in one.
 MARGIN = 4
+UNDERFLOW = 1e-36  # A device may flush subnormal terms to zero.
+CANCELLED = 2e-2  # Of a tensor's largest value. Rounding past it tells of the model, not of the backend.
+OUTLIER = 1e4  # Times a tensor's small elements.
 
-
-class Precision(NamedTuple):
-    tolerance: float  # As a share of the output's largest magnitude.
-    nudge: float  # As a share of each value.
-
-
-SINGLE, HALF, REDUCED = Precision(1e-4, 2e-5), Precision(4e-3, 1e-3), Precision(2e-2, 4e-3)
+# With the margin, a piece's sums get at least the 5e-5 that backends promise. A whole model gets the errors
+# that they really make, since the worst case in every layer would excuse anything.
+PIECE, MODEL = Noise(sums=2.5e-5, operations=5e-6), Noise(sums=4e-6, operations=1e-6)
+REDUCED_PIECE, REDUCED_MODEL = PIECE._replace(products=5e-3), MODEL._replace(products=1e-3)
 
 
 class Judgement(NamedTuple):
     output: int | None  # The position of the first wrong one.
     problem: str
-    rounding: float = 0.0  # The largest error of an output that is within the tolerance, in its terms.
+    rounding: float = 0.0  # The largest float error, as a share of its output's largest magnitude.
 
 
 def judge(
     graph: Graph, inputs: Arrays, actual: Arrays, expected: Arrays, reduced: bool, deep: bool
 ) -> Judgement:
-    """Through a `deep` graph one crossed edge can move any element, so all get the widest allowance."""
-    precision = REDUCED if reduced else _precision(graph)
-    spreads: Arrays = []
-    rounding = 0.0
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if got.shape != wanted.shape:
             return Judgement(position, f"has shape {list(got.shape)}, not {list(wanted.shape)}")
-        errors = _distance(got, wanted)
-        peak = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0)) if wanted.dtype.kind in "fc" else 0.0
-        allowed = np.asarray(precision.tolerance * peak)
-        sensitive = (errors > allowed).any()
-        if sensitive:
-            spreads = spreads or _spreads(graph, inputs, expected, precision.nudge)
-            spread = spreads[position]
-            allowed = allowed + MARGIN * (spread[np.isfinite(spread)].max(initial=0) if deep else 0)
-            allowed = allowed + MARGIN * spread
-        if (wrong := errors > allowed).any():
-            worst = np.unravel_index(np.where(wrong, errors, -1).argmax(), wanted.shape)
+    errors = list(map(_distance, actual, expected))
+    wrong = [each > UNDERFLOW for each in errors]
+    trials = allowances(graph, inputs, reduced, deep)
+    while any(each.any() for each in wrong) and (allowed := next(trials, None)):
+        wrong = [each & (error > room) for each, error, room in zip(wrong, errors, allowed, strict=True)]
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if count := np.count_nonzero(wrong[position]):
+            worst = np.unravel_index(np.where(wrong[position], errors[position], -1).argmax(), wanted.shape)
             problem = (
-                f"is wrong in {np.count_nonzero(wrong):,} of {wanted.size:,} elements; "
+                f"is wrong in {count:,} of {wanted.size:,} elements; "
                 f"at {list(map(int, worst))} it holds {got[worst]!s}, not {wanted[worst]!s}"
             )
             return Judgement(position, problem)
-        if peak and not sensitive:
-            rounding = max(rounding, float(errors.max(initial=0)) / peak)
-    return Judgement(None, "", rounding)
+    shares = map(_share_of_peak, errors, expected)
+    return Judgement(None, "", max((each for each in shares if each < CANCELLED), default=0.0))
 
 
-def _is_hybrid(node: Node) -> bool:
-    """Whether it multiplies floats by integer weights, for which a kernel may quantise the floats."""
-    weights = any(each.quantization and each.data is not None for each in node.inputs)
-    return weights and any(each.dtype == F32 and each.data is None for each in node.inputs)
+def allowances(graph: Graph, inputs: Arrays, reduced: bool, deep: bool) -> Iterator[Arrays]:
+    """How far rounding can move each element of each output: a better estimate after each trial."""
+    noise = (REDUCED_MODEL if deep else REDUCED_PIECE) if reduced else MODEL if deep else PIECE
+    trials = _Trials(graph, inputs, noise)
+    # Lowerings are held against themselves, so that a mistake in one is not taken for rounding.
+    clean = trials.run(0, 0)
+    if clean is None or not trials.rounds:
+        return
+    spreads = [np.zeros(each.shape) for each in clean]
+    for seed in range(TRIALS):
+        for sign in (1, -1):
+            for position, moved in enumerate(trials.run(seed, sign) or ()):
+                if moved.shape == clean[position].shape:
+                    spreads[position] = np.maximum(spreads[position], _distance(moved, clean[position]))
+        yield [_allowance(*each, deep) for each in zip(graph.outputs, clean, spreads, strict=True)]
 
 
-def _precision(graph: Graph) -> Precision:
-    nodes = list(all_nodes(graph))
-    if any(map(_is_hybrid, nodes)):
-        return REDUCED._replace(nudge=SINGLE.nudge)
-    return HALF if any(each.dtype == F16 for node in nodes for each in node.outputs) else SINGLE
+class _Trials:
+    def __init__(self, graph: Graph, inputs: Arrays, noise: Noise) -> None:
+        self._graph, self._inputs, self._noise = graph, inputs, noise
+        self._primitives = cache(rounding_primitives)
+        self._own_nodes = set(graph.nodes)  # Those inside control flow are made anew for each call.
+        self._clean_operands: dict[Node, Arrays] = {}
+        self.rounds = False
+
+    def run(self, seed: int, sign: int) -> Arrays | None:
+        """None if an error moved an index out of range."""
+        noisy = NoisyRun(self._noise, seed, sign)
+
+        def run_one(node: Node, arrays: Arrays) -> Arrays:
+            own = node in self._own_nodes
+            if own and any(map(_is_discrete, node.outputs)):
+                arrays = list(map(_exaggerated, arrays, self._clean_operands.setdefault(node, arrays)))
+            primitives = self._primitives(node) if own else rounding_primitives(node)
+            self.rounds |= bool(primitives)
+            return noisy.run(node, primitives, arrays)
+
+        try:
+            return Tracer(run_one).run(self._graph, self._inputs)
+        except RunError:
+            return None
+
+
+def _is_discrete(tensor: Tensor) -> bool:
+    """Whether its elements are indices, counts or truths, for which near is not nearly right."""
+    return tensor.dtype.kind not in "fc" and not is_quantized(tensor)
+
+
+def _exaggerated(moved: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """A discrete result takes its margin on its operands."""
+    if moved is clean or moved.dtype.kind != "f" or moved.shape != clean.shape:
+        return moved
+    return np.where(np.isfinite(moved - clean), clean + MARGIN * (moved - clean), moved)
+
+
+def _allowance(tensor: Tensor, values: np.ndarray, spread: np.ndarray, deep: bool) -> np.ndarray:
+    if _is_discrete(tensor):
+        return spread
+    if deep:  # An edge that is crossed early can move any element, also one that the trials left alone.
+        spread = np.maximum(spread, _typical(values, spread))
+    return np.asarray(MARGIN * spread + (0 if is_quantized(tensor) else UNDERFLOW))
+
+
+def _typical(values: np.ndarray, spread: np.ndarray) -> float:
+    """The median spread of the elements that moved, leaving out huge ones."""
+    sizes = np.abs(values.astype(np.result_type(values, float)))
+    nonzero = sizes[sizes > 0]
+    limit = OUTLIER * np.quantile(nonzero, 0.01, method="lower") if nonzero.size else 0
+    moved = spread[(sizes <= limit) & (spread > 0) & np.isfinite(spread)]
+    return float(np.median(moved)) if moved.size else 0.0
+
+
+def _share_of_peak(errors: np.ndarray, expected: np.ndarray) -> float:
+    if expected.dtype.kind not in "fc":
+        return 0.0
+    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return float(errors[np.isfinite(errors)].max(initial=0)) / peak if peak else 0.0
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Zero for two NaNs or equal infinities; infinite if only one side is finite."""
-    if first.shape != second.shape:
-        return np.full(second.shape, np.inf)
     unequal = np.asarray(first != second)
     if first.dtype.kind == "O":
         return unequal.astype(float)
@@ -95,30 +152,3 @@ def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.maximum(gaps, unequal)  # Large int64 values can differ and be equal as floats.
     same = ~unequal | (np.isnan(first) & np.isnan(second))
     return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
-
-
-def _nudger(seed: int, size: float) -> Callable[[np.ndarray], np.ndarray]:
-    rng = np.random.default_rng(seed)
-
-    def nudge(array: np.ndarray) -> np.ndarray:
-        if array.dtype.kind not in "fc":
-            return array
-        return np.asarray(array * (1 + size * (2 * rng.random(array.shape, F32) - 1)), array.dtype)
-
-    return nudge
-
-
-def _spreads(graph: Graph, inputs: Arrays, expected: Sequence[np.ndarray], size: float) -> Arrays:
-    """How far each element of each output moves."""
-    spreads = [np.zeros(each.shape) for each in expected]
-    for seed in range(TRIALS):
-        for signed in (size, -size):
-            try:
-                with np.errstate(all="ignore"):
-                    moved = Tracer(_nudger(seed, signed)).run(graph, inputs)
-            except RunError:  # A nudge moved an index out of range.
-                continue
-            spreads = [
-                np.maximum(s, _distance(m, e)) for s, m, e in zip(spreads, moved, expected, strict=True)
-            ]
-    return spreads

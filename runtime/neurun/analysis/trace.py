@@ -23,15 +23,13 @@ class Step(NamedTuple):
 
 
 class Tracer:
-    """`disturb` is applied to each input and each node's result.
+    """`run` computes a node whose shapes are known.
 
     With `record`, `steps` gains the nodes that ran, inside control flow too; of a loop, the first pass.
     """
 
-    def __init__(
-        self, disturb: Callable[[np.ndarray], np.ndarray] = lambda x: x, record: bool = False
-    ) -> None:
-        self._disturb = disturb
+    def __init__(self, run: Callable[[Node, Arrays], Arrays] = run_node, record: bool = False) -> None:
+        self._run = run
         self._record = record
         self.steps: list[Step] = []
         self.escaping: set[Tensor] = set()  # What is read by control flow, or leaves a graph.
@@ -39,12 +37,14 @@ class Tracer:
 
     def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
         pairs = zip(graph.inputs, inputs, strict=True)
-        given = [self._disturb(array.copy() if tensor.variable else array) for tensor, array in pairs]
+        given = [array.copy() if tensor.variable else array for tensor, array in pairs]
         with numpy_settings():
             return self._graph(graph, given, self._record)
 
     def _graph(self, graph: Graph, inputs: Arrays, keep: bool) -> Arrays:
         values = dict(zip(graph.inputs, inputs, strict=True))
+        last_readers = {each: node for node in graph.nodes for each in node.inputs}
+        outputs = set(graph.outputs)
         for node in graph.nodes:
             arrays = [values[each] if each.data is None else each.data for each in node.inputs]
             results = (
@@ -53,14 +53,17 @@ class Tracer:
                 else self._node(node, arrays, keep)
             )
             values.update(zip(node.outputs, results, strict=True))
+            for each in set(node.inputs) - outputs:
+                if last_readers[each] is node:
+                    values.pop(each, None)
         if keep:
             self.escaping.update(graph.outputs)
         return [values[each] if each.data is None else each.data for each in graph.outputs]
 
     def _node(self, node: Node, arrays: Arrays, keep: bool) -> Arrays:
         before = [x.copy() if each.variable else x for each, x in zip(node.inputs, arrays, strict=True)]
-        run = run_eagerly if any(isinstance(each, Unsized) for each in node.outputs) else run_node
-        step = Step(node, before, list(map(self._disturb, run(node, arrays))))
+        run = run_eagerly if any(isinstance(each, Unsized) for each in node.outputs) else self._run
+        step = Step(node, before, run(node, arrays))
         if keep:
             self.steps.append(step)
         if self._record and not self.first_non_finite and any(map(count_non_finite, step.outputs)):

@@ -8,14 +8,14 @@ show between pieces.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Cutter, Piece, grouped, stands_alone
-from neurun.analysis.rounding import Judgement, judge
+from neurun.analysis.rounding import Judgement, allowances, judge
 from neurun.analysis.trace import Arrays, Step, Tracer, count_non_finite
 from neurun.compiler.placement import REFERENCE
 from neurun.errors import CancelledError, ModelError, RunError
@@ -32,6 +32,7 @@ class _Kernel(NamedTuple):
     name: str
     backend: str
     operators: tuple[int, ...]
+    flops: int
 
 
 class _Trial(NamedTuple):
@@ -52,10 +53,7 @@ def verify(
 ) -> Verdict:
     """`model` and `options` are as for `Session`. `on_piece` is told how many are done, and of how many."""
     with Session(model, **options) as session:
-        given = [convert_input(array, info) for array, info in zip(inputs, session.inputs, strict=True)]
-        session.prepare([array.shape for array in given])
-        graph = session.specialized()
-        given += [np.array(value) for value in session.save_state().values()]
+        graph, given = _specialized(session, inputs)
         trace = Tracer(record=True)
         expected = trace.run(graph, given)
         whole = _run_and_judge(session, graph, given, expected, deep=True)
@@ -67,6 +65,24 @@ def verify(
             )
         non_finite = _first_non_finite(graph, given, trace.first_non_finite, search.cutter)
         return Verdict(fault, non_finite, search.checked, search.backends, search.rounding, session.notices)
+
+
+def rounding_allowances(model: Any, inputs: Sequence[np.ndarray], **options: Any) -> Iterator[Arrays]:
+    """How far a healthy backend may be from the reference, in each element of each output.
+
+    Each estimate rests on one more trial than the one before. A model that rounds no float gives none.
+    """
+    with Session(model, backend=REFERENCE, inherit_placement=False, **options) as session:
+        graph, given = _specialized(session, inputs)
+        for estimate in allowances(graph, given, session.settings.tuning.reduced_precision, deep=True):
+            yield estimate[: len(session.outputs)]
+
+
+def _specialized(session: Session, inputs: Sequence[np.ndarray]) -> tuple[Graph, Arrays]:
+    """The graph for these inputs, and its own inputs, which end with the state."""
+    given = [convert_input(array, info) for array, info in zip(inputs, session.inputs, strict=True)]
+    session.prepare([array.shape for array in given])
+    return session.specialized(), given + [np.array(value) for value in session.save_state().values()]
 
 
 def _run_and_judge(session: Session, graph: Graph, inputs: Arrays, expected: Arrays, deep: bool) -> Judgement:
@@ -90,7 +106,7 @@ def _blame(graph: Graph, judgement: Judgement) -> tuple[str, str]:
 
 def _kernels(session: Session) -> list[_Kernel]:
     return [
-        _Kernel(kernel.name, segment.backend, kernel.operators)
+        _Kernel(kernel.name, segment.backend, kernel.operators, kernel.flops)
         for segment in session.segments
         if segment.backend != REFERENCE
         for kernel in segment.kernels
@@ -135,7 +151,7 @@ class _Search:
             return None
         trial, added = prefix(last), {step.node for step in self._groups[last]}
         positions = [position for position, step in enumerate(trial.steps) if step.node in added]
-        return self._fault(trial, positions, [], ", but only after the kernels before it")
+        return self._fault(trial, positions, [], ", but only after the kernels before it" if last else "")
 
     def _try(self, steps: Sequence[Step], deep: bool = False) -> _Trial:
         piece = self.cutter.cut(steps)
@@ -166,7 +182,8 @@ class _Search:
         """`suspects` and `alone` are positions in the piece."""
         nodes = [step.node for step in trial.steps]
         wanted = set(alone[:1] or suspects)
-        kernel = next((each.name for each in trial.kernels if wanted.intersection(each.operators)), "")
+        involved = [each for each in trial.kernels if wanted.intersection(each.operators)]
+        kernel = max(involved, key=lambda each: each.flops).name if involved else ""
         operators = list(dict.fromkeys((nodes[at].index, nodes[at].op.name) for at in suspects))
         tensor, problem = _blame(trial.piece.graph, trial.judgement)
         indices = list(dict.fromkeys(nodes[at].index for at in alone))

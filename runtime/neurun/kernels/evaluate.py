@@ -14,6 +14,9 @@ from neurun.kernels.expr import REDUCTIONS, Expr, walk
 from neurun.kernels.view import POSITIONS, View
 from neurun.plan import RangeFault
 
+Disturb = Callable[[Expr, list[np.ndarray], np.ndarray], np.ndarray]
+"""Given a node, its arguments' values and its own, it gives the value to go on with."""
+
 
 def reduction_identity(combine: str, dtype: np.dtype) -> np.generic:
     """The value that "add", "mul", "max" or "min" starts from."""
@@ -83,6 +86,7 @@ def evaluate(
     values: Mapping[Tensor, np.ndarray] | None = None,
     axes: tuple[int, ...] = (),
     accumulated: np.ndarray | None = None,
+    disturb: Disturb | None = None,
 ) -> np.ndarray:
     """Computes an expression over whole arrays. Tensors that are not in `values` must be constant.
 
@@ -126,8 +130,9 @@ def evaluate(
     results: dict[Expr, np.ndarray] = {}
     with np.errstate(all="ignore"):
         for expr in order:
-            result = compute(expr, *(results[arg] for arg in expr.args))
-            results[expr] = np.asarray(result).astype(expr.dtype, copy=False)
+            args = [results[arg] for arg in expr.args]
+            result = np.asarray(compute(expr, *args)).astype(expr.dtype, copy=False)
+            results[expr] = disturb(expr, args, result) if disturb else result
             for arg in expr.args:
                 uses[arg] -= 1
                 if not uses[arg]:

@@ -33,14 +33,14 @@ from neurun.ops.operator import Operator, require
 Values = dict[Tensor, np.ndarray]
 
 
-def perform(primitives: Iterable[Primitive], values: Values) -> Values:
-    """Runs maps and reductions in NumPy, and adds what they write to `values`."""
+def perform(primitives: Iterable[Primitive], values: Values, **options: Any) -> Values:
+    """Runs maps and reductions in NumPy, and adds what they write to `values`. Options go to `evaluate`."""
     for primitive in primitives:
         for view, value in primitive.stores:
             if view.tensor not in values:
                 values[view.tensor] = np.empty(view.tensor.shape, view.dtype)
             if view.tensor.size:
-                result = evaluate(value, values, getattr(primitive, "axes", ()))
+                result = evaluate(value, values, getattr(primitive, "axes", ()), **options)
                 # A row's one result is stored once, even if the row is empty.
                 target = view._replace(shape=tuple(extent if step else 1 for extent, step in view.axes))
                 once = tuple(map(slice, target.shape[len(view.shape) - result.ndim :]))

@@ -1,0 +1,131 @@
+"""Runs operators with a random error in each float operation, as large as rounding could make it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.analysis.trace import Arrays
+from neurun.compiler.folding import run_node
+from neurun.errors import RunError
+from neurun.ir.graph import Node
+from neurun.ir.tensor import F32, NotConstantError
+from neurun.kernels.accumulate import accumulate, terms_of
+from neurun.kernels.expr import ELEMENTARY, Expr
+from neurun.kernels.primitives import Contraction, Primitive, Sliding
+from neurun.ops.formula import Values, perform
+from neurun.ops.operator import NoLoweringError
+from neurun.plan import RangeFault
+
+_EXACT_ON_WHOLE = frozenset({"add", "sub", "mul", "fma", "reduce_add", "reduce_mul", "accumulator"})
+_ROUNDED = _EXACT_ON_WHOLE | ELEMENTARY | {"div", "sqrt"}
+_LARGEST_WHOLE = 2**24
+
+
+class Noise(NamedTuple):
+    """The greatest error of each kind. Each is drawn between half of this and all of it, with either sign."""
+
+    sums: float  # As a share of the sum of the terms' magnitudes.
+    operations: float  # As a share of the result.
+    products: float = 0.0  # As a share of the largest sum: reduced precision scales whole rows and tiles.
+
+
+def rounding_primitives(node: Node) -> list[Primitive]:
+    """The node's primitives if they round floats; none if all backends must give the same bits."""
+    if not all(
+        any(each.dtype.kind == "f" and each.size for each in side) for side in (node.inputs, node.outputs)
+    ):
+        return []
+    try:
+        primitives = list(node.op.lower(node))
+    except (NoLoweringError, NotConstantError):
+        return []
+    expressions = (expr for primitive in primitives for expr in primitive.expressions())
+    return primitives if any(expr.op in _ROUNDED and expr.dtype.kind == "f" for expr in expressions) else []
+
+
+class NoisyRun:
+    """One pass through a graph. With one seed, opposite signs make opposite errors; sign 0 makes none."""
+
+    def __init__(self, noise: Noise, seed: int, sign: int) -> None:
+        self._noise = noise
+        self._rng = np.random.default_rng(seed)
+        self._sign = sign
+
+    def run(self, node: Node, primitives: list[Primitive], arrays: Arrays) -> Arrays:
+        if not primitives:
+            return run_node(node, arrays)
+        values = dict(zip(node.inputs, arrays, strict=True))
+        values |= {each: np.zeros(each.shape, each.dtype) for each in node.outputs}
+        whole = bool(self._sign) and all(map(_is_whole, arrays))
+        try:
+            for primitive in primitives:
+                self._perform(primitive, values, whole)
+        except RangeFault as error:
+            raise RunError(f"{node}: an index or a divisor is out of range") from error
+        return [values[each] for each in node.outputs]
+
+    def _perform(self, primitive: Primitive, values: Values, whole: bool) -> None:
+        from_data: set[Expr] = set()  # The rest, such as a resize's coordinates, is the same everywhere.
+
+        def disturb(expr: Expr, args: Arrays, result: np.ndarray) -> np.ndarray:
+            if not _reads_data(expr) and from_data.isdisjoint(expr.args):
+                return result
+            from_data.add(expr)
+            if not args or expr.dtype.kind != "f" or expr.op not in _ROUNDED:
+                return result
+            exact = whole and expr.op in _EXACT_ON_WHOLE
+            if expr.op == "reduce_add":
+                terms = np.abs(args[0]).sum(getattr(primitive, "axes", ()), keepdims=True)
+                return self._moved(result, terms, self._noise.sums, exact)
+            share = self._noise.sums if expr.op == "reduce_mul" else self._noise.operations
+            return self._moved(result, _magnitude(expr.op, args, result), share, exact)
+
+        sums = self._sums(primitive, values, whole) if isinstance(primitive, Sliding) else None
+        perform([primitive], values, accumulated=sums, disturb=disturb if self._sign else None)
+
+    def _sums(self, primitive: Sliding, values: Values, whole: bool) -> np.ndarray:
+        source, weights = terms_of(primitive, values, F32)
+        sums = accumulate(primitive, source, weights)
+        if not self._sign or sums.dtype.kind != "f" or getattr(primitive, "combine", "add") != "add":
+            return sums
+        if self._noise.products and isinstance(primitive, Contraction):
+            largest = np.abs(sums[np.isfinite(sums)]).max(initial=0)
+            sums, whole = self._moved(sums, largest, self._noise.products, exact=False), False
+        terms = accumulate(primitive, np.abs(source), None if weights is None else np.abs(weights))
+        return self._moved(sums, terms, self._noise.sums, whole)
+
+    def _moved(self, result: np.ndarray, magnitude: np.ndarray, share: float, exact: bool) -> np.ndarray:
+        errors = self._rng.random(result.size, F32).reshape(result.shape)
+        errors -= 0.5
+        errors += np.copysign(0.5, errors)
+        errors *= self._sign * share
+        # An infinite error would turn an infinite result into NaN.
+        errors = errors * np.fmin(magnitude, np.finfo(result.dtype).max)
+        if exact:
+            errors = np.where((magnitude < _LARGEST_WHOLE) & (result == np.rint(result)), 0, errors)
+        return np.asarray(result + errors, result.dtype)
+
+
+def _reads_data(expr: Expr) -> bool:
+    if expr.op == "load":
+        return expr.dtype.kind == "f" and expr.value.tensor.data is None
+    return expr.op in ("lookup", "accumulator")
+
+
+def _magnitude(op: str, args: Arrays, result: np.ndarray) -> np.ndarray:
+    """What an operation's error is a share of."""
+    size = np.abs(result)
+    match op:
+        case "fma":
+            return size + np.abs(args[0] * args[1])
+        case "exp" | "pow":  # An error in the exponent grows with it.
+            return size * (1 + np.abs(np.log(size + np.finfo(size.dtype).tiny)))
+        case "sin" | "cos":
+            return size + np.minimum(np.abs(args[0]), 1)
+    return size
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or np.array_equal(array, np.rint(array), equal_nan=True)
