@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_ABSOLUTE = 1e-3
 DEFAULT_SHARE = 1e-2  # Of the expected tensor's largest magnitude, so that zeros never pass for 1e-4.
 ROUNDING_SHARE = 1e-4  # Summing in another order, or by another algorithm, stays below this.
+ORDINARY_SPAN = 100  # Times the median magnitude. An element above it says nothing of the others' rounding.
 ERROR_DECADES = range(-9, 1)
 XNNPACK_NOTE = "XNNPACK, LiteRT's default, rounds differently from its reference kernels; see --steps"
 
@@ -104,7 +105,7 @@ def compare_files(
     if names:
         ordered = [names[key] for key in sorted(names, key=key_order)]
         actual, expected = actual.by_position(ordered), expected.by_position(ordered)
-    differences = []
+    differences, empty = [], empty_goldens(expected)
     for key in sorted(actual.arrays.keys() | expected.arrays.keys(), key=key_order):
         difference = Difference(key, names.get(key, ""))
         differences.append(difference)
@@ -112,12 +113,40 @@ def compare_files(
         if ours is None or theirs is None:
             difference.problem = f"{(actual if ours is None else expected).path} has no such tensor"
             continue
+        if (name := actual.names.get(key)) and expected.names.get(key, name) != name:
+            difference.problem = (
+                f"{expected.path} names it {expected.names[key]!r}; "
+                "are the files from one model? Those of --dump hold no names, and pair by position"
+            )
+            continue
         narrow = ours.dtype.kind in "iu" and ours.dtype.itemsize <= 2 and theirs.dtype.kind != "b"
         is_quantised = narrow if quantised is None else key in quantised and ours.dtype.kind in "iu"
-        _compare(difference, ours, theirs, tolerance, is_quantised)
+        _compare(difference, ours, theirs, tolerance, is_quantised, expected.allowances.get(key))
         if not difference.matches and (twin := _twin(key, ours, expected)):
             difference.notes.append(f"it equals expected output {twin}: are the outputs in another order?")
+    for difference in differences:
+        if not difference.problem and difference.key in empty:
+            difference.matches, difference.problem = False, empty[difference.key]
     return Comparison(differences)
+
+
+def empty_goldens(expected: TensorFile) -> dict[str, str]:
+    """The keys of the tensors against which a match would prove nothing, each with the reason."""
+    reasons = {key: _blank(array, expected.allowances.get(key)) for key, array in expected.arrays.items()}
+    if not all(reasons.values()):  # Beside others, a blank output is one of the model's right answers.
+        reasons = {}
+    for key, array in expected.arrays.items():
+        if array.dtype.kind in "fc" and array.size and not np.isfinite(array).any():
+            reasons[key] = f"every expected value is {'NaN' if np.isnan(array).all() else 'NaN or infinite'}"
+    return {key: f"{reason}, so it tests nothing" for key, reason in reasons.items()}
+
+
+def _blank(array: np.ndarray, allowance: np.ndarray | None) -> str:
+    if not array.size:
+        return "the expected tensor has no elements"
+    if allowance is not None and allowance.all() and (allowance >= np.abs(array.astype(complex))).all():
+        return "rounding can move every expected value by its whole size"
+    return ""
 
 
 def _twin(key: str, array: np.ndarray, expected: TensorFile) -> str | None:
@@ -132,7 +161,12 @@ def _twin(key: str, array: np.ndarray, expected: TensorFile) -> str | None:
 
 @np.errstate(all="ignore")
 def _compare(
-    result: Difference, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, quantised: bool
+    result: Difference,
+    actual: np.ndarray,
+    expected: np.ndarray,
+    tolerance: Tolerance,
+    quantised: bool,
+    stored: np.ndarray | None,
 ) -> None:
     # Upstream's files store booleans as bytes.
     actual, expected = (x.view(np.uint8) if x.dtype.kind == "b" else x for x in (actual, expected))
@@ -144,8 +178,11 @@ def _compare(
     shape, floating = actual.shape, actual.dtype.kind in "fc"
     ours, theirs = actual.reshape(-1), expected.reshape(-1)
     errors = _errors(ours, theirs)
-    peak = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0)) if floating else 1.0
-    allowed = _float_allowance(theirs, peak, tolerance) if floating else tolerance.steps * quantised
+    measured = 0.0 if stored is None else stored.reshape(-1)
+    if floating and (tolerance.atol, tolerance.rtol) != (None, None):
+        allowed = (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(theirs).astype(np.float64)
+    else:
+        allowed = np.maximum(default_allowance(theirs) + tolerance.steps * quantised, measured)
     outside = (errors > allowed) | np.isinf(errors)
 
     result.elements, result.count = errors.size, int(np.count_nonzero(outside))
@@ -153,6 +190,9 @@ def _compare(
     result.histogram = _histogram(errors, floating)
     if floating and (invalid := int(np.count_nonzero(np.isnan(ours) & np.isnan(theirs)))):
         result.notes.append(f"both sides have NaN in {counted(invalid, 'place')}")
+    scores = (actual.dtype.kind == "f" or quantised) and shape and errors.size
+    if tolerance.top_k and scores and tolerance.top_k < shape[-1]:
+        _judge_rankings(result, actual, expected, outside.reshape(-1, shape[-1]), tolerance.top_k)
     if not errors.any():
         return
 
@@ -161,20 +201,11 @@ def _compare(
     result.values_at_largest = f"{ours[worst]!s}, expected {theirs[worst]!s}"
     result.first = _place(int(outside.argmax()), shape) if result.count else None
     result.cosine = None if ours.dtype.kind == "O" else _cosine(ours, theirs)
-    if floating:
-        result.rounding = result.largest_error <= peak * max(
-            ROUNDING_SHARE, 4 * float(np.finfo(ours.dtype.name).eps)
-        )
-    else:
-        result.rounding = quantised and result.largest_error <= 1
-
-    scores = (actual.dtype.kind == "f" or quantised) and shape and math.isfinite(result.largest_error)
-    if tolerance.top_k and scores and tolerance.top_k < shape[-1]:
-        wrong = _wrong_rankings(actual, expected, tolerance.top_k)
-        result.matches = wrong == 0
-        rows = counted(errors.size // shape[-1], "row")
-        result.notes.append(f"the top {tolerance.top_k} classes differ in {wrong:,} of {rows}")
-    if quantised and not result.matches:
+    usual = _usual_rounding(theirs) if floating else float(quantised)
+    result.rounding = math.isfinite(result.largest_error) and bool(
+        (errors <= np.maximum(usual, measured)).all()
+    )
+    if quantised and not result.matches and not result.problem:
         result.notes.append(XNNPACK_NOTE)
 
 
@@ -192,20 +223,41 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return errors
 
 
-def _float_allowance(expected: np.ndarray, peak: float, tolerance: Tolerance) -> np.ndarray | float:
-    if tolerance.atol is None and tolerance.rtol is None:
-        return min(DEFAULT_ABSOLUTE, DEFAULT_SHARE * peak) if peak else DEFAULT_ABSOLUTE
-    return (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(expected).astype(np.float64)
+def default_allowance(expected: np.ndarray) -> float:
+    if expected.dtype.kind not in "fc":
+        return 0.0
+    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return min(DEFAULT_ABSOLUTE, DEFAULT_SHARE * peak) if peak else DEFAULT_ABSOLUTE
 
 
-def _wrong_rankings(actual: np.ndarray, expected: np.ndarray, k: int) -> int:
-    """The rows whose k best classes are not the expected ones. Classes tied for place k may trade."""
+def _usual_rounding(expected: np.ndarray) -> np.ndarray:
+    sizes = np.nan_to_num(np.abs(expected).astype(np.float64), posinf=0)
+    ordinary = min(sizes.max(), ORDINARY_SPAN * np.median(sizes[sizes > 0])) if sizes.any() else 0
+    return np.maximum(sizes, ordinary) * max(ROUNDING_SHARE, 4 * float(np.finfo(expected.dtype.name).eps))
+
+
+def _judge_rankings(
+    result: Difference, actual: np.ndarray, expected: np.ndarray, outside: np.ndarray, k: int
+) -> None:
+    """A row's k best classes must be the expected ones. Classes tied for place k may trade."""
     ours, theirs = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x in (actual, expected))
+    # NaN has no rank. Where only one side has it, or an infinity, the row is wrong whatever leads.
+    invalid = (outside & ~(np.isfinite(ours) & np.isfinite(theirs))).any(axis=1)
+    ours, theirs = (np.where(np.isnan(x), -np.inf, x) for x in (ours, theirs))
+    level, expected_level = ((x == x[:, :1]).all(axis=1) for x in (ours, theirs))
+    if expected_level.all():
+        result.matches = False
+        result.problem = "the expected scores are constant in every row, so --top-k tests nothing"
+        return
     chosen = np.argsort(-ours, axis=1, kind="stable")[:, :k]
     chosen_scores = np.sort(np.take_along_axis(theirs, chosen, axis=1), axis=1)
-    wrong = (chosen_scores != np.sort(theirs, axis=1)[:, -k:]).any(axis=1)
-    no_opinion = (np.ptp(ours, axis=1) == 0) & (np.ptp(theirs, axis=1) != 0)
-    return int(np.count_nonzero(wrong | no_opinion))
+    misranked = level | (chosen_scores != np.sort(theirs, axis=1)[:, -k:]).any(axis=1)
+    # Any ranking fits a level row, so its values are judged instead.
+    wrong = invalid | np.where(expected_level, outside.any(axis=1), misranked)
+    result.matches = not wrong.any()
+    result.notes.append(
+        f"the top {k} classes differ in {np.count_nonzero(wrong):,} of {counted(len(wrong), 'row')}"
+    )
 
 
 def _cosine(actual: np.ndarray, expected: np.ndarray) -> float | None:

@@ -55,7 +55,11 @@ def loaded_inputs(session: neurun.Session, file: TensorFile, shapes: Shapes) -> 
         except neurun.InputError as error:
             raise neurun.InputError(f"{file.path}: {error.message}", error.hint) from error
     if len(stored) > len(infos):
-        session.notices.append(f"{file.path} holds {len(stored)} tensors; the model takes {len(infos)}")
+        raise neurun.InputError(
+            f"{file.path} holds {counted(len(stored), 'tensor')}, "
+            f"but the model takes {counted(len(infos), 'input')}",
+            "check that the file is for this model and signature, or remove the others",
+        )
     return inputs
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class TensorFile(NamedTuple):
     path: str
     arrays: dict[str, np.ndarray]
     names: dict[str, str]
+    allowances: Mapping[str, np.ndarray] = {}  # In goldens: how far rounding can move each element.
 
     def by_position(self, names: Sequence[str]) -> TensorFile:
         """Turns the keys that are among these tensor names into their positions."""
@@ -135,7 +136,21 @@ def _read_hdf5(path: str, source: str | io.BufferedIOBase, with_names: bool) -> 
             for key, sample in members(values):
                 yield TensorFile(f"{path}:/value/{key}", read(sample), names)
         else:
-            yield TensorFile(path, read(values), names)
+            arrays = read(values)
+            group = member(file, "allowance") if "allowance" in top else None
+            allowances = read(group) if isinstance(group, h5py.Group) else {}
+            _check_allowances(path, arrays, allowances)
+            yield TensorFile(path, arrays, names, allowances)
+
+
+def _check_allowances(path: str, arrays: dict[str, np.ndarray], allowances: dict[str, np.ndarray]) -> None:
+    for key, allowance in allowances.items():
+        fits = key in arrays and allowance.shape == arrays[key].shape and allowance.dtype.kind == "f"
+        if not fits or not (allowance >= 0).all():
+            raise FileError(
+                f"{path}: /allowance/{key} does not fit /value/{key}",
+                "it needs a float of 0 or more for each element; nnpkg test --update writes both",
+            )
 
 
 def _native(array: np.ndarray) -> np.ndarray:
@@ -168,7 +183,9 @@ def write_tensors(path: str, arrays: Sequence[np.ndarray], names: Sequence[str] 
     write_file(path, buffer.getbuffer())
 
 
-def hdf5_bytes(arrays: Sequence[np.ndarray], names: Sequence[str] = ()) -> memoryview:
+def hdf5_bytes(
+    arrays: Sequence[np.ndarray], names: Sequence[str] = (), allowances: Mapping[str, np.ndarray] = {}
+) -> memoryview:
     """Built in memory, since HDF5 does not recover from a full disk."""
     require_room(*_HDF5_BYTES)
     import h5py
@@ -187,6 +204,8 @@ def hdf5_bytes(arrays: Sequence[np.ndarray], names: Sequence[str] = ()) -> memor
                 values.create_dataset(str(position), data=array.view(np.uint8), dtype=stored_type)
             else:
                 values.create_dataset(str(position), data=array)
+        for key, allowance in allowances.items():
+            file[f"allowance/{key}"] = allowance
         if names:
             # Tracking the order also gives the attributes an index, which keeps thousands of them linear.
             properties = h5py.h5p.create(h5py.h5p.GROUP_CREATE)

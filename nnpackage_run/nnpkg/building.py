@@ -43,8 +43,12 @@ def golden_files(
     outputs: Sequence[np.ndarray],
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
+    allowances: Mapping[str, np.ndarray] = {},
 ) -> dict[str, memoryview]:
-    return {INPUT_FILE: hdf5_bytes(inputs, input_names), EXPECTED_FILE: hdf5_bytes(outputs, output_names)}
+    return {
+        INPUT_FILE: hdf5_bytes(inputs, input_names),
+        EXPECTED_FILE: hdf5_bytes(outputs, output_names, allowances),
+    }
 
 
 def write_folder(path: str, files: Files) -> None:

@@ -12,7 +12,8 @@ import neurun
 from nnpackage_run.compare import Tolerance, compare_outputs
 from nnpackage_run.errors import FileError
 from nnpackage_run.inputs import session_inputs
-from nnpackage_run.nnpkg.building import MANIFEST, golden_files, update_zip, write_folder
+from nnpackage_run.nnpkg.building import MANIFEST, update_zip, write_folder
+from nnpackage_run.nnpkg.goldens import case_files, measured_allowances
 from nnpackage_run.tensor_files import EXPECTED_FILE, INPUT_FILE, read_packaged
 
 PASSED, UPDATED, SKIPPED, DIFFERS, FAILED = "passed", "updated", "skipped", "differs", "failed"
@@ -107,8 +108,7 @@ def _check(case: Case, session: neurun.Session) -> tuple[str, list[str]]:
     if expected is not None:
         comparison = compare_outputs(outputs, session.outputs, expected, case.tolerance)
         return (PASSED, []) if comparison.matches else (DIFFERS, comparison.lines())
-    names = ([info.name for info in infos] for infos in (session.inputs, session.outputs))
-    goldens = golden_files(inputs, outputs, *names)
+    goldens = case_files(session, inputs, outputs, measured_allowances(case.path, inputs, outputs))
     if given is not None:
         del goldens[INPUT_FILE]
     (write_folder if os.path.isdir(case.path) else update_zip)(case.path, goldens)

@@ -13,7 +13,8 @@ import neurun
 from nnpackage_run import files, flags
 from nnpackage_run.errors import FileError, UsageError
 from nnpackage_run.inputs import session_inputs
-from nnpackage_run.nnpkg.building import Files, golden_files, manifest_file, write_folder, write_zip
+from nnpackage_run.nnpkg.building import Files, manifest_file, write_folder, write_zip
+from nnpackage_run.nnpkg.goldens import case_files, measured_allowances
 from nnpackage_run.plugins import load_plugins
 from nnpackage_run.tensor_files import read_tensors
 from nnpackage_run.terminal import show, show_json
@@ -103,18 +104,14 @@ def _goldens(contents: Files, load: str | None, expect: str | None, seed: int) -
 
         with neurun.Session(folder, backend="reference", inherit_placement=False) as session:
             inputs = session_inputs(session, read_tensors(load) if load else None, seed)
-            input_names, output_names = (
-                [i.name for i in infos] for infos in (session.inputs, session.outputs)
-            )
             if expect is None:
                 outputs = session.run(inputs)
-            else:
-                stored = read_tensors(expect).by_position(output_names).arrays
-                keys = [str(position) for position in range(len(output_names))]
-                if set(keys) != stored.keys():
-                    raise FileError(f"{expect} holds {list(stored)}, and the model's outputs are {keys}")
-                outputs = [stored[key] for key in keys]
-    return golden_files(inputs, outputs, input_names, output_names)
+                return case_files(session, inputs, outputs, measured_allowances(folder, inputs, outputs))
+            stored = read_tensors(expect).by_position([info.name for info in session.outputs]).arrays
+            keys = [str(position) for position in range(len(session.outputs))]
+            if set(keys) != stored.keys():
+                raise FileError(f"{expect} holds {list(stored)}, and the model's outputs are {keys}")
+            return case_files(session, inputs, [stored[key] for key in keys], {})
 
 
 def _wiring(paths: Sequence[str]) -> dict[str, Any]:

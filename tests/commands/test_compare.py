@@ -30,6 +30,9 @@ NEVER = {
     "infinity in expected": ([A], [f32([np.inf, 2, 3])]),
     "opposite infinities": ([f32([-np.inf, 2, 3])], [f32([np.inf, 2, 3])]),
     "no tensors": ([], []),
+    "no elements": ([f32([]), np.int32([[]])], [f32([]), np.int32([[]])]),
+    "only nan": ([A, f32([np.nan] * 3)], [A, f32([np.nan] * 3)]),
+    "nothing finite": ([f32([np.inf, np.nan])], [f32([np.inf, np.nan])]),
     "zeros for small values": ([f32([0, 0, 0])], [f32([1e-4, -1e-4, 5e-5])]),
     "neighbouring int64": ([np.int64([2**62])], [np.int64([2**62 + 1])]),
     "wrapping int64": ([np.int64([-(2**63)])], [np.int64([2**63 - 1])]),
@@ -60,8 +63,9 @@ def test_never_a_pass(case, tolerance):
         (100.5, 100, {"rtol": 0.006}, True),
         (100.5, 100, {"rtol": 0.004}, False),
         (100.5, 100, {"rtol": 0.004, "atol": 0.2}, True),
-        (np.nan, np.nan, {}, True),
-        (np.inf, np.inf, {"rtol": 0}, True),
+        ([np.nan, 1], [np.nan, 1], {}, True),
+        ([np.inf, 1], [np.inf, 1], {"rtol": 0}, True),
+        ([1e9, 0.502], [1e9, 0.5], {}, False),
     ],
 )
 def test_float_tolerances(actual, expected, tolerance, matches):
@@ -84,6 +88,35 @@ def test_a_small_share_of_a_large_output_looks_like_rounding():
     (output,) = compare([f32([5000.002])], [f32([5000])]).outputs
 
     assert (output.matches, output.rounding) == (False, True)
+
+
+def test_an_error_beside_a_huge_element_does_not_look_like_rounding():
+    (output,) = compare([f32([-1e9, 1, 2, 4])], [f32([-1e9, 1, 2, 3])]).outputs
+
+    assert (output.matches, output.rounding) == (False, False)
+
+
+def test_an_empty_output_beside_others_is_an_answer():
+    assert compare([A, f32([])], [A, f32([])]).matches
+
+
+def test_a_stored_allowance_widens_the_default_for_its_own_element():
+    def against_golden(actual, allowance=(0.5, 0, 0), **tolerance):
+        golden = TensorFile("b.h5", {"0": A}, {}, {"0": f32(allowance)})
+        return compare_files(TensorFile("a.h5", {"0": f32(actual)}, {}), golden, Tolerance(**tolerance))
+
+    assert against_golden([1.4, 2.0005, 3]).matches
+    assert not against_golden([1, 2.4, 3]).matches
+    assert not against_golden([1.4, 2, 3], atol=0.1).matches
+    assert "tests nothing" in against_golden(A, allowance=[5, 5, 5]).outputs[0].problem
+
+
+def test_tensors_with_other_names_are_not_comparable():
+    first, second = (TensorFile(f"{name}.h5", {"0": A}, {"0": name}) for name in ("logits", "boxes"))
+
+    assert "boxes.h5 names it 'boxes'" in compare_files(first, second, Tolerance()).outputs[0].problem
+    assert not compare_files(first, second, Tolerance()).matches
+    assert compare_files(first, second._replace(names={}), Tolerance()).matches
 
 
 def test_swapped_outputs_get_a_hint():
@@ -119,3 +152,19 @@ def test_booleans_equal_their_bytes():
 )
 def test_top_k(actual, k, matches):
     assert compare([f32([actual])], [f32([[0.7, 0.2, 0.05, 0.05]])], top_k=k).matches == matches
+
+
+@pytest.mark.parametrize("golden", [f32([[0, 0, 0]]), f32([[1, 1, 1], [2, 2, 2]]), np.int8([[-128] * 3])])
+@pytest.mark.parametrize("offsets", [0, [0, 1, 2]])
+def test_top_k_of_constant_scores_tests_nothing(golden, offsets):
+    (output,) = compare([(golden + offsets).astype(golden.dtype)], [golden], top_k=1).outputs
+
+    assert not output.matches
+    assert "constant" in output.problem
+
+
+def test_top_k_judges_a_level_row_by_its_values():
+    golden = [f32([[3, 2, 1], [0, 0, 0]])]
+
+    assert compare([f32([[9, 2, 1], [0, 0, 0]])], golden, top_k=1).matches
+    assert not compare([f32([[3, 2, 1], [0, 5, 0]])], golden, top_k=1).matches
