@@ -10,7 +10,7 @@ import pytest
 from neurun import Session
 from neurun.backend.cpu.isa import choose_isa, host_isas
 from neurun.frontend.circle import write_model
-from neurun.ir.tensor import F32
+from neurun.ir.tensor import F32, I16, U8
 from neurun.ops.common import Padding
 from neurun.ops.convolution import Conv2D, Conv3D, DepthwiseConv2D
 from neurun.ops.matmul import BatchMatMul, FullyConnected
@@ -18,7 +18,7 @@ from neurun.ops.padding import Pad
 from neurun.ops.recurrent_rnn import Rnn
 from neurun.ops.reduce import ReduceSum
 from neurun.ops.transposed_convolution import TransposeConv
-from tests.support.models import Builder, single_op_model, tensor
+from tests.support.models import Builder, constant, single_op_model, tensor
 from tests.support.opencl import opencl_backend
 from tests.support.own_terms import (
     breach,
@@ -240,6 +240,19 @@ def test_zeros_that_the_model_pads_with_are_terms(backend):
         assert session.segments[-1].backend == backend
     padded = np.pad(data, [(0, 0), (1, 1), (1, 1), (0, 0)])
     assert not breach(actual, truth_of(lambda x, w: convolution_sums(x, w)[:, 1:-1, 1:-1], padded, weights))
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 256), (3, 3000), (6, 256)])
+@pytest.mark.parametrize(("dtype", "zero_point"), [(U8, 120), (I16, 0)])
+def test_the_scale_of_integer_weights_belongs_to_each_term(rows, depth, dtype, zero_point):
+    rng, scale = np.random.default_rng(0), F32.type(1e-4)
+    stored = rng.integers(0, 250, (24, depth), dtype)
+    weights = constant(stored, scale=scale, zero_point=zero_point)
+    model = single_op_model(FullyConnected(), tensor((rows, depth)), weights)
+    with Session(model, backend="cpu", strict=True) as session:
+        for name, data in data_families(rng, (rows, depth)).items():
+            truth = truth_of(matrix_sums, data, (stored.astype(F32) - zero_point) * scale)
+            assert not breach(*session.run([data]), truth), name
 
 
 def test_the_thread_count_changes_no_byte(trial):

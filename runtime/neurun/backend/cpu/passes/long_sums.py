@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from neurun.backend.cpu.passes.sliding import real_weights
 from neurun.compiler.program import credited
 from neurun.compiler.unfolding import as_reduction, padded, reduced_into
 from neurun.ir.tensor import F32, Tensor
@@ -16,7 +18,7 @@ from neurun.kernels.view import View, ceil_div
 
 # Losses add up only while the terms have one sign, so other sums may be longer.
 LONGEST_UNKNOWN_SUM = 2048
-LONGEST_MIXED_AXIS = 8192  # Of the depth, or of the taps.
+LONGEST_MIXED_SUM = 1 << 15
 
 
 def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
@@ -24,18 +26,18 @@ def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
 
     def is_long(product: Contraction) -> bool:
         length, weights = _length(product), product.weights
-        if length <= LONGEST_SUM or (product.scales and product.scales.shape[0] > 1):
+        if length <= LONGEST_SUM or product.source.dtype.kind != "f":
             return False
         if weights.tensor.data is None:
             return length > LONGEST_UNKNOWN_SUM
-        if max(product.depth, length // product.depth) > LONGEST_MIXED_AXIS:
+        if length > LONGEST_MIXED_SUM:
             return True
         # Trained filters lean to one sign too: by up to a quarter of the length, in a ResNet-50.
         return like_signed(weights, product.batch_rank) > max(LONGEST_SUM, length / 3)
 
     def split(primitive: Primitive) -> list[Primitive]:
         if isinstance(primitive, Contraction) and primitive.dtype == F32 and is_long(primitive):
-            parts = _in_parts(primitive)
+            parts = _in_parts(replace(primitive, weights=real_weights(primitive), scales=None))
         elif isinstance(primitive, Window) and _is_long_window(primitive):
             steps, window = padded(primitive, 0)
             parts = [*steps, as_reduction(window)]  # `split_reduction` sums it in parts.
@@ -83,8 +85,6 @@ def _in_parts(product: Contraction) -> list[Primitive]:
         steps += _in_parts(_partial_sums(product, axis, start * size, length, target))
     last = len(product.shape)
     total = load(partials.transpose([*range(first), *range(first + 1, last), first, last])).reduce("add")
-    if product.scales:
-        total = total * load(product.scales)
     return [*steps, reduced_into(product, total, (partials.shape[first],))]
 
 

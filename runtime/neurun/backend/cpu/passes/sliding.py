@@ -197,9 +197,24 @@ def with_joined_axes(product: Product) -> Product:
     return product.reindexed(lambda view: regrouped(view, groups), **operands)
 
 
-def _with_narrow_weights(contraction: Contraction, isa: Isa) -> Product | None:
+def _with_headroom(contraction: Contraction) -> tuple[list[Primitive], Contraction]:
+    """A sum that is scaled only at its end could overflow before. So the source takes part of the scales.
+
+    That part is a power of two, which changes no digit.
+    """
+    source, scales = contraction.source, contraction.scales
+    if not scales or source.dtype != F32:
+        return [], contraction
+    table = scales.array()
+    growth = contraction.depth // len(table) * np.iinfo(contraction.weights.dtype).max
+    factor = 2.0 ** math.floor(math.log2(np.fmin(np.fmax(np.abs(table).min(), 1 / growth), 1)))
+    steps, source = materialized(source, load(source.compact()) * factor)
+    return steps, replace(contraction, source=source, scales=View.of(Tensor.constant(table / factor)))
+
+
+def _with_narrow_weights(contraction: Contraction, isa: Isa) -> list[Primitive] | None:
     """A float product of few rows is bound by reading its weights, so they are widened only in registers."""
-    weights, scales = contraction.weights, contraction.scales
+    weights = contraction.weights
     if (
         contraction.dtype != F32
         or weights.tensor.data is None
@@ -214,12 +229,13 @@ def _with_narrow_weights(contraction: Contraction, isa: Isa) -> Product | None:
         weights = weights._replace(tensor=Tensor.constant(weights.tensor.data.astype(F16)))
     if weights.dtype == F32 or (weights.dtype == F16 and not isa.has_fma):
         return None
+    steps, contraction = _with_headroom(contraction)
     product = as_product(contraction, "plain", weights)
-    if not scales:
-        return product
+    if not contraction.scales:
+        return [product]
     if product.depth != (contraction.depth,) or product.weights.tensor.data is None:
         return None
-    return _in_blocks(product, scales)
+    return [*steps, _in_blocks(product, contraction.scales)]
 
 
 def _in_blocks(product: Product, scales: View) -> Product:
@@ -247,7 +263,7 @@ def lower_contraction(contraction: Primitive, isa: Isa) -> list[Primitive]:
     if contraction.scales and dot != "plain":
         return [_in_blocks(as_product(contraction, dot, contraction.weights), contraction.scales)]
     if narrow := _with_narrow_weights(contraction, isa):
-        return [narrow]
+        return narrow
     weights = real_weights(contraction)
     if weights.tensor.data is not None:
         return [as_product(contraction, dot, weights)]
