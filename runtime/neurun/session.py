@@ -393,10 +393,14 @@ class Session:
             self._current = self._shortcut = None
             self._diagnostics.finish()
 
+    def _unload(self) -> None:
+        self._instances = Recent(PLANS)
+        self._current = self._shortcut = None
+
     def _abandon_call(self, lock: threading.RLock) -> None:
         """In a forked child, where the thread that was in a call does not exist. Its plans load afresh."""
-        self._lock, self._instances = lock, Recent(PLANS)
-        self._current = self._shortcut = None
+        self._lock = lock
+        self._unload()
         self._state_is_torn = bool(self._state)
         self._cancel.value = 0
         if hasattr(self, "_context"):
@@ -417,6 +421,8 @@ def _after_fork() -> None:
     for session in _SESSIONS:
         if session._lock.acquire(blocking=False):
             session._lock.release()
+            if session.device_bytes:  # A run would write its inputs to pinned memory that the parent shares.
+                session._unload()
         else:
             session._abandon_call(renewed.setdefault(session._lock, threading.RLock()))
     if renewed:

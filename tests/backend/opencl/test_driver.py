@@ -75,9 +75,11 @@ def attempt(action):
 
 session, ones = neurun.Session(sys.argv[1], backend="opencl", strict=True), [np.ones(4, "f")]
 session.run(ones), session.run(ones)
+(staged,) = session._current.executable.runners[0].inputs  # Some drivers share it with a child.
 if not os.fork():
     signal.alarm(60)
-    attempt(lambda: session.run(ones))
+    attempt(lambda: session.run([np.zeros(4, "f")]))
+    assert staged.all()
     attempt(lambda: session.profile(ones))
     attempt(lambda: session.run([np.ones(5, "f")]))
     attempt(lambda: neurun.Session(sys.argv[1], backend="opencl", strict=True).run(ones))
