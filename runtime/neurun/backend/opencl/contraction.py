@@ -151,7 +151,7 @@ class _ProductKernel(Kernel):
             place = self._sums(self.slice, self.rows[row], self._first_sum(block), len(values))
             self.emit(f"{place} = ({self._vector(len(values))})({', '.join(values)});")
         if self.repairs:
-            with self.block(f"if (SELDOM(!isfinite({_pairwise_sum([*chain(*results.values())])})))"):
+            with self.block(f"if (!isfinite({_pairwise_sum([*chain(*results.values())])}))"):
                 self._repair()
         self.barrier()
         with self.batches(passes, unroll) as batch:

@@ -17,6 +17,7 @@ from neurun.backend.opencl.target import Target
 from neurun.ir.tensor import F16, F32, I8, I32, U8
 from neurun.kernels.primitives import Contraction
 
+TF32_BITS = "0xFFFFE000u"
 SMALLEST_SPLIT = 2.0**-103  # Below this, a float's low part may be subnormal, and TF32 drops most of it.
 LIFT = 2.0**24  # Takes any float above that.
 
@@ -199,7 +200,10 @@ class SplitEngine(TensorEngine):
         """The high part is truncated after growing by a share of `nudge`, which nearly rounds it."""
         bits, floats, let = f"uint{len(values)}", f"float{len(values)}", self.kernel.let
         whole = let(floats, f"({floats})({', '.join(values)})")
-        high = let(bits, f"as_{bits}({whole} * {self._float(lift * (1 + nudge))}) & 0xFFFFE000u")
+        if lift == 1:  # NVIDIA's compiler would keep a multiplication by one.
+            high = let(bits, f"as_{bits}({whole}) & {TF32_BITS}")
+            return high, let(bits, f"as_{bits}({whole} - as_{floats}({high}))")
+        high = let(bits, f"as_{bits}({whole} * {self._float(lift * (1 + nudge))}) & {TF32_BITS}")
         low = f"fma({whole}, ({floats})({self._float(lift)}), -as_{floats}({high}))"
         return high, let(bits, f"as_{bits}({low})")
 

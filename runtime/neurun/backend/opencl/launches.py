@@ -100,7 +100,6 @@ _CHAIN = """\
 
 def prelude(target: Target) -> str:
     parts = [f"#define GROUP {target.group}", "#define FAULT ((global int*)(arena + status))"]
-    parts.append(f"#define SELDOM(test) {'__builtin_expect(test, 0)' if target.ptx else '(test)'}")
     parts += [scalars.prelude(target), TENSOR_PRELUDE * target.tensor_cores]
     return "\n".join([*parts, SIGNALS + _CHAIN_SUPPORT if target.chained else "#define AWAIT"])
 
