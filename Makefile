@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 COMPILE := $(BIN)/python -m compileall -q nnpackage_run runtime
 SAMPLE := samples/eight_ops
 
-.PHONY: run test lint format fuzz nnapi bench wheel samples clean
+.PHONY: run test test-opencl lint format fuzz nnapi bench wheel samples clean
 
 run: $(VENV)/.installed
 	$(BIN)/nnpackage_run $(or $(ARGS),$(SAMPLE) -w 3 -r 100 --load $(SAMPLE)/metadata/tc/input.h5 --expect $(SAMPLE)/metadata/tc/expected.h5)
@@ -15,6 +15,12 @@ run: $(VENV)/.installed
 test: lint
 	$(COMPILE)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The corpus and the random operators on the default OpenCL device: `test` runs only a sample there.
+test-opencl: $(VENV)/.installed-dev
+	$(COMPILE)
+	CORPUS_BACKENDS=opencl RANDOM_BACKENDS=opencl \
+		$(BIN)/pytest -n 2 -k opencl tests/test_corpus.py tests/ops/test_random_models.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

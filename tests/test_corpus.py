@@ -1,6 +1,6 @@
 """Runs every model of the public corpus, against its published outputs or else LiteRT's.
 
-`CORPUS_BACKENDS="acl_cl srcn" pytest tests/test_corpus.py` checks other backends than the default two.
+`CORPUS_BACKENDS` names the backends. `opencl` is slow to compile, and is left to `make test-opencl`.
 """
 
 import functools
@@ -15,8 +15,8 @@ from ai_edge_litert import schema_py_generated as tflite
 
 from neurun import ModelError, Session
 from tests.support.corpus import (
-    BACKENDS,
     assert_heavy_work_ran_on,
+    chosen_backends,
     corpus_path,
     model_files,
     random_session_inputs,
@@ -42,7 +42,7 @@ WRONG_IN_LITERT = {
 NEED_DEFAULT_KERNELS = {"tflite/trained/selfie_segmentation.tflite"}
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=chosen_backends("reference cpu srcn"))
 def backend(request):
     return request.param
 

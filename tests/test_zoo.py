@@ -8,14 +8,14 @@ import pytest
 from benchmarks.zoo import inflate
 from neurun import Session
 from neurun.frontend.circle import read_model, write_model
-from tests.support.corpus import BACKENDS, assert_heavy_work_ran_on, random_session_inputs
+from tests.support.corpus import assert_heavy_work_ran_on, chosen_backends, random_session_inputs
 from tests.support.litert import run_litert
 from tests.support.models import assert_same
 
 SKELETONS = sorted(Path(inflate.__file__).parent.glob("*.skeleton"))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", chosen_backends("reference cpu"))
 @pytest.mark.parametrize("skeleton", SKELETONS, ids=lambda path: path.stem)
 def test_model(skeleton, backend):
     model = read_model(bytes(inflate.inflate(skeleton)))

@@ -1,6 +1,6 @@
-"""Every arithmetic operator and type on random models: LiteRT, `reference`, the lowering and `cpu`.
+"""Every arithmetic operator and type on random models: LiteRT, `reference`, the lowering and the backends.
 
-`RANDOM_MODELS=200 RANDOM_BACKENDS="cpu acl_cl" pytest tests/ops/test_random_models.py` searches further.
+`RANDOM_MODELS=200 RANDOM_BACKENDS="cpu opencl" pytest tests/ops/test_random_models.py` searches further.
 """
 
 import os
@@ -9,17 +9,22 @@ import numpy as np
 import pytest
 
 from neurun.frontend.circle import read_model, write_model
+from neurun.ops.formula import Elementwise
+from neurun.ops.operator import OPERATORS
 from tests.support.arithmetic import UNLOWERED, check_backend, in_float64, tolerance
 from tests.support.litert import run_litert
 from tests.support.models import assert_same, run_lowered, run_reference
 from tests.support.random_models import RECIPES, cases, every_recipe
 
 COUNT = int(os.environ.get("RANDOM_MODELS", 0))
+BACKENDS = os.environ.get("RANDOM_BACKENDS", "cpu srcn").split()
 LOWERED = [each for each in every_recipe() if each not in UNLOWERED]
 
 EVERYWHERE = "Erf INSTANCE_NORM RMS_NORM"
 FLOAT_ONLY = f"{EVERYWHERE} SIN COS FLOOR CEIL ROUND SIGN SQUARE L2_POOL_2D NEG"  # NEG ignores the scales.
 WEIGHTED = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV"
+COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
+CHANGE_TYPE = f"{COMPARISONS} SELECT SELECT_V2 CAST QUANTIZE".split()
 LITERT_LACKS = {
     "f32": EVERYWHERE,
     "f16": "Erf EXP CEIL ELU HARD_SWISH RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 ABS SIGN SQUARE SQRT RSQRT LOG "
@@ -69,8 +74,20 @@ def test_lowering_equals_reference(name, kind):
         assert_same(run_lowered(*case), run_reference(*case), tolerance(case, kind))
 
 
-@pytest.mark.parametrize("backend", os.environ.get("RANDOM_BACKENDS", "cpu").split())
-@pytest.mark.parametrize(("name", "kind"), LOWERED)
+def srcn_runs(name, kind):
+    """As docs/backends.md has it: image and elementwise operators, from float32 to float32."""
+    if name in WEIGHTED.split():
+        return kind.startswith(("f32", "hybrid", "weights"))
+    if kind != "f32" or name in CHANGE_TYPE:
+        return False
+    on_images = name in ("chain", "MEAN", "INSTANCE_NORM") or "POOL" in name
+    return on_images or issubclass(OPERATORS[name], Elementwise)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "kind"),
+    [(backend, *each) for backend in BACKENDS for each in LOWERED if backend != "srcn" or srcn_runs(*each)],
+)
 def test_backend_equals_reference(backend, name, kind):
     intricate = name == "chain" or any(part in name for part in ("CONV", "POOL", "CONNECTED", "MATMUL"))
     check_backend(backend, name, kind, COUNT or (3 if intricate else 1))

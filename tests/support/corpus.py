@@ -12,8 +12,11 @@ from tests.support.models import random_array
 
 SHARED = Path(os.environ.get("SHARED_DIR", Path(__file__).resolve().parents[3] / "shared"))
 CORPUS = SHARED / "corpus"
-BACKENDS = os.environ.get("CORPUS_BACKENDS", "reference cpu").split()
 HEAVY = ("CONV", "FULLY_CONNECTED", "BATCH_MATMUL", "LSTM", "POOL_2D", "SOFTMAX")
+
+
+def chosen_backends(default):
+    return os.environ.get("CORPUS_BACKENDS", default).split()
 
 
 def corpus_path(relative=""):
