@@ -40,7 +40,7 @@ def random_case(rng, name, dtype):
     limits, values = np.iinfo(dtype), every_value(dtype)
     # Where the exponential of an int16 leaves float32, LiteRT's table wraps.
     source = random_steps(rng, dtype, -1 if (name, dtype) == ("EXP", I16) else 1)
-    output_type = [I8, U8, dtype][rng.integers(3)] if name == "QUANTIZE" else dtype
+    output_type = [I8, I16 if dtype == I16 else U8][rng.integers(2)] if name == "QUANTIZE" else dtype
     output = random_steps(rng, output_type, 0)
     if name in ("LOGISTIC", "SOFTMAX") or (name, dtype) == ("TANH", I16):
         output = (2**-15, 0) if dtype == I16 else (2**-8, limits.min)
@@ -79,6 +79,7 @@ def test_every_value_at_many_scales(rng, name, dtype):
         (activations.Gelu(), I8, (0.2, 5), (0.4, -61)),
         (activations.Gelu(approximate=True), U8, (0.5, 34), (0.08, 128)),
         (activations.HardSwish(), I8, (2**-10, -128), (1.0, 0)),
+        (activations.LeakyRelu(alpha=-0.75), I8, (0.001, 94), (0.002, -89)),
         (unary.Rsqrt(), I16, (0.0027130257536771354, 0), (0.00010047311933396609, 0)),
         (softmax.LogSoftmax(), I8, (1 / 16, -128), (1 / 16, 127)),
         (softmax.LogSoftmax(), U8, (0.002, 0), (1 / 16, 255)),

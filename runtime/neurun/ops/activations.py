@@ -54,7 +54,8 @@ class ReLU0To1(Clamp, name="RELU_0_TO_1", code=152, limits=(0, 1)):
 def _two_slopes(steps: Expr, negative: Expr, slope: float, node: Node) -> Expr:
     """Keeps the positive `steps`; elsewhere gives `negative` times `slope`."""
     source, output = scale_of(node.inputs[0]), scale_of(node.output)
-    result = select(steps >= 0, scaled(steps, source / output), scaled(negative, source * slope / output))
+    leaked = scaled(negative, source * abs(slope) / output)  # The sign comes after the rounding.
+    result = select(steps >= 0, scaled(steps, source / output), -leaked if slope < 0 else leaked)
     return clamp_to(result + zero_of(node.output), Activation.NONE.bounds(node.output), node.output.dtype)
 
 

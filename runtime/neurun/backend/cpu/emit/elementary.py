@@ -90,7 +90,8 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
 def _sine(x: Expr, phase: float) -> Expr:
     """sin(x + phase * pi). The angle is reduced in float64."""
     wide = Expr("near_angle", F64, (x,))
-    marked = fma(wide, 1 / math.pi, phase) + _UNIT_PLACE  # Its last bit tells whether the turns are odd.
+    # Its last bit tells whether the turns are odd.
+    marked = fma(wide, 1 / math.pi, phase) + _UNIT_PLACE if phase else fma(wide, 1 / math.pi, _UNIT_PLACE)
     turns = marked - _UNIT_PLACE - phase
     rest = fma(turns, -_PI_LOW, fma(turns, -_PI_HIGH, wide))
     angle = (rest.bitcast(I64) ^ marked.bitcast(I64) << 63).bitcast(F64).cast(F32)
