@@ -23,11 +23,11 @@ def near_angle(angle: Value) -> Value:
     far = any_far = f.generic("fabs", angle) > _NEAR
     if far.lanes > 1:
         any_far = f.call(f"llvm.vector.reduce.or.{mangled(far)}", BOOL, 1, far)
-    result = f.local(F64, wide.lanes)
-    result.store(wide)
-    for _ in f.when(any_far):
+
+    def reduced() -> Value:
         turns = fraction(wide * _PIECES[0])
         for piece in _PIECES[1:]:
             turns = fraction(turns + fraction(wide * piece))
-        result.store(far.choose(turns * math.tau, wide))
-    return result.load(wide.lanes)
+        return far.choose(turns * math.tau, wide)
+
+    return f.replaced(wide, any_far, reduced)

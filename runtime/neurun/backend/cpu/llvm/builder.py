@@ -7,7 +7,7 @@ through phi nodes) and reuses any value that it has already computed.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -153,6 +153,13 @@ class Function:
             self.effect(f"phi {value.type} {', '.join(sources)}", value.dtype, value.lanes)
             for value, *sources in zip(before, *ends, strict=True)
         ]
+
+    def replaced(self, value: Value, condition: Value, compute: Callable[[], Value]) -> Value:
+        """The value, or under the condition another, which is computed only then."""
+        arrivals = [f"[{value.text}, %{self._block}]"]
+        for _ in self.when(condition):
+            arrivals.append(f"[{compute().text}, %{self._block}]")
+        return self.effect(f"phi {value.type} {', '.join(arrivals)}", value.dtype, value.lanes)
 
     def forever(self) -> Iterator[str]:
         """An endless loop. It yields the label that `leave` takes."""
