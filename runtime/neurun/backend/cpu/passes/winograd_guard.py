@@ -26,6 +26,7 @@ from neurun.kernels.view import View, ceil_div
 
 ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(depth) * the tile's size.
 TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of the depth.
+RANDOM_LEAN = 6  # What the sum of a tap's weights can reach by chance, over sqrt(depth).
 MAX_INLINE_TAPS = 9  # A larger window is summed along its last axis first.
 _LEAST_SCALE = 1e-15  # An input with no weight still counts, if it could overflow a transform.
 
@@ -44,7 +45,11 @@ class Filters(NamedTuple):
             weights.reshape(-1, math.prod(conv.taps) * conv.depth)
         ):
             return None
-        return Filters(Conditioning.of(balanced), balanced.depth_scales)
+        conditioning = Conditioning.of(balanced)
+        # Where a tap's weights lean to one sign, partial sums, and so their errors, grow with the depth.
+        lean = float(np.abs(np.einsum("...k->...", balanced.weights)).max()) / math.sqrt(conv.depth)
+        typical = conditioning.typical / max(1, lean / RANDOM_LEAN)
+        return Filters(conditioning._replace(typical=typical), balanced.depth_scales)
 
 
 class Tiling(NamedTuple):
