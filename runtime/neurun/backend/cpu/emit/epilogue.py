@@ -53,7 +53,9 @@ def finish_tile(
     frame: Frame, kernel: Kernel, origin: Sequence[Index], sums: list[list[Value]], width: int
 ) -> None:
     """Performs the stores for `sums[row][vector]`. Rows lie on the last axis but one."""
-    unrolled = len(sums) == 1 or kernel.length * len(sums) * len(sums[0]) <= MAX_UNROLLED_CYCLES
+    unrolled = (
+        len(sums) == 1 or kernel.length * len(sums) * len(sums[0]) <= MAX_UNROLLED_CYCLES * kernel.likelihood
+    )
     finish_rows(frame, kernel, origin, enumerate(sums) if unrolled else _in_a_loop(frame.f, sums), width)
 
 

@@ -7,11 +7,12 @@ from neurun.backend.cpu.emit.loops import Grid, join_axes, regrouped, store_view
 from neurun.backend.cpu.emit.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.emit.site import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.isa import Isa
-from neurun.backend.cpu.primitives import ScaledRows
+from neurun.backend.cpu.primitives import ScaledRows, TileCheck
 from neurun.kernels.primitives import Reduction
 
 ROW_CYCLES = 25
 SHORT_ROW = 7
+MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
 ENOUGH_ROWS = 16
 
@@ -25,7 +26,8 @@ def in_row_order(primitive: Reduction) -> Reduction:
     reduced = join_axes(views, [axis for axis in order if axis in primitive.axes]) or [[]]
     run, step = regrouped(widest, reduced).axes[-1]
     across = abs(widest.strides[kept[-1][-1]]) if kept else 0
-    by_columns = bool(across) and (across < abs(step) or (across <= MAX_SHUFFLED_STRIDE and run <= SHORT_ROW))
+    is_short = across <= MAX_SHUFFLED_STRIDE and run <= SHORT_ROW and len(views) <= MAX_SHUFFLED_VIEWS
+    by_columns = bool(across) and (across < abs(step) or is_short)
     groups = [*kept[:-1], *reduced, kept[-1]] if by_columns else [*kept, *reduced]
     first = len(kept) - by_columns
     return primitive.reindexed(
@@ -54,9 +56,10 @@ class ReductionKernel(Kernel[Reduction]):
             (len(shape) - 1, isa.lanes) if passes.by_columns else (max(steps, default=None), 1)
         )
         if passes.by_columns:
-            steps[len(shape) - 1] = CHAINS * isa.lanes
+            steps[len(shape) - 1] = isa.lanes * (1 if isinstance(primitive, TileCheck) else CHAINS)
         elif (
             self._axis is not None
+            and not isinstance(primitive, TileCheck)
             and passes.row_length <= MAX_INTERLEAVED_ROW
             and shape[self._axis] >= ENOUGH_ROWS
         ):

@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.ir.tensor import F32, I32
+from neurun.ir.tensor import F32, I32, Tensor
 from neurun.kernels.expr import Expr, minimum, sqrt
 from neurun.kernels.formulas import total
+from neurun.kernels.view import View
 
 TOLERANCE = 5e-5 * 2**24  # Of an element's terms, in units of float32's rounding error.
 NEGLIGIBLE = 1 / 16  # Of a column's typical weight.
-HEADROOM = 2  # A fast form is not worth having if ordinary data would often fail its guard.
+CHANCE_SMALL = 0.007  # The share that is negligible in any smooth distribution, where data does not seek it.
+HEADROOM = 1.5  # A fast form is not worth having if ordinary data would often fail its guard.
 WHOLE_BITS = 12  # A column of multiples of its largest weight over 2 ** this counts as whole numbers.
 SCALE_RANGE = (1e-35, 1e12)  # Beyond it, scaled operands could leave float32.
 _LEAST_SQUARE = 1e-30
@@ -65,6 +67,11 @@ def has_whole_column(weights: np.ndarray) -> bool:
     return bool((whole(suspects) & suspects.any(-1)).any())
 
 
+def _parameter(number: float) -> Expr:
+    """A number that is loaded, so that kernels which differ only in it share their code."""
+    return Expr("load", F32, value=View.of(Tensor.constant(np.array([number], F32))))
+
+
 class Conditioning(NamedTuple):
     """The worst column's measures, for balanced weights."""
 
@@ -91,15 +98,19 @@ class Conditioning(NamedTuple):
                 sizes *= -1 / (NEGLIGIBLE * means[:, None])
                 shortfalls = np.maximum(np.add(sizes, 1, out=sizes), 0, out=sizes)
                 typical = min(typical, float(means.min()))
-                negligible = max(negligible, float(np.einsum("ck,ck->c", shortfalls, shortfalls).max()))
+                small = np.einsum("ck,ck->c", shortfalls, shortfalls).max() - CHANCE_SMALL * sizes.shape[-1]
+                negligible = max(
+                    negligible, float(small), float(np.count_nonzero(shortfalls > 0.97, -1).max())
+                )
         return Conditioning(typical, negligible + 1)
 
-    def terms(self, magnitude: Expr, energy: Expr) -> Expr:
-        """A low estimate of any column's sum(|x * w|), given sum(|x|) and sum(x * x).
+    def sure_magnitude(self, magnitude: Expr, energy: Expr) -> Expr:
+        """What is left of sum(|x|), given sum(x * x), if the largest data meet the negligible weights."""
+        return magnitude - sqrt(energy) * _parameter(self.negligible**0.5)
 
-        The data's largest elements are taken to meet the negligible weights.
-        """
-        return (magnitude - sqrt(energy) * self.negligible**0.5) * self.typical
+    def is_enough(self, sure_magnitude: Expr, energy: Expr, least_terms: float) -> Expr:
+        """Whether every column has so many terms for each unit of size. Not if either is NaN or infinite."""
+        return sure_magnitude - sqrt(energy) * _parameter(least_terms / self.typical) >= 0
 
     def suits(self, count: int, least_terms: float) -> bool:
         """Whether `count` ordinary data, most of them zero, have easily so many terms for unit energy."""

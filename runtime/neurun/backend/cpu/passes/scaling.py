@@ -158,7 +158,9 @@ def _paired(
     first, second = (part * (1 / maximum(size, _TINY)) for part in parts)
     row_term = (first * second).reduce("add")
     if conditioning:
-        trusted = conditioning.terms(magnitude, energy) - sqrt(energy) * _least_terms(depth) >= 0
+        trusted = conditioning.is_enough(
+            conditioning.sure_magnitude(magnitude, energy), energy, _least_terms(depth)
+        )
         row_term = select(trusted, row_term, np.nan)
     stores = _halves_stored(product, copy, [first, second])
     stores += product.store_per_row(term, row_term) + product.store_per_row(scale, size)

@@ -194,9 +194,12 @@ def _in_floats(conv: Contraction, isa: Isa) -> list[Primitive]:
     if (filters := Filters.of(conv)) is None:
         return [conv]
 
+    # A corner's window has the fewest terms.
+    taps = math.prod(max(1, slide.taps - ceil_div(slide.before, slide.dilation)) for slide in conv.slides)
+
     def is_accurate(plans: Sequence[Plan], in_blocks: bool = False) -> bool:
-        least_terms = _tiling(conv, plans, in_blocks).least_terms
-        return filters.conditioning.suits(math.prod(conv.taps) * conv.depth, least_terms)
+        least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
+        return filters.conditioning.suits(taps * conv.depth, least_terms)
 
     (cycles, plans), in_blocks = choose_plans(conv, isa, is_accurate), False
     if conv.depth < isa.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.slides):

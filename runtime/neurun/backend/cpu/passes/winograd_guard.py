@@ -19,7 +19,7 @@ from neurun.backend.cpu.passes.conditioning import TOLERANCE, Conditioning, bala
 from neurun.backend.cpu.passes.sliding import distinct_weights, vector_axis
 from neurun.backend.cpu.primitives import PixelNorms, TileCheck, WindowNorms, gated, predicated
 from neurun.ir.tensor import BOOL, F32, Shape, Tensor
-from neurun.kernels.expr import Expr, accumulator, constant, load, position, select, sqrt
+from neurun.kernels.expr import Expr, accumulator, constant, load, position, select
 from neurun.kernels.formulas import total
 from neurun.kernels.primitives import Contraction, Primitive, Store, store
 from neurun.kernels.view import View, ceil_div
@@ -148,11 +148,12 @@ def check_tiles(conv: Contraction, filters: Filters, tiling: Tiling) -> tuple[li
         for n, taps in enumerate(all_taps)
     )
     shape = (*conv.shape[:first], *counts, *tiling.outputs)
-    terms = filters.conditioning.terms(magnitude, energy)
+    sure = filters.conditioning.sure_magnitude(magnitude, energy)
     if (inside := _inside(conv, shape, tiling.outputs)) is not None:
-        terms = select(inside, terms, np.inf)
-    size = sqrt(energy.reduce("max") + energy.reduce("add") * (1 / math.prod(tiling.outputs)))
-    trusted = terms.reduce("min") - size * tiling.least_terms >= 0  # Not if either is NaN or infinite.
+        sure = select(inside, sure, np.inf)
+    # The mean also brings any NaN along.
+    tile_energy = energy.reduce("max") + energy.reduce("add") * (1 / math.prod(tiling.outputs))
+    trusted = filters.conditioning.is_enough(sure.reduce("min"), tile_energy, tiling.least_terms)
     verdicts = Tensor(shape[: first + count], BOOL)
     target = View.of(verdicts, (*verdicts.shape, *[1] * count))
     steps.append(TileCheck(shape, store(target, trusted), tuple(range(first + count, len(shape)))))
