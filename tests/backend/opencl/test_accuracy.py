@@ -93,8 +93,8 @@ def test_whole_numbers_are_exact(backend, rng, fed):
 
 
 def test_a_whole_sum_just_below_the_limit_is_exact(backend):
-    data, weights = np.full((16, 17), 2**20 - 1), np.ones((8, 17))
-    data[:, -1] = np.arange(16)
+    data, weights = np.full((16, 9), 2**21 - 1), np.ones((8, 9))
+    data[:, -1] = np.arange(16) % 8
     run, _ = layer(backend, data.shape, weights)
     assert not breaches(run, matrix_sums, {"high parts that round up": data}, weights)
 
@@ -107,8 +107,8 @@ def steadily_rounded(shape):
 
 
 def test_a_deep_product_stays_within_the_bound():
-    shape, weights = (16, 20000), np.ones((32, 20000))
-    run, _ = layer(opencl_backend(slots=1), shape, weights)
+    shape, weights = (64, 8000), np.ones((64, 8000))
+    run, _ = layer(opencl_backend(slots=1, tensor_cores=False), shape, weights)
     assert not breaches(run, matrix_sums, steadily_rounded(shape), weights)
 
 

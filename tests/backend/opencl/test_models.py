@@ -74,14 +74,17 @@ def test_large_windows_stay_accurate(rng, name, padding, kernel):
         assert session.segments[0].kernels[-1].name == kernel
 
 
-def test_what_the_device_cannot_take_is_refused_with_a_reason():
+def test_what_the_device_cannot_take_is_refused_with_a_reason(monkeypatch):
     def refusal(backend, name, *operands):
         return backend.refusal(single_op_model(OPERATORS[name](), *operands).graphs[0].nodes[0])
 
     doubles = [tensor((3,), F64) for _ in range(2)]
     assert refusal(opencl_backend(float64=False), "ADD", *doubles) == "the device has no float64"
     assert refusal(opencl_backend(float64=True), "ADD", *doubles) is None
-    assert "operands" in refusal(opencl_backend(), "ADD_N", *(tensor((3,)) for _ in range(300)))
+    terms = [tensor((3,)) for _ in range(300)]
+    assert refusal(opencl_backend(), "ADD_N", *terms) is None  # It goes through partial sums.
+    monkeypatch.setattr("neurun.backend.opencl.backend.MAX_OPERANDS", 8)
+    assert "operands" in refusal(opencl_backend(), "ADD_N", *terms)
 
 
 def test_a_quantised_network_is_exact_and_the_same_from_the_cache(rng):
