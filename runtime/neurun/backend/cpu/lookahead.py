@@ -83,7 +83,8 @@ def _fetch_for_chain(step: Step, threads: int) -> None:
     cold = {tensor for tensor in touched - step.private if tensor.nbytes >= MIN_COLD_BYTES}
     if not cold:
         return
-    footprints = {k: Footprint.of(k) for k in step.kernels if any(t in cold for t, _ in k.arguments)}
+    certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]
+    footprints = {k: Footprint.of(k) for k in certain if any(t in cold for t, _ in k.arguments)}
     for first, end in pairwise(len(step.tasks) * thread // threads for thread in range(threads + 1)):
         wanted: list[Stretch] = []
         for task in step.tasks[first:end][::-1]:
