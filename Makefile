@@ -36,7 +36,7 @@ fuzz: $(VENV)/.installed-dev
 	FUZZ_CASES=20000 $(BIN)/pytest -n 2 -k fuzz $(ARGS)
 
 nnapi: $(VENV)/.installed-dev
-	NNAPI_CASES=all $(BIN)/pytest -n 2 -rP tests/nnapi/test_conformance.py $(ARGS)
+	NNAPI_CASES=all $(BIN)/pytest -n 2 -rP tests/frontend/nnapi/test_conformance.py $(ARGS)
 
 bench: $(VENV)/.installed-bench .venv-onert
 	$(COMPILE)

@@ -12,13 +12,13 @@ import numpy as np
 import neurun
 from benchmarks.tables import milliseconds, print_head, print_row
 from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.assembly import lay_out
+from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.compiler import LOWERING_PASSES, SHAPING_PASSES, kernel_of, rewritten
-from neurun.backend.cpu.layout import lay_out
-from neurun.backend.cpu.machine_code import MachineCode
 from neurun.backend.cpu.primitives import Product, TileCheck
-from neurun.backend.cpu.schedule import Division, single_step
+from neurun.backend.cpu.schedule.tasks import Division, single_step
 from neurun.ir.graph import Graph
-from neurun.plan import Control, Tuning
+from neurun.plan.backend import Control, Tuning
 
 
 def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from neurun.backend.srcn import IMAGE_OPERATORS
-from neurun.compiler.placement import spellings
+from neurun.compiler.placement.placer import spellings
 from neurun.ir.tensor import STRING
-from neurun.ops.formula import Elementwise
-from neurun.ops.operator import CUSTOM_CODE, Operator
+from neurun.ops.base.formula import Elementwise
+from neurun.ops.base.operator import CUSTOM_CODE, Operator
 from neurun.ops.table import OPERATORS
 
 PAGE = Path(__file__).with_name("operators.md")

@@ -13,9 +13,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, Tensor
-from neurun.ops.common import Activation, Padding
+from neurun.ops.base.common import Activation, Padding
 from neurun.ops.table import OPERATORS
-from nnpackage_run.nnpkg.building import golden_files, manifest_file, write_folder
+from nnpackage_run.suite.building import golden_files, manifest_file, write_folder
 
 INPUT_SHAPE = (1, 32, 32, 3)
 CHANNELS = 16

@@ -13,7 +13,7 @@ import pytest
 import neurun
 from neurun import Session
 from neurun.executor.signals import cancel_on_signals
-from neurun.plan import Control
+from neurun.plan.backend import Control
 from tests.support.networks import accumulator, chain, endless_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")

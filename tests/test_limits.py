@@ -15,8 +15,8 @@ from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model
 from neurun.ir.tensor import F32
 from neurun.ops.control import Call
-from neurun.ops.patterns import Fill
-from neurun.ops.shaping import BroadcastTo
+from neurun.ops.movement.patterns import Fill
+from neurun.ops.movement.shaping import BroadcastTo
 from neurun.ops.table import OPERATORS
 from tests.support.models import Builder, single_op_model, tensor
 

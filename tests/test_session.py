@@ -14,7 +14,7 @@ from neurun import Session
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model, Signature
 from neurun.ir.tensor import BOOL, F32, I8, I32, STRING, U8
-from neurun.plan import LARGE_ARRAY
+from neurun.plan.backend import LARGE_ARRAY
 from neurun.session import PLANS
 from tests.support.litert import run_litert
 from tests.support.models import assert_same, constant, random_array, tensor

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import ABSENT, F16, F32, I8, I32, Quantization, Tensor
-from neurun.ops.common import Activation, Padding
+from neurun.ops.base.common import Activation, Padding
 from neurun.ops.table import OPERATORS
 
 NONE, RELU, RELU6 = Activation.NONE, Activation.RELU, Activation.RELU6

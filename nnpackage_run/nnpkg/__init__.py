@@ -1,1 +1,1 @@
-"""The `nnpkg` command: a module for each subcommand, and what they share."""
+"""The `nnpkg` command: a module for each subcommand."""

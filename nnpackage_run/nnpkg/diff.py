@@ -3,9 +3,9 @@ from typing import Any
 import click
 
 from nnpackage_run import files, flags
-from nnpackage_run.compare import Tolerance, compare_files
 from nnpackage_run.errors import MISMATCH
-from nnpackage_run.tensor_files import read_tensors
+from nnpackage_run.tensors.compare import Tolerance, compare_files
+from nnpackage_run.tensors.files import read_tensors
 from nnpackage_run.terminal import show, show_json
 
 
@@ -22,7 +22,7 @@ def diff(actual: str, expected: str, as_json: bool, html: str | None, **toleranc
     ours, theirs = (read_tensors(path, with_names=True) for path in (actual, expected))
     comparison = compare_files(ours, theirs, Tolerance(**tolerance))
     if html:
-        from nnpackage_run.page import html_page
+        from nnpackage_run.reports.page import html_page
 
         files.write_file(html, html_page(f"{actual} against {expected}", None, comparison))
     if as_json:

@@ -12,11 +12,11 @@ import click
 import neurun
 from nnpackage_run import files, flags
 from nnpackage_run.errors import FileError, UsageError
-from nnpackage_run.inputs import session_inputs
-from nnpackage_run.nnpkg.building import Files, manifest_file, write_folder, write_zip
-from nnpackage_run.nnpkg.goldens import case_files, measured_allowances
 from nnpackage_run.plugins import load_plugins
-from nnpackage_run.tensor_files import read_tensors
+from nnpackage_run.suite.building import Files, manifest_file, write_folder, write_zip
+from nnpackage_run.suite.goldens import case_files, measured_allowances
+from nnpackage_run.tensors.files import read_tensors
+from nnpackage_run.tensors.inputs import session_inputs
 from nnpackage_run.terminal import show, show_json
 
 

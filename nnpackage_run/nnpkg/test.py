@@ -12,12 +12,12 @@ import click
 
 import neurun
 from nnpackage_run import files, flags
-from nnpackage_run.compare import Tolerance
 from nnpackage_run.errors import FAILURE, MISMATCH, UsageError
-from nnpackage_run.nnpkg.cases import DIFFERS, FAILED, PASSED, SKIPPED, UPDATED, Case, Result, find_packages
-from nnpackage_run.nnpkg.junit import junit_xml
-from nnpackage_run.nnpkg.workers import Setup, run_locally
 from nnpackage_run.plugins import load_plugins
+from nnpackage_run.reports.junit import junit_xml
+from nnpackage_run.suite.cases import DIFFERS, FAILED, PASSED, SKIPPED, UPDATED, Case, Result, find_packages
+from nnpackage_run.suite.workers import Setup, run_locally
+from nnpackage_run.tensors.compare import Tolerance
 from nnpackage_run.terminal import ProgressBar, notify, show, show_json
 
 
@@ -144,7 +144,7 @@ def _run(
 ) -> Iterator[tuple[Case, Result]]:
     environment = neurun.environment_settings()
     if scheduler:
-        from nnpackage_run.nnpkg.cluster import run_on_cluster
+        from nnpackage_run.suite.cluster import run_on_cluster
 
         return run_on_cluster(cases, Setup(os.getcwd(), environment, plugins, timeout), scheduler)
     cores = neurun.usable_cores()

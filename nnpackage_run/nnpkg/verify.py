@@ -10,10 +10,10 @@ import neurun
 from neurun import analysis
 from nnpackage_run import files, flags
 from nnpackage_run.errors import MISMATCH, UsageError
-from nnpackage_run.inputs import first_sample, session_inputs
-from nnpackage_run.nnpkg.building import golden_files, manifest_file, write_folder
 from nnpackage_run.plugins import load_plugins
-from nnpackage_run.tensor_files import INPUT_FILE, read_packaged
+from nnpackage_run.suite.building import golden_files, manifest_file, write_folder
+from nnpackage_run.tensors.files import INPUT_FILE, read_packaged
+from nnpackage_run.tensors.inputs import first_sample, session_inputs
 from nnpackage_run.terminal import ProgressBar, counted, notify, show, show_json
 
 

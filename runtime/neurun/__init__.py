@@ -21,11 +21,11 @@ __version__ = "0.1.0"
 # Everything else loads on first use, so that importing this package does not import NumPy.
 if TYPE_CHECKING:
     from neurun.backend.table import canonical_backend, describe_backend, list_backends  # noqa: F401
-    from neurun.cache import cache_directory, cache_is_usable, cache_usage, clear_cache  # noqa: F401
     from neurun.config import environment_settings  # noqa: F401
     from neurun.executor.arrays import convert_input  # noqa: F401
     from neurun.frontend.package import Package, open_package  # noqa: F401
     from neurun.ops.custom import register_operator  # noqa: F401
+    from neurun.plan.cache import cache_directory, cache_is_usable, cache_usage, clear_cache  # noqa: F401
     from neurun.records import (  # noqa: F401
         BackendInfo,
         Intermediate,
@@ -49,11 +49,11 @@ _HOMES = {
     "Session": "session",
     "TensorInfo": "records",
     "Transfer": "records",
-    "cache_directory": "cache",
-    "cache_is_usable": "cache",
-    "cache_usage": "cache",
+    "cache_directory": "plan.cache",
+    "cache_is_usable": "plan.cache",
+    "cache_usage": "plan.cache",
     "canonical_backend": "backend.table",
-    "clear_cache": "cache",
+    "clear_cache": "plan.cache",
     "convert_input": "executor.arrays",
     "describe_backend": "backend.table",
     "environment_settings": "config",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 
 from neurun.errors import ConfigError
-from neurun.plan import Tuning
+from neurun.plan.backend import Tuning
 from neurun.system import usable_cores
 
 OP_PREFIX = "OP_BACKEND_"

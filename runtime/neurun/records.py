@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.ir.tensor import Quantization, Shape, Tensor
-from neurun.plan import KernelInfo
+from neurun.plan.backend import KernelInfo
 
 Range = tuple[Any, Any]
 """The least and the greatest valid value: integers, or arrays that broadcast to the tensor."""

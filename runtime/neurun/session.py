@@ -24,7 +24,7 @@ from neurun.executor.instance import Instance
 from neurun.executor.shortcut import Shortcut
 from neurun.ir.tensor import Shape
 from neurun.loader import Loader, Source
-from neurun.plan import Control, Progress, StaleSegmentError
+from neurun.plan.backend import Control, Progress, StaleSegmentError
 from neurun.records import Intermediate, KernelTiming, Placed, Range, SegmentInfo, TensorInfo, Transfer
 
 if TYPE_CHECKING:

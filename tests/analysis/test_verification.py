@@ -9,9 +9,9 @@ from benchmarks.wide.net import NONE, Net
 from benchmarks.zoo import inflate
 from neurun.analysis import verify
 from neurun.backend.cpu import CpuBackend
+from neurun.ir.expr import select
+from neurun.ir.primitives import Store
 from neurun.ir.tensor import BOOL, I32
-from neurun.kernels.expr import select
-from neurun.kernels.primitives import Store
 from neurun.ops.table import OPERATORS
 from neurun.quantization import quantize
 from tests.support.corpus import corpus_path

@@ -72,7 +72,7 @@ def test_a_compile_stops_wherever_it_is_cancelled_and_can_start_again():
 def test_cancel_is_heard_before_any_kernel_is_compiled(monkeypatch):
     progress = []
     session = Session(LONG_MODELS["lstm"](SHORT), progress=lambda *counts: progress.append(counts))
-    monkeypatch.setattr("neurun.compiler.pipeline.PASSES", [lambda _: session.cancel()])
+    monkeypatch.setattr("neurun.compiler.primitives.pipeline.PASSES", [lambda _: session.cancel()])
     with pytest.raises(neurun.CancelledError):
         session.prepare()
     assert not progress

@@ -8,7 +8,7 @@ import neurun
 from neurun import Session
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL, F32, I32
-from neurun.plan import LARGE_ARRAY
+from neurun.plan.backend import LARGE_ARRAY
 from tests.support.models import assert_same, tensor
 from tests.support.networks import Net, accumulator, chain, loop
 

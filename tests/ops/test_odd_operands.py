@@ -10,8 +10,8 @@ import pytest
 
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import ABSENT, BOOL, C64, Quantization
-from neurun.ops.common import NUMBERS
-from neurun.ops.operator import NoLoweringError, OperandError
+from neurun.ops.base.common import NUMBERS
+from neurun.ops.base.operator import NoLoweringError, OperandError
 from neurun.ops.table import check_node
 from tests.support.draw import Draw
 from tests.support.models import assert_same, random_array, run_lowered, run_reference

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from neurun.frontend.circle import read_model, write_model
-from neurun.ops.formula import Elementwise
-from neurun.ops.operator import OPERATORS
+from neurun.ops.base.formula import Elementwise
+from neurun.ops.base.operator import OPERATORS
 from tests.support.arithmetic import UNLOWERED, check_backend, in_float64, tolerance
 from tests.support.litert import run_litert
 from tests.support.models import assert_same, run_lowered, run_reference

@@ -3,7 +3,7 @@ import pytest
 from docs import make_operators
 from neurun.ir.graph import Node
 from neurun.ir.tensor import ABSENT, BOOL
-from neurun.ops.operator import OperandError
+from neurun.ops.base.operator import OperandError
 from neurun.ops.table import OPERATORS, check_node
 from tests.support.models import tensor
 

@@ -7,7 +7,7 @@ import pytest
 
 from neurun import Session
 from neurun.frontend.circle import read_model, write_model
-from neurun.ops.operator import OperandError
+from neurun.ops.base.operator import OperandError
 from tests.support.litert import run_litert
 from tests.support.models import assert_same, random_inputs, run_lowered, run_reference, single_op_model
 

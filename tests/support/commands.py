@@ -13,9 +13,9 @@ import pytest
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL
-from neurun.ops.operator import Operator
+from neurun.ops.base.operator import Operator
 from neurun.ops.table import OPERATORS
-from nnpackage_run.nnpkg.building import golden_files, manifest_file, write_folder
+from nnpackage_run.suite.building import golden_files, manifest_file, write_folder
 from tests.support.models import Builder, single_op_model, tensor
 
 SAMPLES = Path(__file__).resolve().parents[2] / "samples"

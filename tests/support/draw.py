@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from neurun.ir.tensor import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16
-from neurun.ops.common import Activation, Padding
+from neurun.ops.base.common import Activation, Padding
 from tests.support.models import Builder, constant, random_array, tensor
 
 CHANNELS = (1, 2, 3, 7, 8, 15, 16, 17, 31, 33, 48, 65)  # Around every vector width.

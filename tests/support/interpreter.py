@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from neurun.kernels.accumulate import accumulate, terms_of
-from neurun.kernels.evaluate import evaluate
-from neurun.kernels.primitives import Sliding
+from neurun.ir.evaluate import evaluate
+from neurun.ir.interpreter import accumulate, terms_of
+from neurun.ir.primitives import Sliding
 
 
 def interpret(primitives, values):

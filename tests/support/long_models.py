@@ -6,7 +6,7 @@ import numpy as np
 
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL, F32, I8, I32
-from neurun.ops.common import Activation
+from neurun.ops.base.common import Activation
 from tests.support.models import constant, tensor
 from tests.support.networks import SAME, Net, chain, loop, normal
 

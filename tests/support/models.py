@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.compiler.lowering import lower
+from neurun.compiler.primitives.lowering import lower
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import ABSENT, F32, STRING, NotConstantError, Quantization, Tensor
 from neurun.ops.table import check_node

@@ -6,7 +6,7 @@ import numpy as np
 
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL, F32, I32
-from neurun.ops.common import Padding
+from neurun.ops.base.common import Padding
 from neurun.ops.table import OPERATORS
 from tests.support.models import Builder, tensor
 

@@ -5,12 +5,12 @@ import pickle
 
 import pytest
 
-from neurun.backend.opencl import contraction, launches
 from neurun.backend.opencl.backend import OpenclBackend
-from neurun.backend.opencl.tiling import Tiling
+from neurun.backend.opencl.codegen import contraction, launches
+from neurun.backend.opencl.passes.tiling import Tiling
 from neurun.errors import ConfigError
 from neurun.ir.graph import Graph
-from neurun.plan import Control, Tuning
+from neurun.plan.backend import Control, Tuning
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array
 

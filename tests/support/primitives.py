@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
+from neurun.ir import expr as e
 from neurun.ir.graph import Graph, Node
+from neurun.ir.primitives import Contraction, Map, Reduction, Slide, Window, store
 from neurun.ir.tensor import BOOL, F32, F64, I8, I16, I32, I64, U8, Tensor
-from neurun.kernels import expr as e
-from neurun.kernels.fixed_point import Multiplier, requantize, tabulated
-from neurun.kernels.primitives import Contraction, Map, Reduction, Slide, Window, store
-from neurun.kernels.view import View
-from neurun.ops.operator import Operator
-from neurun.plan import Control
+from neurun.ir.view import View
+from neurun.ops.base.operator import Operator
+from neurun.plan.backend import Control
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array
 

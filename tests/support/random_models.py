@@ -14,7 +14,7 @@ import numpy as np
 
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL, F32, I16, I32, I64
-from neurun.ops.operator import OperandError
+from neurun.ops.base.operator import OperandError
 from neurun.ops.table import OPERATORS
 from tests.support.draw import CHANNELS, PLAIN, QUANTIZED, WEIGHTS, Draw
 from tests.support.models import constant, random_array, tensor

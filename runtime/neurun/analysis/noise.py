@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.analysis.trace import Arrays
-from neurun.compiler.folding import run_node
+from neurun.compiler.graph.folding import run_node
 from neurun.errors import RunError
+from neurun.ir.expr import ELEMENTARY, Expr
 from neurun.ir.graph import Node
+from neurun.ir.interpreter import accumulate, terms_of
+from neurun.ir.primitives import Contraction, Primitive, Sliding
 from neurun.ir.tensor import F32, NotConstantError
-from neurun.kernels.accumulate import accumulate, terms_of
-from neurun.kernels.expr import ELEMENTARY, Expr
-from neurun.kernels.primitives import Contraction, Primitive, Sliding
-from neurun.ops.formula import Values, perform
-from neurun.ops.operator import NoLoweringError
-from neurun.plan import RangeFault
+from neurun.ops.base.formula import Values, perform
+from neurun.ops.base.operator import NoLoweringError
+from neurun.plan.backend import RangeFault
 
 _EXACT_ON_WHOLE = frozenset({"add", "sub", "mul", "fma", "reduce_add", "reduce_mul", "accumulator"})
 _ROUNDED = _EXACT_ON_WHOLE | ELEMENTARY | {"div", "sqrt"}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.analysis.trace import Arrays, Step, Tracer
-from neurun.compiler.linked import Unsized, written
-from neurun.compiler.partition import cut
-from neurun.compiler.placement import REFERENCE
+from neurun.compiler.graph.linked import Unsized, written
+from neurun.compiler.placement.partition import cut
+from neurun.compiler.placement.placer import REFERENCE
 from neurun.config import OP_PREFIX
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Graph, Model, Node

@@ -18,7 +18,7 @@ from neurun.analysis.trace import Arrays, Tracer
 from neurun.errors import RunError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
-from neurun.ops.common import is_quantized
+from neurun.ops.base.common import is_quantized
 
 TRIALS = 6  # Each runs twice, with opposite errors, so that a value at an edge crosses it in one.
 MARGIN = 4

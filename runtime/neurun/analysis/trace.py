@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.compiler.folding import numpy_settings, run_eagerly, run_node
-from neurun.compiler.linked import Branch, Deferred, Nesting, Unsized
-from neurun.compiler.specialize import specialize
+from neurun.compiler.graph.folding import numpy_settings, run_eagerly, run_node
+from neurun.compiler.graph.linked import Branch, Deferred, Nesting, Unsized
+from neurun.compiler.graph.specialize import specialize
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
 

@@ -17,11 +17,11 @@ from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Cutter, Piece, grouped, stands_alone
 from neurun.analysis.rounding import Judgement, allowances, judge
 from neurun.analysis.trace import Arrays, Step, Tracer, count_non_finite
-from neurun.compiler.placement import REFERENCE
+from neurun.compiler.placement.placer import REFERENCE
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.arrays import convert_input
 from neurun.ir.graph import Graph, Model
-from neurun.plan import Progress
+from neurun.plan.backend import Progress
 from neurun.session import Session
 
 _TUNING_KEYS = ("NEURUN_ISA", "FP16_ENABLE", "NCNN_LAYOUT")

@@ -6,10 +6,10 @@ from collections import Counter
 from importlib.util import find_spec
 
 from neurun.backend.table import BACKENDS, CHOICES, canonical_backend, create_backend
-from neurun.compiled import Requests
 from neurun.config import OP_PREFIX, Settings
 from neurun.errors import ConfigError
-from neurun.plan import Backend
+from neurun.plan.backend import Backend
+from neurun.plan.compiled import Requests
 from neurun.records import Placed
 
 

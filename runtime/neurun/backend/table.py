@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from neurun.config import Settings
 from neurun.errors import ConfigError
-from neurun.plan import Backend, Tuning
+from neurun.plan.backend import Backend, Tuning
 from neurun.records import BackendInfo
 
 

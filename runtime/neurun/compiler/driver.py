@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from neurun.compiled import Description, Prepared
-from neurun.compiler.link import entry_outputs, link
-from neurun.compiler.linked import Deferred, Unsized, all_nodes
-from neurun.compiler.placement import Placer
+from neurun.compiler.graph.link import entry_outputs, link
+from neurun.compiler.graph.linked import Deferred, Unsized, all_nodes
+from neurun.compiler.graph.ranges import input_ranges
+from neurun.compiler.graph.specialize import specialize
+from neurun.compiler.placement.placer import Placer
 from neurun.compiler.planner import Planner, peak_bytes
-from neurun.compiler.ranges import input_ranges
-from neurun.compiler.specialize import specialize
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, Shape
 from neurun.limits import check_bytes
 from neurun.ops import control, resources
 from neurun.ops.custom import Custom
+from neurun.plan.compiled import Description, Prepared
 from neurun.records import Placed, TensorInfo
 
 if TYPE_CHECKING:

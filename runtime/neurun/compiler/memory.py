@@ -11,7 +11,7 @@ from typing import NamedTuple
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
-from neurun.kernels.view import ceil_div
+from neurun.ir.view import ceil_div
 
 MAX_SEARCHED = 64
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from neurun.compiled import HOST, Plan, Step
-from neurun.compiler.folding import numpy_settings
-from neurun.compiler.linked import Branch, Deferred, Loop, Nesting, Unsized, all_nodes, written
-from neurun.compiler.lowering import lower
-from neurun.compiler.partition import cut_apart, dependencies, partition
-from neurun.compiler.placement import REFERENCE, Decision, Placer
-from neurun.compiler.specialize import specialize
+from neurun.compiler.graph.folding import numpy_settings
+from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, Unsized, all_nodes, written
+from neurun.compiler.graph.specialize import specialize
+from neurun.compiler.placement.partition import cut_apart, dependencies, partition
+from neurun.compiler.placement.placer import REFERENCE, Decision, Placer
+from neurun.compiler.primitives.lowering import lower
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Shape, Tensor
 from neurun.limits import check_bytes
-from neurun.ops.operator import NoLoweringError
-from neurun.plan import Backend, Progress
+from neurun.ops.base.operator import NoLoweringError
+from neurun.plan.backend import Backend, Progress
+from neurun.plan.compiled import HOST, Plan, Step
 from neurun.records import Transfer
 
 LIGHT_WORK = 1 << 24  # In arithmetic operations. NumPy does less than this sooner than it is compiled.

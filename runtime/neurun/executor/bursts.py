@@ -7,7 +7,7 @@ from time import perf_counter_ns
 
 import numpy as np
 
-from neurun.plan import Runner
+from neurun.plan.backend import Runner
 
 BURST_NANOSECONDS = 5_000_000  # Signals wait for a burst to end.
 

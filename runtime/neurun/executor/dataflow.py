@@ -6,9 +6,9 @@ import threading
 from collections import defaultdict
 from graphlib import TopologicalSorter
 
-from neurun.compiled import Plan
 from neurun.errors import CancelledError
 from neurun.executor.executable import Context, Executable, Values
+from neurun.plan.compiled import Plan
 
 
 class Dataflow(Executable):

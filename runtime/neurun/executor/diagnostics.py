@@ -50,7 +50,7 @@ class Diagnostics:
             self._draw(instance, models())
 
     def _draw(self, instance: Instance, models: Sequence[Model]) -> None:
-        from neurun.compiler.dot import to_dot
+        from neurun.compiler.graph.dot import to_dot
 
         backends: dict[tuple[int, int], dict[int, str]] = defaultdict(dict)
         for each, origin in zip(instance.placement(), instance.prepared.origins, strict=True):

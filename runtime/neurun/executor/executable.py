@@ -9,11 +9,11 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from neurun.backend.table import BACKENDS
-from neurun.compiled import Plan, Step
 from neurun.compiling import compiling
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.bursts import bursts_of
-from neurun.plan import Control, Runner
+from neurun.plan.backend import Control, Runner
+from neurun.plan.compiled import Plan, Step
 from neurun.records import KernelTiming
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ def _address(array: Any) -> int:
 
 class EagerAction(Action):
     def compute(self, arguments: Values) -> Values:
-        from neurun.compiler.folding import run_eagerly
+        from neurun.compiler.graph.folding import run_eagerly
 
         node, start = self.step.work, perf_counter_ns()
         updated = [self.step.inputs.index(slot) for slot in self.step.outputs[len(node.outputs) :]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from neurun.errors import ConfigError, LimitError, NeurunError, RunError
-from neurun.plan import RangeFault
+from neurun.plan.backend import RangeFault
 from neurun.records import Placed
 from neurun.system import is_out_of_memory, out_of_memory
 

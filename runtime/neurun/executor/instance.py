@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from neurun.backend.table import BACKENDS
-from neurun.compiled import HOST, Description, Prepared
 from neurun.executor.executable import Context, Executable, Values
 from neurun.executor.shortcut import Shortcut, find_shortcut
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
-from neurun.plan import RangeFault
+from neurun.plan.backend import RangeFault
+from neurun.plan.compiled import HOST, Description, Prepared
 from neurun.records import Placed, SegmentInfo, Transfer
 
 # Watching for signals costs a thread, so it is done only for runs that may be long enough to wait on.

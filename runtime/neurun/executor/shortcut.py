@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from neurun.executor.arrays import deliver
 from neurun.executor.executable import Executable, SegmentAction, Values
-from neurun.plan import LARGE_ARRAY, Copies
+from neurun.plan.backend import LARGE_ARRAY, Copies
 
 Shortcut = Callable[[Any, Values, Any], Values | None]
 """Takes a caller's inputs, the state, which it updates, and `out`. Gives None if any needs conversion."""

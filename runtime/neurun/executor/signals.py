@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from neurun.plan import Control
+from neurun.plan.backend import Control
 
 _STOP = b"\0"  # No signal has this number.
 _replaced: list[int] = []  # The wake-up descriptors that ours stand in for, outermost first.

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from neurun.compiled import Prepared
 from neurun.config import Settings
 from neurun.errors import ConfigError
+from neurun.plan.compiled import Prepared
 from neurun.records import KernelTiming
 
 MAX_EVENTS = 500_000  # Later runs still count in the summary, so memory stays bounded.

@@ -8,7 +8,7 @@ import heapq
 from neurun.errors import ModelError
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import ABSENT, Tensor
-from neurun.ops.operator import OperandError
+from neurun.ops.base.operator import OperandError
 from neurun.ops.table import check_node
 
 

@@ -1,1 +1,1 @@
-"""Tensors and graphs: what every frontend produces."""
+"""Tensors and graphs, and the lower IR: views, scalar expressions and primitives."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from neurun.ir.tensor import ABSENT, Tensor
 
 if TYPE_CHECKING:
-    from neurun.ops.operator import Operator
+    from neurun.ops.base.operator import Operator
 
 
 @dataclass(eq=False, slots=True)

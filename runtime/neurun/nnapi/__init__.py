@@ -1,7 +1,7 @@
 """Models built operand by operand, with the codes and operand orders of Android's Neural Networks API."""
 
-from neurun.nnapi.model import Model
-from neurun.nnapi.operands import FuseCode, OperandType, PaddingCode
-from neurun.nnapi.table import Operation
+from neurun.frontend.nnapi.model import Model
+from neurun.frontend.nnapi.operands import FuseCode, OperandType, PaddingCode
+from neurun.frontend.nnapi.table import Operation
 
 __all__ = ["FuseCode", "Model", "OperandType", "Operation", "PaddingCode"]

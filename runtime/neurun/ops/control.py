@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from neurun.ops.operator import Operator, option
+from neurun.ops.base.operator import Operator, option
 
 ANY = (0, None)
 

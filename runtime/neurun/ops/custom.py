@@ -11,7 +11,7 @@ import numpy as np
 from neurun.errors import ConfigError
 from neurun.ir.graph import Node
 from neurun.ir.tensor import NotConstantError, Shape
-from neurun.ops.operator import OPERATORS, Operator, require
+from neurun.ops.base.operator import OPERATORS, Operator, require
 
 
 class Custom(Operator, inputs=(0, None), outputs=(1, None), family="Custom", pure=False):

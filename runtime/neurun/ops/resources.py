@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.ir.graph import Node
 from neurun.ir.tensor import I64, Shape
-from neurun.ops.operator import Operator, option, require
+from neurun.ops.base.operator import Operator, option, require
 
 
 class VarHandle(Operator, name="VAR_HANDLE", code=142, tag=111, inputs=0):

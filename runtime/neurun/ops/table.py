@@ -8,11 +8,11 @@ import pkgutil
 from neurun import ops
 from neurun.ir.graph import Node
 from neurun.ir.tensor import ABSENT
-from neurun.ops.operator import OPERATORS, OperandError
+from neurun.ops.base.operator import OPERATORS, OperandError
 
 __all__ = ["OPERATORS", "check_node"]
 
-for _family in pkgutil.iter_modules(ops.__path__, "neurun.ops."):
+for _family in pkgutil.walk_packages(ops.__path__, "neurun.ops."):
     importlib.import_module(_family.name)
 
 

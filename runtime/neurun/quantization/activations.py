@@ -9,8 +9,8 @@ import numpy as np
 
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import ABSENT, F32, NotConstantError, Quantization, Tensor
-from neurun.ops.common import Activation
-from neurun.ops.operator import OperandError
+from neurun.ops.base.common import Activation
+from neurun.ops.base.operator import OperandError
 from neurun.ops.table import OPERATORS, check_node
 from neurun.quantization import rules
 from neurun.quantization.calibration import Calibration

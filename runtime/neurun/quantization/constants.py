@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.compiler.folding import run_eagerly
+from neurun.compiler.graph.folding import run_eagerly
 from neurun.errors import ModelError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import ABSENT, F32, Quantization, Tensor
-from neurun.ops.common import Activation
+from neurun.ops.base.common import Activation
 from neurun.quantization.rules import WEIGHTS_ONLY, Weighted
 from neurun.quantization.schemes import Grid, Scheme
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from neurun.formulas.fixed_point import Multiplier, requantize
+from neurun.ir.expr import load, maximum
 from neurun.ir.tensor import F32, I8, Tensor
-from neurun.kernels.expr import load, maximum
-from neurun.kernels.fixed_point import Multiplier, requantize
 from tests.support.models import random_array
 from tests.support.primitives import convolution, pick
 

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from neurun.backend.cpu import CpuBackend, segment
-from neurun.backend.cpu.isa import NEON
-from neurun.backend.cpu.pool import executable, pages
-from neurun.backend.cpu.records import Job
-from neurun.plan import Control, Tuning
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.runtime import segment
+from neurun.backend.cpu.runtime.pool import executable, pages
+from neurun.backend.cpu.runtime.records import Job
+from neurun.backend.cpu.target import NEON
+from neurun.plan.backend import Control, Tuning
 from tests.backend.cpu.chains import random_chain
 from tests.support.primitives import GENERATORS, check
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from neurun import Session
-from neurun.backend.opencl.fusion import gpu_primitives
+from neurun.backend.opencl.passes.fusion import gpu_primitives
 from neurun.frontend.circle import read_model
+from neurun.ir.primitives import Reduction
 from neurun.ir.tensor import F32, F64
-from neurun.kernels.primitives import Reduction
-from neurun.ops.common import Padding
-from neurun.ops.operator import OPERATORS
+from neurun.ops.base.common import Padding
+from neurun.ops.base.operator import OPERATORS
 from tests.support.arithmetic import check_backend, in_float64, run_on
 from tests.support.corpus import corpus_path
 from tests.support.models import Builder, assert_same, random_inputs, run_reference, single_op_model, tensor

@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as tflite
 
 from neurun.frontend.circle import encodings, schema
-from neurun.ops.operator import CUSTOM_CODE, Operator
+from neurun.ops.base.operator import CUSTOM_CODE, Operator
 from neurun.ops.table import OPERATORS
 
 BUILTINS = {kind.code: kind for kind in OPERATORS.values() if kind.code != CUSTOM_CODE}

@@ -5,7 +5,7 @@ from neurun.errors import UnsupportedError
 from neurun.frontend.circle import read_model, write_model, writer
 from neurun.ir.graph import Graph, Model, Signature
 from neurun.ir.tensor import F16, F32, I8, STRING, U8, Quantization, Tensor
-from neurun.ops.joining import Concatenation
+from neurun.ops.movement.joining import Concatenation
 from tests.support.corpus import corpus_path, model_files
 from tests.support.litert import open_litert, run_litert
 from tests.support.models import assert_same, random_inputs, single_op_model, tensor

@@ -6,13 +6,13 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from neurun import system
-from neurun.backend.cpu.isa import choose_isa
+from neurun.backend.cpu.target import choose_isa
 from neurun.errors import ConfigError
-from neurun.plan import Backend, Progress, Segment, Tuning
+from neurun.plan.backend import Backend, Progress, Segment, Tuning
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
-    from neurun.kernels.primitives import Primitive
+    from neurun.ir.primitives import Primitive
 
 
 class CpuBackend(Backend):
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
         return refusal(node, self.isa)
 
     def primitives(self, graph: Graph) -> list[Primitive]:
-        from neurun.compiler.pipeline import primitives_of
+        from neurun.compiler.primitives.pipeline import primitives_of
 
         return primitives_of(graph)
 

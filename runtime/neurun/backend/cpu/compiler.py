@@ -5,42 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from neurun.backend.cpu.emit.byte_windows import ByteWindowKernel, suits_bytes
-from neurun.backend.cpu.emit.fallback import FallbackKernel
-from neurun.backend.cpu.emit.kernel import Kernel
-from neurun.backend.cpu.emit.maps import MapKernel
-from neurun.backend.cpu.emit.products import ProductKernel
-from neurun.backend.cpu.emit.reductions import ReductionKernel
-from neurun.backend.cpu.emit.windows import WindowKernel
-from neurun.backend.cpu.isa import Isa
-from neurun.backend.cpu.layout import lay_out
-from neurun.backend.cpu.lookahead import plan_fetching, weight_rate
-from neurun.backend.cpu.machine_code import MachineCode
+from neurun.backend.cpu.assembly import lay_out
+from neurun.backend.cpu.codegen.byte_windows import ByteWindowKernel, suits_bytes
+from neurun.backend.cpu.codegen.fallback import FallbackKernel
+from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.machine_code import MachineCode
+from neurun.backend.cpu.codegen.maps import MapKernel
+from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.codegen.reductions import ReductionKernel
+from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
+from neurun.backend.cpu.passes.prologues import mere_sources, with_prologues
 from neurun.backend.cpu.passes.reductions import split_reduction
+from neurun.backend.cpu.passes.repeats import Repeats
 from neurun.backend.cpu.passes.scaling import pair_words, scale_product
 from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, prepare_contraction
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
 from neurun.backend.cpu.passes.winograd import winograd
 from neurun.backend.cpu.primitives import Product, gate_of
-from neurun.backend.cpu.prologues import mere_sources, with_prologues
-from neurun.backend.cpu.records import MAX_THREADS
-from neurun.backend.cpu.repeats import Repeats
-from neurun.backend.cpu.schedule import Machine
-from neurun.backend.cpu.segment import CpuSegment
-from neurun.backend.cpu.streaming import schedule
-from neurun.compiler.copies import write_in_place
-from neurun.compiler.lowering import lower
-from neurun.compiler.program import Program
+from neurun.backend.cpu.runtime.records import MAX_THREADS
+from neurun.backend.cpu.runtime.segment import CpuSegment
+from neurun.backend.cpu.schedule.depth_first import schedule
+from neurun.backend.cpu.schedule.prefetching import plan_fetching, weight_rate
+from neurun.backend.cpu.schedule.tasks import Machine
+from neurun.backend.cpu.target import Isa
+from neurun.compiler.primitives.copies import write_in_place
+from neurun.compiler.primitives.lowering import lower
+from neurun.compiler.primitives.program import Program
+from neurun.ir.expr import ELEMENTARY
 from neurun.ir.graph import Graph, Node
+from neurun.ir.primitives import Primitive, Reduction, Window
 from neurun.ir.tensor import F16, F64
-from neurun.kernels.expr import ELEMENTARY
-from neurun.kernels.primitives import Primitive, Reduction, Window
-from neurun.ops.operator import NoLoweringError
-from neurun.plan import Progress, Tuning
+from neurun.ops.base.operator import NoLoweringError
+from neurun.plan.backend import Progress, Tuning
 
 Rewrite = Callable[[Primitive, Isa], list[Primitive]]
 SHAPING_PASSES: list[Rewrite] = [tabulate_bytes, lower_window, winograd, prepare_contraction]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from neurun.ir.expr import Expr
+from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Store, Window, store
 from neurun.ir.tensor import Shape
-from neurun.kernels.expr import Expr
-from neurun.kernels.primitives import Contraction, Map, Primitive, Reduction, Store, Window, store
-from neurun.kernels.view import View
+from neurun.ir.view import View
 
 
 @dataclass(frozen=True, eq=False)

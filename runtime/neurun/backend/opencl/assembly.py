@@ -6,17 +6,17 @@ import itertools
 
 import numpy as np
 
-from neurun.backend.opencl import launches
-from neurun.backend.opencl.kernel import Stage, Task
-from neurun.backend.opencl.launches import COUNTER_BYTES, LINE_BYTES, ROW_FIELDS
-from neurun.backend.opencl.layout import Layout
-from neurun.backend.opencl.runner import Launch, OpenclSegment, Port
-from neurun.backend.opencl.schedule import stages_of
+from neurun.backend.opencl.codegen import launches
+from neurun.backend.opencl.codegen.kernel import Stage, Task
+from neurun.backend.opencl.codegen.launches import COUNTER_BYTES, LINE_BYTES, ROW_FIELDS
+from neurun.backend.opencl.passes.layout import Layout
+from neurun.backend.opencl.passes.schedule import stages_of
+from neurun.backend.opencl.runtime.runner import Launch, OpenclSegment, Port
 from neurun.backend.opencl.target import Target
 from neurun.errors import LimitError
 from neurun.ir.graph import Graph
+from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import U32, Tensor
-from neurun.kernels.primitives import Primitive
 
 KERNELS_PER_PROGRAM = 16  # Each program costs the compiler's start-up; each also moves the progress bar.
 MAX_AHEAD_BYTES = 12 << 20  # Of the next stage's weights, fetched into the cache during this one.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from neurun.backend.opencl.device import open_device
-from neurun.plan import Backend, Progress, Segment, Tuning
+from neurun.backend.opencl.runtime.device import open_device
+from neurun.plan.backend import Backend, Progress, Segment, Tuning
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
-    from neurun.kernels.primitives import Primitive
+    from neurun.ir.primitives import Primitive
 
 MAX_OPERANDS = 240  # Every device takes 1024 bytes of kernel arguments, and an operand needs four.
 
@@ -31,9 +31,9 @@ class OpenclBackend(Backend):
         return self._device.identity
 
     def refusal(self, node: Node) -> str | None:
-        from neurun.backend.opencl.scalars import needs_float64
-        from neurun.compiler.lowering import lower
-        from neurun.ops.operator import NoLoweringError
+        from neurun.backend.opencl.codegen.scalars import needs_float64
+        from neurun.compiler.primitives.lowering import lower
+        from neurun.ops.base.operator import NoLoweringError
 
         try:
             primitives = lower(node)
@@ -47,7 +47,7 @@ class OpenclBackend(Backend):
         return None
 
     def compile(self, graph: Graph, progress: Progress | None = None) -> Segment:
-        from neurun.backend.opencl.fusion import gpu_primitives
+        from neurun.backend.opencl.passes.fusion import gpu_primitives
 
         return self.compile_primitives(graph, gpu_primitives(graph), progress)
 

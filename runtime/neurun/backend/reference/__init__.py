@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from neurun.plan import Backend, Progress, Segment
+from neurun.plan.backend import Backend, Progress, Segment
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node

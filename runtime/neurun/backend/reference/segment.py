@@ -7,10 +7,10 @@ from time import perf_counter_ns
 
 import numpy as np
 
-from neurun.compiler.folding import numpy_settings, run_node
+from neurun.compiler.graph.folding import numpy_settings, run_node
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
-from neurun.plan import Control, KernelInfo, Runner, Segment
+from neurun.plan.backend import Control, KernelInfo, Runner, Segment
 
 
 class ReferenceSegment(Segment):

@@ -9,7 +9,7 @@ from neurun.ir.tensor import F32
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
-    from neurun.kernels.primitives import Primitive
+    from neurun.ir.primitives import Primitive
 
 IMAGE_OPERATORS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "INSTANCE_NORM", "MEAN"}
 
@@ -18,7 +18,7 @@ class SrcnBackend(CpuBackend):
     name = "srcn"
 
     def refusal(self, node: Node) -> str | None:
-        from neurun.ops.formula import Elementwise
+        from neurun.ops.base.formula import Elementwise
 
         if not (
             node.op.name in IMAGE_OPERATORS or node.op.family == "Pool2D" or isinstance(node.op, Elementwise)

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from neurun.compiler.copies import move_tensor
-from neurun.compiler.program import Program
-from neurun.compiler.reindex import NotAffineError
+from neurun.compiler.primitives.copies import move_tensor
+from neurun.compiler.primitives.program import Program
+from neurun.compiler.primitives.reindex import NotAffineError
+from neurun.ir.expr import load
 from neurun.ir.graph import Graph
-from neurun.kernels.expr import load
-from neurun.kernels.primitives import Map, Primitive, Sliding, store
-from neurun.kernels.view import View
+from neurun.ir.primitives import Map, Primitive, Sliding, store
+from neurun.ir.view import View
 
 NCHW = [0, 3, 1, 2]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neurun.frontend.circle.flat import Fields, Table
-from neurun.ops.operator import OperandError, Operator, Option
+from neurun.ops.base.operator import OperandError, Operator, Option
 
 _FLEXBUFFER_ACCESSORS = {"b": "AsBool", "i": "AsInt", "u": "AsInt", "f": "AsFloat", "U": "AsString"}
 

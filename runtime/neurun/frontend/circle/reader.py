@@ -21,8 +21,8 @@ from neurun.frontend.circle.tensors import Constants, TensorList, payload
 from neurun.frontend.validation import validate
 from neurun.ir.graph import Graph, Model, Node, Signature
 from neurun.ir.tensor import ABSENT
+from neurun.ops.base.operator import CUSTOM_CODE, OperandError, Operator
 from neurun.ops.custom import Missing
-from neurun.ops.operator import CUSTOM_CODE, OperandError, Operator
 from neurun.ops.table import OPERATORS
 
 _ADVICE = {

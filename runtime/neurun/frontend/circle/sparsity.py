@@ -8,7 +8,7 @@ from neurun.errors import ModelError
 from neurun.frontend.circle.flat import Table
 from neurun.frontend.circle.schema import SPARSE_INDEX_TYPES, DimensionMetadataSlot, SparsityParametersSlot
 from neurun.ir.tensor import I64, Shape
-from neurun.kernels.view import dense_strides
+from neurun.ir.view import dense_strides
 
 
 def _check(condition: object) -> None:

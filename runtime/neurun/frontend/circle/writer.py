@@ -23,7 +23,7 @@ from neurun.frontend.circle.schema import (
 from neurun.frontend.circle.schema import QuantizationParametersSlot as QuantizationSlot
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import ABSENT, F16, F32, I32, I64, U8, Quantization, Tensor
-from neurun.ops.operator import CUSTOM_CODE, Operator
+from neurun.ops.base.operator import CUSTOM_CODE, Operator
 
 MAX_INLINE_BYTES = 2**31 - 2**26
 """A FlatBuffer ends at 2 GiB. With more constants than this, they follow it and are named by offset."""

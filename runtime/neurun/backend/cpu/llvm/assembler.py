@@ -7,9 +7,9 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import Code, link
+from neurun.backend.cpu.target import Isa
 from neurun.system import MIB, require_room
 
 

@@ -8,13 +8,13 @@ from operator import and_
 
 import numpy as np
 
-from neurun.compiler.copies import has_finite_weights
-from neurun.compiler.program import credited
-from neurun.compiler.unfolding import as_reduction, padded
+from neurun.compiler.primitives.copies import has_finite_weights
+from neurun.compiler.primitives.program import credited
+from neurun.compiler.primitives.unfolding import as_reduction, padded
+from neurun.ir.expr import Expr, load
+from neurun.ir.primitives import Contraction, Primitive, Slide, Sliding
 from neurun.ir.tensor import Tensor
-from neurun.kernels.expr import Expr, load
-from neurun.kernels.primitives import Contraction, Primitive, Slide, Sliding
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 
 def _interior(slide: Slide, outputs: int, extent: int) -> range:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neurun.formulas.floating import total
+from neurun.ir.expr import Expr, minimum, sqrt
 from neurun.ir.tensor import F32, I32, Tensor
-from neurun.kernels.expr import Expr, minimum, sqrt
-from neurun.kernels.formulas import total
-from neurun.kernels.view import View
+from neurun.ir.view import View
 
 TOLERANCE = 5e-5 * 2**24  # Of an element's terms, in units of float32's rounding error.
 NEGLIGIBLE = 1 / 16  # Of a column's typical weight.

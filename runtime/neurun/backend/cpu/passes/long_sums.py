@@ -9,12 +9,12 @@ from functools import cache
 import numpy as np
 
 from neurun.backend.cpu.passes.sliding import real_weights
-from neurun.compiler.program import credited
-from neurun.compiler.unfolding import as_reduction, padded, reduced_into
+from neurun.compiler.primitives.program import credited
+from neurun.compiler.primitives.unfolding import as_reduction, padded, reduced_into
+from neurun.ir.expr import accumulator, load
+from neurun.ir.primitives import LONGEST_SUM, Contraction, Primitive, Window, store
 from neurun.ir.tensor import F32, Tensor
-from neurun.kernels.expr import accumulator, load
-from neurun.kernels.primitives import LONGEST_SUM, Contraction, Primitive, Window, store
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 # Losses add up only while the terms have one sign, so other sums may be longer.
 LONGEST_UNKNOWN_SUM = 2048

@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.backend.cpu.emit.epilogue import peel_bias
-from neurun.backend.cpu.emit.products import byte_offsets, needs_offsets
-from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.codegen.epilogue import peel_bias
+from neurun.backend.cpu.codegen.products import byte_offsets, needs_offsets
 from neurun.backend.cpu.primitives import Product, RowTerms
+from neurun.backend.cpu.target import Isa
+from neurun.ir.expr import load
+from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, I32, Tensor
-from neurun.kernels.expr import load
-from neurun.kernels.primitives import Primitive
-from neurun.kernels.view import View
+from neurun.ir.view import View
 
 MIN_VECTORS = 4  # Of columns.
 MIN_RUN = 32

@@ -11,10 +11,10 @@ from operator import mul
 import numpy as np
 
 from neurun.backend.cpu.passes.sliding import distinct_weights
-from neurun.compiler.unfolding import padded
+from neurun.compiler.primitives.unfolding import padded
+from neurun.ir.primitives import Contraction, Primitive, Slide, assign
 from neurun.ir.tensor import F32, Tensor
-from neurun.kernels.primitives import Contraction, Primitive, Slide, assign
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 
 def _dealt(view: View, first: int, periods: Sequence[int], phases_first: bool) -> View:

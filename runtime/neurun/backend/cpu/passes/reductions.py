@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from neurun.backend.cpu.emit.loops import even_step
-from neurun.backend.cpu.emit.reductions import in_row_order
-from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.codegen.loops import even_step
+from neurun.backend.cpu.codegen.reductions import in_row_order
+from neurun.backend.cpu.target import Isa
+from neurun.ir.expr import REDUCTIONS, Expr, load, rewrite, walk
+from neurun.ir.primitives import LONGEST_SUM, Map, Primitive, Reduction, Store
 from neurun.ir.tensor import F32, Tensor
-from neurun.kernels.expr import REDUCTIONS, Expr, load, rewrite, walk
-from neurun.kernels.primitives import LONGEST_SUM, Map, Primitive, Reduction, Store
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 PART_ELEMENTS = 1 << 13
 LONGEST_WHOLE_ROW = 1 << 14

@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from neurun.backend.cpu.emit.dots import has_vnni
-from neurun.backend.cpu.emit.products import FEW_ROWS, problem_of
-from neurun.backend.cpu.emit.tiles import DIVIDED_ROWS, Problem, choose_tile
-from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.codegen.dots import has_vnni
+from neurun.backend.cpu.codegen.products import FEW_ROWS, problem_of
+from neurun.backend.cpu.codegen.tiles import DIVIDED_ROWS, Problem, choose_tile
 from neurun.backend.cpu.passes.conditioning import (
     TOLERANCE,
     Balanced,
@@ -31,8 +30,9 @@ from neurun.backend.cpu.passes.conditioning import (
 )
 from neurun.backend.cpu.passes.sliding import with_joined_axes
 from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows, gate_of
-from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
-from neurun.kernels.expr import (
+from neurun.backend.cpu.target import Isa
+from neurun.formulas.floating import total
+from neurun.ir.expr import (
     Expr,
     accumulator,
     constant,
@@ -44,9 +44,9 @@ from neurun.kernels.expr import (
     select,
     sqrt,
 )
-from neurun.kernels.formulas import total
-from neurun.kernels.primitives import Primitive, Store, store
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.primitives import Primitive, Store, store
+from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
+from neurun.ir.view import View, ceil_div
 
 ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over the depth, for operands of size 1.
 MAX_ROW_SCALE = 2.0**64  # For a row whose squares overflow.

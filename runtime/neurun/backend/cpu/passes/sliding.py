@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.backend.cpu.emit.dots import DOTS, byte_dot
-from neurun.backend.cpu.emit.loops import join_axes, regrouped, store_views
-from neurun.backend.cpu.emit.products import FEW_ROWS
-from neurun.backend.cpu.emit.site import MAX_SHUFFLED_STRIDE
-from neurun.backend.cpu.emit.windows import suits_stencil
-from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
+from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
+from neurun.backend.cpu.codegen.products import FEW_ROWS
+from neurun.backend.cpu.codegen.site import MAX_SHUFFLED_STRIDE
+from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.primitives import Product, WinogradProducts
-from neurun.compiler.unfolding import as_reduction, memory_order, padded, unfolded
+from neurun.backend.cpu.target import Isa
+from neurun.compiler.primitives.unfolding import as_reduction, memory_order, padded, unfolded
+from neurun.ir.evaluate import evaluate, reduction_identity
+from neurun.ir.expr import Expr, load
+from neurun.ir.primitives import Contraction, Primitive, Slide, Window, assign
 from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16, Tensor
-from neurun.kernels.evaluate import evaluate, reduction_identity
-from neurun.kernels.expr import Expr, load
-from neurun.kernels.primitives import Contraction, Primitive, Slide, Window, assign
-from neurun.kernels.view import View
+from neurun.ir.view import View
 
 MIN_NARROWED_WEIGHTS = 1 << 16
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from neurun.backend.cpu.emit.dots import DOTS, byte_dot
-from neurun.backend.cpu.emit.signs import flipped, fold_flips, shift_of
-from neurun.backend.cpu.isa import Isa
-from neurun.backend.cpu.records import CACHE_LINE
-from neurun.compiler.copies import move_tensor
-from neurun.compiler.program import Program
-from neurun.compiler.reindex import NotAffineError
+from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
+from neurun.backend.cpu.codegen.signs import flipped, fold_flips, shift_of
+from neurun.backend.cpu.runtime.records import CACHE_LINE
+from neurun.backend.cpu.target import Isa
+from neurun.compiler.primitives.copies import move_tensor
+from neurun.compiler.primitives.program import Program
+from neurun.compiler.primitives.reindex import NotAffineError
+from neurun.ir.expr import Expr, rewrite
+from neurun.ir.primitives import Primitive, Sliding, Store, Window
 from neurun.ir.tensor import F32, I8, U8, Tensor
-from neurun.kernels.expr import Expr, rewrite
-from neurun.kernels.primitives import Primitive, Sliding, Store, Window
-from neurun.kernels.view import View
+from neurun.ir.view import View
 
 MAX_GROWTH = 1.35
 ALIASING_PITCH = 512  # Bytes. Pixels this far apart share an eighth of the first-level cache, or less.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from neurun.backend.cpu.emit.arithmetic import has_byte_permute
-from neurun.backend.cpu.isa import Isa
-from neurun.compiler.simplify import with_tables
+from neurun.backend.cpu.codegen.arithmetic import has_byte_permute
+from neurun.backend.cpu.target import Isa
+from neurun.compiler.primitives.simplify import with_tables
+from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, U8
-from neurun.kernels.primitives import Primitive
 
 TABLE_OPERATIONS = 6  # Fewer take no longer than the lookup.
 

@@ -12,8 +12,8 @@ from itertools import islice
 import numpy as np
 from numpy.polynomial import polynomial
 
-from neurun.kernels.expr import Expr, fma
-from neurun.kernels.formulas import total
+from neurun.formulas.floating import total
+from neurun.ir.expr import Expr, fma
 
 # By how many pairs there are. Reciprocals near 1 amplify rounding errors the least.
 _PAIRS = {0: (), 1: (1.0,), 2: (0.625, 1.5), 3: (0.5, 1.0, 2.0), 4: (0.4375, 0.8125, 1.25, 2.25)}

@@ -9,7 +9,6 @@ from functools import partial, reduce
 
 import numpy as np
 
-from neurun.backend.cpu.isa import Isa
 from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.sliding import (
     distinct_weights,
@@ -20,12 +19,13 @@ from neurun.backend.cpu.passes.toom_cook import (
 from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tiles, fallback
 from neurun.backend.cpu.passes.winograd_plans import CYCLES_PER_VECTOR, Plan, choose_plans
 from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
-from neurun.backend.cpu.records import CACHE_LINE
-from neurun.compiler.unfolding import memory_order, padded
+from neurun.backend.cpu.runtime.records import CACHE_LINE
+from neurun.backend.cpu.target import Isa
+from neurun.compiler.primitives.unfolding import memory_order, padded
+from neurun.ir.expr import Expr, accumulator, load, position, rewrite
+from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
-from neurun.kernels.expr import Expr, accumulator, load, position, rewrite
-from neurun.kernels.primitives import Contraction, Primitive, Store, store
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 MIN_CYCLES = 20_000
 

@@ -18,11 +18,11 @@ import numpy as np
 from neurun.backend.cpu.passes.conditioning import TOLERANCE, Conditioning, balance, has_whole_column, norms
 from neurun.backend.cpu.passes.sliding import distinct_weights, vector_axis
 from neurun.backend.cpu.primitives import PixelNorms, TileCheck, WindowNorms, gated, predicated
+from neurun.formulas.floating import total
+from neurun.ir.expr import Expr, accumulator, constant, load, position, select
+from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import BOOL, F32, Shape, Tensor
-from neurun.kernels.expr import Expr, accumulator, constant, load, position, select
-from neurun.kernels.formulas import total
-from neurun.kernels.primitives import Contraction, Primitive, Store, store
-from neurun.kernels.view import View, ceil_div
+from neurun.ir.view import View, ceil_div
 
 ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(depth) * the tile's size.
 TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of the depth.

@@ -8,9 +8,8 @@ from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
 
-from neurun.backend.cpu.emit.dots import byte_dot
-from neurun.backend.cpu.emit.tiles import Problem, choose_tile
-from neurun.backend.cpu.isa import Isa
+from neurun.backend.cpu.codegen.dots import byte_dot
+from neurun.backend.cpu.codegen.tiles import Problem, choose_tile
 from neurun.backend.cpu.passes.scaling import best_cycles, paired_words_cycles
 from neurun.backend.cpu.passes.sliding import vector_axis
 from neurun.backend.cpu.passes.toom_cook import (
@@ -20,9 +19,10 @@ from neurun.backend.cpu.passes.toom_cook import (
     strided_filtering,
     whole_filtering,
 )
+from neurun.backend.cpu.target import Isa
+from neurun.ir.primitives import Contraction, Slide
 from neurun.ir.tensor import F32
-from neurun.kernels.primitives import Contraction, Slide
-from neurun.kernels.view import ceil_div
+from neurun.ir.view import ceil_div
 
 MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
 MAX_PRODUCTS = 64

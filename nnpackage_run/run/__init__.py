@@ -1,0 +1,1 @@
+"""The `nnpackage_run` command."""

@@ -1,0 +1,1 @@
+"""Packages as test cases: making them and running them."""

@@ -1,0 +1,1 @@
+"""Tensor files, random inputs and comparing."""

@@ -1,0 +1,224 @@
+"""Renders each scalar operation on vectors, with the target's own instructions where LLVM would miss them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.angles import near_angle
+from neurun.backend.cpu.codegen.requantize import in_floats
+from neurun.backend.cpu.codegen.signs import shifted
+from neurun.backend.cpu.llvm.builder import Function
+from neurun.backend.cpu.llvm.values import Value, joined
+from neurun.backend.cpu.target import Isa
+from neurun.ir.expr import Expr, maximum, minimum
+from neurun.ir.tensor import F16, F32, F64, I16, I32, I64, U8, U64
+
+_DIRECT: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Value.equals,
+    "max": Value.maximum,
+    "min": Value.minimum,
+    "select": Value.choose,
+}
+_DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
+_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round_even": "roundeven", "sqrt": "sqrt"}
+
+
+def render(isa: Isa, expr: Expr, *args: Value) -> Value:
+    first = args[0]
+    f = first.function
+    if expr.op in _DIRECT:
+        return _DIRECT[expr.op](*args)
+    if expr.op in _INTRINSICS:
+        return f.generic(_INTRINSICS[expr.op], first)
+    match expr.op:
+        case "cast":
+            return convert(first, expr.dtype)
+        case "bitcast":
+            return first.bitcast(expr.dtype)
+        case "flip":
+            return (first.bitcast(U8) ^ 0x80).bitcast(expr.dtype)
+        case "shifted":
+            return first + expr.value
+        case "neg":
+            return f.pure(f"fneg {first}", first.dtype, first.lanes) if first.dtype.kind == "f" else 0 - first
+        case "abs":
+            return (
+                f.generic("fabs", first)
+                if first.dtype.kind == "f"
+                else first.maximum(first if first.dtype.kind == "u" else 0 - first)
+            )
+        case "fma":
+            return f.generic("fmuladd", *args)
+        case "fma_toward_zero":
+            return _in_zmm("vfmadd", args, f.constant(_TOWARD_ZERO, I32))
+        case "fraction":
+            return _in_zmm("mask.reduce", args, f.constant(_DOWNWARD, I32), *_unmasked(f))
+        case "copysign":
+            return f.generic("copysign", *args)
+        case "div":
+            return _divide(*args)
+        case "ldexp":
+            return _ldexp(isa, *f.alike(*args))
+        case "near_angle":
+            return near_angle(first)
+        case "saturate":
+            return _saturate(isa, first, expr.value, expr.dtype)
+        case "multiply_high":
+            return _multiply_high(isa, expr.value, *args)
+        case "round_product":
+            product = (first.cast(F64) * args[1]).maximum(-(2.0**30)).minimum(2.0**30)
+            return (product + f.generic("copysign", float(np.nextafter(0.5, 0)), product)).cast(I32)
+    raise NotImplementedError(expr.op)
+
+
+def _in_zmm(name: str, operands: Sequence[Value], *options: Value) -> Value:
+    """An instruction of AVX-512 on float32, for any count of lanes."""
+    f = operands[0].function
+    pieces = [each.resized(max(16, each.lanes)).pieces(16) for each in f.alike(*operands)]
+    parts = [
+        f.call(f"llvm.x86.avx512.{name}.ps.512", F32, 16, *part, *options)
+        for part in zip(*pieces, strict=True)
+    ]
+    return joined(parts).resized(max(each.lanes for each in operands))
+
+
+def _unmasked(f: Function) -> tuple[Value, ...]:
+    """An instruction's last operands: what other lanes would hold, every lane, and the current rounding."""
+    return f.constant(0, F32, 16), f.constant(-1, I16), f.constant(4, I32)
+
+
+def convert(value: Value, dtype: np.dtype) -> Value:
+    """A cast by way of the types that convert in one instruction, and never through a library."""
+    if F16 in (value.dtype, dtype) and value.dtype != dtype:
+        value = value.cast(F32)
+    if (value.dtype.kind == "f") != (dtype.kind == "f") and dtype.kind != "b":
+        integer = dtype if value.dtype.kind == "f" else value.dtype
+        value = value.cast(I32) if integer.itemsize < 4 else value
+    return value.cast(dtype)
+
+
+def has_byte_permute(isa: Isa) -> bool:
+    return "avx512vbmi" in isa.extras
+
+
+def permute_bytes(low: Value, high: Value, indices: Value) -> Value:
+    """Picks from two vectors of 64 bytes, by the lower seven bits of each index."""
+    return low.function.call("llvm.x86.avx512.vpermi2var.qi.512", low.dtype, 64, low, indices, high)
+
+
+def _divide(dividend: Value, divisor: Value) -> Value:
+    if dividend.dtype.kind == "f" or divisor.number not in (None, 0, -1):
+        return dividend / divisor
+    by_zero = divisor.equals(0)
+    if dividend.dtype.itemsize <= 4:  # Exact in float64, which has a vector instruction.
+        quotient = convert(dividend, F64) / convert(by_zero.choose(1, divisor), F64)
+        wraps = (
+            quotient.cast(I64).cast(dividend.dtype)
+            if dividend.dtype.itemsize == 4
+            else convert(quotient, I32).cast(dividend.dtype)
+        )
+        return by_zero.choose(0, wraps)
+    # The least integer over -1 would trap.
+    negates = divisor.equals(-1) if dividend.dtype.kind == "i" else by_zero
+    return by_zero.choose(0, negates.choose(0 - dividend, dividend / (by_zero | negates).choose(1, divisor)))
+
+
+def _ldexp(isa: Isa, value: Value, exponent: Value) -> Value:
+    """value * 2 ** exponent, for a whole exponent given as a float; with AVX-512, for the floor of any."""
+    f = value.function
+    if isa.has_masks and value.dtype == F32:
+        return _in_zmm("mask.scalef", (value, exponent), *_unmasked(f))
+    facts = np.finfo(value.dtype)
+    whole = exponent.maximum(-300).equals(exponent).choose(exponent, 0).cast(I32)
+    # In two steps, since the power alone may be out of range.
+    for part in (whole >> 1, whole - (whole >> 1)):
+        bits = (part + (facts.maxexp - 1)).cast(I32 if value.dtype == F32 else I64) << facts.nmant
+        value = value * bits.bitcast(value.dtype)
+    return value
+
+
+def _multiply_high(isa: Isa, bits: int, left: Value, right: Value, addend: Value) -> Value:
+    f = left.function
+    lanes = max(left.lanes, right.lanes, addend.lanes)
+    if lanes < 4:
+        return ((left.cast(I64) * right.cast(I64) + addend) >> bits).cast(I32)
+    if lanes > isa.lanes:  # LLVM finds its widening multiplication only in whole registers.
+        parts = zip(*(each.spread(lanes).pieces(isa.lanes) for each in (left, right, addend)), strict=True)
+        return joined([_multiply_high(isa, bits, *part) for part in parts])
+
+    def widened(value: Value, parity: int) -> Value:
+        if value.number is not None:
+            return f.constant(value.number, I64, lanes // 2)
+        low_halves = value.spread(lanes).pick([lane | parity for lane in range(lanes)]).bitcast(I64)
+        return low_halves << 32 >> 32
+
+    # Even and odd lanes multiply in place, which is cheaper than widening the vector.
+    sums = []
+    for parity in (0, 1):
+        total = widened(left, parity) * widened(right, parity) + addend.spread(lanes).pick(
+            range(parity, lanes, 2)
+        )
+        sums.append((total.cast(U64) << 32 - bits if bits < 32 else total).bitcast(I32))
+    return sums[0].pick([(lane | 1) + lanes * (lane & 1) for lane in range(lanes)], sums[1])
+
+
+def _saturate(isa: Isa, value: Value, offset: int, dtype: np.dtype) -> Value:
+    """Adds an offset to int32, and narrows to bytes. Several vectors at once are packed together."""
+    limits, f = np.iinfo(dtype), value.function
+    if not isa.has_masks or value.lanes < 2 * isa.lanes:
+        return (value + offset).maximum(int(limits.min)).minimum(int(limits.max)).cast(dtype)
+    vectors = value.pieces(16)
+    words = [
+        f.call("llvm.x86.avx512.packssdw.512", I16, 32, *vectors[n : n + 2])
+        for n in range(0, len(vectors), 2)
+    ]
+    words = [f.generic("sadd.sat", each, offset) if offset else each for each in words]
+    name = f"llvm.x86.avx512.pack{'us' if dtype == U8 else 'ss'}wb.512"
+    in_order = [4 * (n % 4) + n // 4 for n in range(min(16, value.lanes // 4))]
+    packed = [
+        f.call(name, dtype, 64, words[n], words[min(n + 1, len(words) - 1)]) for n in range(0, len(words), 2)
+    ]
+    return joined([each.bitcast(I32).pick(in_order).bitcast(dtype) for each in packed])
+
+
+def _kept_wide(factor: Expr) -> Expr:
+    """A byte that is narrowed only to be widened again, as before a residual sum, is just clamped."""
+    if factor.op != "cast" or factor.dtype != I32 or (byte := factor.args[0]).op != "saturate":
+        return factor
+    limits, offset = np.iinfo(byte.dtype), byte.value
+    return shifted(minimum(maximum(byte.args[0], limits.min - offset), limits.max - offset), offset)
+
+
+def narrowings(expr: Expr, isa: Isa) -> Expr:
+    """A rule for `rewrite`: a clamp and a cast to bytes become one narrowing, then a clamp on bytes."""
+    if expr.op == "mul" and expr.args[1].op == "const":
+        return Expr("mul", expr.dtype, (_kept_wide(expr.args[0]), expr.args[1]))
+    if expr.op != "cast" or expr.dtype.kind not in "iu" or expr.dtype.itemsize != 1:
+        return expr
+    upper = expr.args[0]
+    if upper.dtype != I32 or upper.op != "min" or upper.args[0].op != "max":
+        return expr
+    (value, low), high, limits = upper.args[0].args, upper.args[1], np.iinfo(expr.dtype)
+    if low.op != "const" or high.op != "const" or not limits.min <= low.value <= high.value <= limits.max:
+        return expr
+    value, offset = (isa.has_masks and in_floats(value, int(low.value), int(high.value))) or (value, 0)
+    result = Expr("saturate", expr.dtype, (value,), offset)
+    for op, bound, limit in (("max", low, limits.min), ("min", high, limits.max)):
+        if bound.value != limit:
+            result = Expr(
+                op, expr.dtype, (result, Expr("const", expr.dtype, value=expr.dtype.type(bound.value)))
+            )
+    return result

@@ -1,0 +1,40 @@
+"""A product that seldom runs: it computes only the tiles whose gate is open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from neurun.backend.cpu.codegen.kernel import Frame
+from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.codegen.site import Site
+from neurun.backend.cpu.llvm.values import Index, Value
+from neurun.backend.cpu.primitives import Product, gate_of
+from neurun.backend.cpu.target import Isa
+from neurun.ir.tensor import BOOL
+
+
+class FallbackKernel(ProductKernel):
+    likelihood = 0.02
+    inner_rounds = 0  # Nothing can count on it to prefetch.
+
+    def __init__(self, product: Product, isa: Isa) -> None:
+        super().__init__(product, isa)
+        self.name, self.flops, self.shared_bytes = "plain fallback", 0, 0
+        self.cycles *= self.likelihood
+
+    def _is_open(self, frame: Frame, row_unit: Index) -> Value:
+        gate = gate_of(self.primitive)
+        assert gate is not None
+        return Site(frame, self.rows.origin(row_unit), [], 1).value(gate)
+
+    def _row_units(self, frame: Frame) -> Iterator[Index]:
+        for unit in frame.row_units():
+            for _ in frame.f.when(self._is_open(frame, unit)):
+                yield unit
+
+    def emit(self, frame: Frame) -> None:
+        any_open = [frame.f.constant(False, BOOL)]
+        for unit in frame.f.loop(frame.end_row, frame.first_row, carry=any_open):
+            any_open[0] |= self._is_open(frame, unit)
+        for _ in frame.f.when(any_open[0]):
+            super().emit(frame)

@@ -1,0 +1,194 @@
+"""What all kernels share: their calling convention, and how they tell the scheduler what they touch."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from functools import cached_property, partial
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.arithmetic import narrowings
+from neurun.backend.cpu.codegen.elementary import expand, shorten
+from neurun.backend.cpu.codegen.loops import Grid
+from neurun.backend.cpu.codegen.signs import fold_flips
+from neurun.backend.cpu.llvm.builder import Function
+from neurun.backend.cpu.llvm.values import Index, Pointer
+from neurun.backend.cpu.runtime.records import REGION_BITS, Region
+from neurun.backend.cpu.target import Isa
+from neurun.ir.primitives import Primitive
+from neurun.ir.signature import arguments, signature
+from neurun.ir.tensor import I64, U8, Tensor
+from neurun.ir.view import View
+
+P = TypeVar("P", bound=Primitive)
+
+_OPERATION_CYCLES = {
+    "const": 0.0,
+    "accumulator": 0.0,
+    "load": 0.5,
+    "div": 3.0,
+    "sqrt": 5.0,
+    "lookup": 8.0,
+    "multiply_high": 1.5,
+}
+
+
+class Reach(NamedTuple):
+    """For each unit of rows, the addresses [low, high) in a tensor that one view touches."""
+
+    tensor: Tensor
+    low: np.ndarray
+    high: np.ndarray
+
+
+class Kernel(ABC, Generic[P]):
+    """A primitive cut into units two ways. A call does a range of `rows` by a range of `columns`.
+
+    Rows follow the activations and columns the weights. No result depends on how the ranges are chosen.
+    """
+
+    name: str
+    rows: Grid
+    columns: Grid
+    cycles: float  # An estimate, for the whole.
+    likelihood = 1.0  # The share of its work that a run is expected to do.
+    shared_bytes: int = 0  # Read again by every unit of rows.
+    columns_read_apart = False  # Whether most units of columns read different activations.
+    fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.
+
+    def __init__(self, primitive: P, isa: Isa) -> None:
+        if any(expr.op in ("exp", "erf") for expr in primitive.expressions()):
+            primitive = primitive.with_values(partial(shorten, isa=isa))
+        self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), isa)))
+        self.isa = isa
+        self.flops = primitive.flops
+        self.rows = self.columns = Grid(primitive.shape, {})
+        self.length = sum(_OPERATION_CYCLES.get(e.op, 0.4) for e in self.primitive.expressions()) + len(
+            primitive.stores
+        )
+        """Cycles to perform the stores for one vector."""
+        self.cycles = (
+            self.length * math.prod(primitive.shape[:-1]) * math.ceil(primitive.shape[-1] / isa.lanes)
+        )
+
+    @abstractmethod
+    def emit(self, frame: Frame) -> None: ...
+
+    @cached_property
+    def _starts(self) -> dict[Tensor, int]:
+        """Many views of one tensor, as in a Winograd transform, share a pointer."""
+        offsets: dict[Tensor, set[int]] = {}
+        for view in self.primitive.reads() + self.primitive.writes():
+            offsets.setdefault(view.tensor, set()).add(view.offset)
+        return {tensor: min(starts) for tensor, starts in offsets.items() if len(starts) > 2}
+
+    def running(self, primitive: P) -> Self:
+        """The same kernel on other tensors."""
+        twin = copy.copy(self)
+        twin.primitive = primitive
+        for name in ("_starts", "arguments", "written", "key"):
+            vars(twin).pop(name, None)
+        return twin
+
+    def start(self, view: View) -> int:
+        return self._starts.get(view.tensor, view.offset)
+
+    @cached_property
+    def arguments(self) -> list[tuple[Tensor, int]]:
+        return arguments(self.primitive, self.start)
+
+    @cached_property
+    def written(self) -> set[Tensor]:
+        return {view.tensor for view in self.primitive.writes()}
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for kernels whose code is the same."""
+        written = [tensor in self.written for tensor, _ in self.arguments]
+        return (
+            self.name,
+            signature(self.primitive, self.start),
+            *written,
+            self.fetches_ahead,
+            *self._variant(),
+        )
+
+    def _variant(self) -> tuple:
+        """The choices that were made from the values of constants, which a signature leaves out."""
+        return ()
+
+    def function(self, name: str) -> Function:
+        frame = Frame(self, Function(name, 6, self.isa.has_masks))
+        self.emit(frame)
+        return frame.f
+
+    def source_box(self, first: np.ndarray, last: np.ndarray, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """The part of an operand that each box of rows reads. Its further axes are read whole."""
+        extra = view.shape[first.shape[1] :]
+        return np.pad(first, ((0, 0), (0, len(extra)))), np.hstack(
+            [last, np.tile(extra, (len(last), 1)).astype(int) - 1]
+        )
+
+    def reaches(self) -> tuple[list[Reach], list[Reach]]:
+        """What each unit of rows reads, constants aside, and what it writes."""
+        box = self.rows.boxes()
+
+        def reach(view: View, first: np.ndarray, last: np.ndarray) -> Reach:
+            ends = first * view.strides, last * view.strides
+            return Reach(
+                view.tensor,
+                view.offset + np.minimum(*ends).sum(1),
+                view.offset + np.maximum(*ends).sum(1) + 1,
+            )
+
+        operands = [view for view in self.primitive.operands.values() if view.tensor.data is None]
+        reads = [reach(view, *self.source_box(*box, view)) for view in operands]
+        for expr in self.primitive.expressions():
+            if isinstance(view := expr.value, View) and view.tensor.data is None:
+                whole = Reach(
+                    view.tensor, np.zeros(self.rows.count, int), np.full(self.rows.count, view.tensor.size)
+                )
+                reads.append(whole if expr.op == "lookup" else reach(view, *box))
+        return reads, [reach(view, *box) for view in self.primitive.writes()]
+
+
+class Frame:
+    """A kernel's function while it is being written."""
+
+    def __init__(self, kernel: Kernel, f: Function) -> None:
+        self.f = f
+        self.isa = kernel.isa
+        self._kernel = kernel
+        table, regions = (f.pointer(address, I64, constant=True) for address in f.parameters[:2])
+        self.first_row, self.end_row, self.first_column, self.end_column = f.parameters[2:]
+        self.fault = f.pointer(regions.at(Region.FAULT).load())
+        self.overwrites = not set(kernel.primitive.writes()).isdisjoint(kernel.primitive.reads())
+
+        def pointer(slot: int, constant: bool) -> Pointer:
+            code = table.at(slot).load()
+            address = regions.at(code & (1 << REGION_BITS) - 1).load() + (code >> REGION_BITS)
+            return f.pointer(address, U8, constant)
+
+        self._pointers = {
+            argument: pointer(slot, argument[0] not in kernel.written)
+            for slot, argument in enumerate(kernel.arguments)
+        }
+        if kernel.fetches_ahead:
+            slot = len(kernel.arguments)
+            self.ahead, self.ahead_bytes = pointer(slot, True), table.at(slot + 1).load()
+
+    def pointer(self, view: View) -> Pointer:
+        start = self._kernel.start(view)
+        return self._pointers[view.tensor, start].of(view.dtype).at(view.offset - start)
+
+    def row_units(self) -> Iterator[Index]:
+        return self.f.loop(self.end_row, self.first_row) if self._kernel.rows.count > 1 else iter([0])
+
+    def column_units(self) -> Iterator[Index]:
+        return (
+            self.f.loop(self.end_column, self.first_column) if self._kernel.columns.count > 1 else iter([0])
+        )

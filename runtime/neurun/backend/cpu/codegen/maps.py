@@ -1,0 +1,135 @@
+"""Elementwise kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.loops import Grid, join_axes, nest, regrouped, store_views
+from neurun.backend.cpu.codegen.site import MAX_SHUFFLED_STRIDE, Site
+from neurun.backend.cpu.llvm.values import Index, Value
+from neurun.backend.cpu.primitives import gate_of, ungated
+from neurun.backend.cpu.target import Isa
+from neurun.ir.expr import Expr, walk
+from neurun.ir.primitives import Map, Primitive
+from neurun.ir.view import View, ceil_div
+
+UNIT_CYCLES = 300  # Enough work in a unit to hide finding its place.
+UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image could not be streamed.
+LONG_EXPRESSION = 40  # Cycles. Past this, one vector at a time keeps the core busy.
+
+
+def vector_lanes(kernel: Kernel) -> int:
+    """How many elements to take at once: several registers' worth, so that the narrowest type fills one."""
+    sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
+    registers = max(4 // min(sizes, default=4), 32 // kernel.isa.vector_bytes, 1)
+    widest = max(expr.dtype.itemsize for expr in kernel.primitive.expressions())
+    return kernel.isa.lanes * (registers if kernel.length < LONG_EXPRESSION else max(1, 4 // widest))
+
+
+def in_memory_order(primitive: Primitive) -> Map:
+    views = store_views(primitive)
+    order = sorted(range(len(primitive.shape)), key=lambda axis: -abs(views[0].strides[axis]))
+    groups = join_axes(views, order) or [[]]
+    if (gate := gate_of(primitive)) is not None and regrouped(gate.value, groups).strides[-1]:
+        groups.append([])  # All lanes must go the same way.
+    return Map(primitive.shape, primitive.stores, operators=primitive.operators).reindexed(
+        lambda view: regrouped(view, groups)
+    )
+
+
+class MapKernel(Kernel[Map]):
+    def __init__(self, primitive: Primitive, isa: Isa) -> None:
+        super().__init__(in_memory_order(primitive), isa)
+        values = [store.value.op for store in primitive.stores]
+        plain = "fill" if values == ["const"] else "copy" if values == ["load"] else "elementwise"
+        self.name = getattr(primitive, "label", plain)
+        self.lanes = vector_lanes(self)
+        shape = self.primitive.shape
+        if self._turned_loads():
+            self.lanes = isa.lanes
+            self.rows = Grid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
+            return
+        # A unit is whole inner axes, and a part of the next one.
+        room = max(1, int(UNIT_CYCLES / self.length) * isa.lanes // self.lanes)
+        self._cut, step = len(shape) - 1, room * self.lanes
+        while self._cut and step >= shape[self._cut] and self._span(self._cut) <= UNIT_SPAN:
+            room //= ceil_div(shape[-1], self.lanes) if self._cut == len(shape) - 1 else shape[self._cut]
+            self._cut, step = self._cut - 1, max(room, 1)
+        if self._cut < len(shape) - 1:
+            step = max(1, min(step, UNIT_SPAN // abs(self.primitive.stores[0].view.strides[self._cut])))
+        self.rows = Grid(shape, dict.fromkeys(range(self._cut), 1) | {self._cut: step})
+
+    def _span(self, axis: int) -> int:
+        return self.primitive.shape[axis] * abs(self.primitive.stores[0].view.strides[axis])
+
+    def _turned_loads(self) -> list[Expr]:
+        """Loads that run along another axis than the stores do. They are read in squares and transposed."""
+        loads = [
+            e
+            for e in self.primitive.expressions()
+            if e.op == "load" and abs(e.value.strides[-1]) > MAX_SHUFFLED_STRIDE
+        ]
+        loads = [expr for expr in loads if 1 in expr.value.strides and expr.value.tensor.shape]
+        if not loads or self.length > LONG_EXPRESSION or gate_of(self.primitive) is not None:
+            return []
+        self._across = loads[0].value.strides.index(1)
+        return [expr for expr in loads if expr.value.strides[self._across] == 1]
+
+    def emit(self, frame: Frame) -> None:
+        turned = self._turned_loads()
+        for unit in frame.row_units():
+            origin = self.rows.origin(unit)
+            for site in self._squares(frame, origin, turned) if turned else self._sites(frame, origin):
+                site.perform(ungated(self.primitive))
+
+    def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
+        whole = length - length % self.lanes
+        for start in frame.f.loop(whole, step=self.lanes, unroll=2 if self.length < 8 else 1):
+            yield start, self.lanes
+        if whole < length:
+            yield whole, length - whole
+
+    def _sites(self, frame: Frame, origin: list[Index]) -> Iterator[Site]:
+        f, shape, cut = frame.f, self.primitive.shape, self._cut
+        outer: list[Index] = [0] * cut
+        if cut == len(shape) - 1:
+            for length in self.rows.sizes(f, cut, origin[cut]):
+                yield from self._along_row(frame, origin, outer, length)
+            return
+        left, step = shape[cut] - origin[cut], self.rows.steps[cut]
+        for index in f.loop(left.minimum(step) if isinstance(left, Value) and shape[cut] % step else step):
+            for inner in nest(f, shape[cut + 1 : -1]):
+                yield from self._along_row(frame, origin, [*outer, index, *inner], shape[-1])
+
+    def _along_row(
+        self, frame: Frame, origin: list[Index], shift: list[Index], length: int
+    ) -> Iterator[Site]:
+        head = Site(frame, origin, shift, 1)
+        gate = gate_of(self.primitive)
+        for _ in frame.f.when(True if gate is None else head.value(gate)):
+            head.compute(self._constant_in_row())
+            for start, active in self._vectors(frame, length):
+                yield Site(frame, origin, [*shift, start], active, head.known)
+
+    def _constant_in_row(self) -> list[Expr]:
+        """What need not be computed again for each vector, and is safe to compute regardless."""
+        found: dict[Expr, None] = {}
+        for expr in walk(store.value for store in ungated(self.primitive)):
+            if expr.op == "predicated":
+                return []
+            moves = isinstance(expr.value, View) and expr.value.strides[-1]
+            if not moves and all(arg in found for arg in expr.args):
+                found[expr] = None
+        return list(found)
+
+    def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[Site]:
+        rank, across = len(self.primitive.shape), self._across
+        for height in self.rows.sizes(frame.f, across, origin[across]):
+            for start, active in self._vectors(frame, self.primitive.shape[-1]):
+                corner = Site(frame, origin, [*[0] * (rank - 1), start], active)
+                turned = {expr: corner.load_turned(expr.value, height) for expr in loads}
+                for row in range(height):
+                    shift: list[Index] = [row if axis == across else 0 for axis in range(rank - 1)]
+                    known = {expr: rows[row] for expr, rows in turned.items()}
+                    yield Site(frame, origin, [*shift, start], active, known)

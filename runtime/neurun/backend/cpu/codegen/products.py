@@ -1,0 +1,177 @@
+"""Matrix products: the choice of tile, the packing of constant weights, and the loops over tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.amx import MatrixTile
+from neurun.backend.cpu.codegen.dots import DOTS, flipped_zero
+from neurun.backend.cpu.codegen.epilogue import peel_bias
+from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.loops import Grid
+from neurun.backend.cpu.codegen.microkernel import Blocking, NibbleTile, PairedTile, TileWriter
+from neurun.backend.cpu.codegen.packing import pack, to_nibbles
+from neurun.backend.cpu.codegen.prefetch import Prefetcher
+from neurun.backend.cpu.codegen.tiles import Problem, choose_tile
+from neurun.backend.cpu.llvm.values import Index
+from neurun.backend.cpu.primitives import Product
+from neurun.backend.cpu.target import Isa
+from neurun.ir.tensor import F16, I8, I32, Tensor
+from neurun.ir.view import View
+
+FEW_ROWS = 4  # Up to here, reading the weights costs more than widening them each time.
+MIN_PREFETCHED_WEIGHTS = 16 << 10  # Bytes.
+MAX_NIBBLE_DEPTH = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
+
+
+def problem_of(product: Product, isa: Isa) -> Problem:
+    *outer, rows, columns = product.shape
+    source, dot = product.source, DOTS[product.dot]
+    paired = product.row_terms is not None
+    return Problem(
+        math.prod(outer),
+        rows,
+        columns,
+        math.prod(product.depth[:-1]),
+        product.depth[-1],
+        isa.vector_bytes // product.dtype.itemsize,
+        dot.group,
+        can_fold=product.weights.tensor.data is not None
+        and source.strides[-1] == 1
+        and not (paired or product.scales),
+        aliased=source.strides[len(outer)] * source.dtype.itemsize % 4096 == 0,
+        paired=paired,
+        spare_registers=(not isa.has_fma or product.dtype.kind != "f") + 3 * (product.scales is not None),
+        sums_per_vector=1 + (product.scales is not None),
+        # Its last tile of rows overlaps the one before, which would change a variable twice.
+        suits_matrix_unit=not product.scales and set(product.writes()).isdisjoint(product.reads()),
+    )
+
+
+def needs_offsets(product: Product) -> bool:
+    """Whether its weights had a zero point, and so may not fit the signed bytes that they meet."""
+    return DOTS[product.dot].weights == I8 != product.weights.dtype
+
+
+def byte_offsets(matrix: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """What to take from the weights along these axes so that they fit a signed byte."""
+    low, high = (extreme(axes, keepdims=True).astype(I32) for extreme in (matrix.min, matrix.max))
+    return np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
+
+
+def _column_offsets(product: Product) -> np.ndarray | None:
+    if not needs_offsets(product):
+        return None
+    offsets = byte_offsets(product.matrix(), tuple(range(-len(product.depth), 0)))
+    return offsets if offsets.any() else None
+
+
+def _takes_nibbles(product: Product) -> bool:
+    weights, few = product.weights, math.prod(product.shape[:-1]) <= FEW_ROWS
+    if (
+        not few
+        or weights.tensor.data is None
+        or weights.dtype != I8
+        or DOTS[product.dot].weights not in (None, I8)
+    ):
+        return False
+    if product.depth[-1] % (2 * DOTS[product.dot].group) or math.prod(product.depth) > MAX_NIBBLE_DEPTH:
+        return False
+    return weights.tensor.data.min() >= -8 and weights.tensor.data.max() < 8
+
+
+class ProductKernel(Kernel[Product]):
+    def __init__(self, product: Product, isa: Isa) -> None:
+        self.isa = isa
+        dot, rank, flops = DOTS[product.dot], len(product.shape), product.flops
+        packed, offsets, problem = (
+            product.weights.tensor.data is not None,
+            _column_offsets(product),
+            problem_of(product, isa),
+        )
+        self._writer = (
+            PairedTile if product.row_terms else NibbleTile if _takes_nibbles(product) else TileWriter
+        )
+        if offsets is not None or self._writer is NibbleTile:
+            problem = problem._replace(
+                can_fold=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
+            )
+        tile = choose_tile(problem, isa)
+        if tile.on_matrix_unit:
+            self._writer, dot = MatrixTile, dot._replace(source=product.source.dtype)
+        self._blocking = Blocking(dot, product.depth, problem.lanes, tile.fold, packed)
+        # Outer axes that choose among constant weights count as columns, so that each weight is read once.
+        reused = packed and self.likelihood == 1
+        batch = [axis for axis in range(rank - 2) if reused and product.weights.strides[axis]]
+        outer = [axis for axis in range(rank - 2) if axis not in batch]
+        super().__init__(
+            self._with_packed_weights(product, tile.columns, offsets) if packed else product, isa
+        )
+        self.name, self.flops = self._writer.name, flops
+        self.rows = Grid(
+            product.shape, dict.fromkeys(outer, 1) | {rank - 2: tile.rows}, [rank - 2] * tile.on_matrix_unit
+        )
+        self.columns = Grid(product.shape, dict.fromkeys(batch, 1) | {rank - 1: tile.columns})
+        self.cycles += tile.cycles
+        self.columns_read_apart = any(product.source.strides[axis] for axis in batch)
+        self.shared_bytes = self.primitive.weights.tensor.nbytes if packed else 0
+
+    def _variant(self) -> tuple:
+        return self._blocking, *self.rows.steps, *self.columns.steps
+
+    def _with_packed_weights(self, product: Product, panel: int, offsets: np.ndarray | None) -> Product:
+        blocking, matrix, rank = self._blocking, product.matrix(), len(product.shape)
+        batch, columns = matrix.shape[: rank - 2], product.shape[-1]
+        correction = np.zeros(columns, np.int64)
+        if product.source.dtype.kind != "f":
+            runs = matrix.sum(-1, np.int64).reshape(*batch, 1, columns, -1)
+            sums = (runs * product.scales.array().T if product.scales else runs).sum(-1)
+            correction = -flipped_zero(blocking.dot, product.source.dtype, product.source_zero) * sums
+        if offsets is not None:
+            matrix = matrix - offsets.astype(matrix.dtype)
+            terms = View.of(Tensor.constant(offsets), (*batch, 1, columns))
+            product = replace(product, column_terms=terms.broadcast_to(product.shape))
+        if product.scales:
+            scales = product.scales.array().T[None, :, :, None]
+            with np.errstate(over="ignore"):
+                halves = self.isa.has_fma and np.array_equal(scales.astype(F16), scales)
+            table = pack(scales, panel, blocking.across, 1, F16 if halves else scales.dtype)
+            product = replace(product, scales=View.of(Tensor.constant(table)))
+        matrix = matrix.reshape(-1, columns, math.prod(product.depth[:-1]), product.depth[-1])
+        matrix = to_nibbles(matrix, blocking.unit) if self._writer is NibbleTile else matrix
+        packed = pack(matrix, panel, blocking.across, blocking.unit, blocking.dot.weights or matrix.dtype)
+        product = replace(product, weights=View.of(Tensor.constant(packed), (*batch, packed.shape[1])))
+        return product if self._writer is PairedTile else peel_bias(product, correction)
+
+    def fetch(self, tiles: int, ahead: bool) -> None:
+        self.fetches_ahead = ahead
+        if self.shared_bytes >= MIN_PREFETCHED_WEIGHTS:
+            self._blocking = self._blocking._replace(tiles=tiles)
+
+    @property
+    def inner_rounds(self) -> int:
+        """How often the innermost loop goes round in all, at least."""
+        return self.rows.count * self.columns.count * self._blocking.all_steps // self._writer.steps_at_once
+
+    def emit(self, frame: Frame) -> None:
+        with self._writer.prepared(frame.f, self.rows.steps[-2], self._blocking):
+            self._emit_tiles(frame)
+
+    def _row_units(self, frame: Frame) -> Iterator[Index]:
+        return frame.row_units()
+
+    def _emit_tiles(self, frame: Frame) -> None:
+        f, last = frame.f, len(self.primitive.shape) - 1
+        prefetcher = Prefetcher(self, self._blocking.tiles, self._blocking.all_steps, frame)
+        for column_unit in frame.column_units():
+            corner = self.columns.origin(column_unit)
+            for width in self.columns.sizes(f, last, corner[last]):
+                for row_unit in self._row_units(frame):
+                    origin = [a + b for a, b in zip(corner, self.rows.origin(row_unit), strict=True)]
+                    for height in self.rows.sizes(f, last - 1, origin[last - 1]):
+                        tile = self._writer(self, self._blocking, frame, origin, height, width)
+                        tile.emit(prefetcher, row_unit, column_unit)

@@ -1,0 +1,50 @@
+"""A map that only feeds a product, as a gate or a norm does, joins the kernel that copies its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.reductions import ReductionKernel
+from neurun.backend.cpu.primitives import ScaledRows
+from neurun.compiler.primitives.fusion import pull
+from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.reindex import NotAffineError
+from neurun.ir.primitives import Contraction, Map
+from neurun.ir.tensor import Tensor
+
+
+def mere_sources(program: Program) -> set[Tensor]:
+    """The tensors that are made once, and then read only as one contraction's source."""
+    return {
+        tensor
+        for each in program.primitives()
+        if isinstance(each, Contraction) and program.producer(tensor := each.source.tensor) is not None
+        if len(program.readers[tensor]) == sum(view.tensor is tensor for view in each.reads()) == 1
+    }
+
+
+def _joined(maker: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | None:
+    first, second = maker.primitive, user.primitive
+    if (
+        type(first) is Map
+        and isinstance(second, ScaledRows)
+        and len(first.stores) == 1
+        and maker.written <= sources
+    ):
+        with suppress(NotAffineError):
+            if both := pull(first, second):
+                return ReductionKernel(credited(credited(ScaledRows(**both.fields), first), second), user.isa)
+    return None
+
+
+def with_prologues(kernels: Iterable[Kernel], sources: set[Tensor]) -> Iterator[Kernel]:
+    held: Kernel | None = None
+    for kernel in kernels:
+        joined = held and _joined(held, kernel, sources)
+        if held and not joined:
+            yield held
+        held = joined or kernel
+    if held:
+        yield held

@@ -1,0 +1,1 @@
+"""Runs a compiled segment: its tables, the native driver and the thread pool."""

@@ -1,0 +1,1 @@
+"""Divides kernels among threads, and orders their work for the caches."""

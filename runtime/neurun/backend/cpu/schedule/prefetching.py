@@ -1,0 +1,108 @@
+"""Plans prefetching, once the schedule says how each kernel is called.
+
+Within a product, row tiles fetch the next panel. In a chain, products also fetch the large tensors that
+later calls read and write, since light kernels would do nothing but wait for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from statistics import median_low
+
+from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.runtime.records import CACHE_LINE
+from neurun.backend.cpu.schedule.bands import Footprint
+from neurun.backend.cpu.schedule.tasks import Call, Step, Stretch
+from neurun.compiling import check_cancelled
+from neurun.ir.tensor import Tensor
+
+CACHED_MODEL_BYTES = 16 << 20  # Fewer weights than this stay in the last-level cache from run to run.
+MIN_COLD_BYTES = 512 << 10  # A smaller tensor is likely to be in cache.
+CACHE_BYTES_PER_CYCLE = 16.0
+MEMORY_BYTES_PER_CYCLE = 5.0  # What one core can draw without waiting.
+ENOUGH_TILES = 12
+
+
+def weight_rate(kernels: Sequence[Kernel]) -> float:
+    """The bytes a cycle at which one core can read this model's weights."""
+    cached = (
+        sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
+        < CACHED_MODEL_BYTES
+    )
+    return CACHE_BYTES_PER_CYCLE if cached else MEMORY_BYTES_PER_CYCLE
+
+
+def _with_stretches(call: Call, stretches: Sequence[Stretch]) -> list[Call]:
+    """A call fetches one stretch, so it is cut into a part for each."""
+    by_columns = call.columns[1] - call.columns[0] >= len(stretches)
+    first, end = call.columns if by_columns else call.rows
+    sizes = list(accumulate((each.size for each in stretches), initial=0))
+    cuts = [first + round((end - first) * size / sizes[-1]) for size in sizes]
+    return [
+        call._replace(columns=span, ahead=stretch) if by_columns else call._replace(rows=span, ahead=stretch)
+        for span, stretch in zip(pairwise(cuts), stretches, strict=True)
+        if span[0] < span[1]
+    ]
+
+
+def _take(wanted: list[Stretch], room: int) -> Iterator[Stretch]:
+    """Removes up to so many bytes from the end of the list, and of each stretch."""
+    while wanted and room >= CACHE_LINE:
+        tensor, start, size = wanted.pop()
+        left = max(0, size - room)
+        wanted += [Stretch(tensor, start, left)] * (left > 0)
+        room -= size - left
+        yield Stretch(tensor, start + left, size - left)
+
+
+def _newly_touched(call: Call, footprint: Footprint, cold: set[Tensor]) -> Iterator[Stretch]:
+    first, end = call.rows
+    for tensor, (ahead, behind) in [*footprint.reads.items(), *footprint.writes.items()]:
+        start, stop = int(max(ahead[0], behind[first])), int(min(behind[end], tensor.size))
+        if tensor in cold and start < stop:
+            yield Stretch(tensor, start * tensor.dtype.itemsize, (stop - start) * tensor.dtype.itemsize)
+
+
+def _room(call: Call) -> int:
+    """The bytes that a call can fetch beside its own weights."""
+    kernel = call.kernel
+    if not isinstance(kernel, ProductKernel):
+        return 0
+    share = (call.rows[1] - call.rows[0]) / kernel.rows.count
+    return int(
+        share
+        * min(MEMORY_BYTES_PER_CYCLE * kernel.cycles - kernel.shared_bytes, CACHE_LINE * kernel.inner_rounds)
+    )
+
+
+def _fetch_for_chain(step: Step, threads: int) -> None:
+    """Goes backwards through each thread's bands, so that a want falls to the latest product with room."""
+    touched = {tensor for kernel in step.kernels for tensor, _ in kernel.arguments if tensor.data is None}
+    cold = {tensor for tensor in touched - step.private if tensor.nbytes >= MIN_COLD_BYTES}
+    if not cold:
+        return
+    certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]
+    footprints = {k: Footprint.of(k) for k in certain if any(t in cold for t, _ in k.arguments)}
+    for first, end in pairwise(len(step.tasks) * thread // threads for thread in range(threads + 1)):
+        wanted: list[Stretch] = []
+        for task in step.tasks[first:end][::-1]:
+            for place in reversed(range(task.preparing, len(task.calls))):
+                call = task.calls[place]
+                if stretches := list(_take(wanted, _room(call))):
+                    task.calls[place : place + 1] = _with_stretches(call, stretches)
+                if call.kernel in footprints:
+                    wanted += _newly_touched(call, footprints[call.kernel], cold)
+
+
+def plan_fetching(steps: Sequence[Step], threads: int) -> None:
+    for step in steps:
+        check_cancelled()
+        products = [kernel for kernel in step.kernels if isinstance(kernel, ProductKernel)]
+        if products and step.private:
+            _fetch_for_chain(step, threads)
+        for kernel in products:
+            calls = [c for task in step.tasks for c in task.calls[task.preparing :] if c.kernel is kernel]
+            tiles = median_low(call.rows[1] - call.rows[0] for call in calls)
+            kernel.fetch(min(tiles, ENOUGH_TILES), any(call.ahead for call in calls))

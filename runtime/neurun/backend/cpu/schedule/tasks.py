@@ -1,0 +1,150 @@
+"""Cuts a kernel's work into tasks for a given number of threads. No result depends on the cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.loops import Grid
+from neurun.backend.cpu.runtime.records import MAX_TASKS
+from neurun.compiling import check_cancelled
+from neurun.ir.tensor import Tensor
+from neurun.ir.view import ceil_div
+
+TASK_CYCLES = 12_000  # Work below this is not cut further for the sake of balance.
+LONG_TASK_CYCLES = 4_000_000  # A millisecond: how soon a cancelled run stops, and a late thread catches up.
+TASKS_PER_THREAD = 4
+BARRIER_CYCLES = 2500
+ROW_BLOCK_BYTES = 480 << 10  # Activations that stay in the second-level cache while weights pass over them.
+# Cores may have no cache in common, and taking a line from another one is slow.
+SHARED_CYCLES_PER_BYTE = 0.2
+STRAYING_SHARE = 0.12  # Of a tensor that is divided by rows, the part that still changes hands.
+
+
+class Stretch(NamedTuple):
+    """Bytes of a tensor."""
+
+    tensor: Tensor
+    start: int
+    size: int
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+    scratch: Mapping[Tensor, int] = {}  # For tensors kept in scratch memory: where their first byte would be.
+    ahead: Stretch | None = None  # What it prefetches for later calls.
+
+
+class Task(NamedTuple):
+    calls: list[Call]
+    preparing: int = 0  # How many of the calls a thread skips if it has just done the task before.
+
+
+@dataclass
+class Step:
+    kernels: list[Kernel]
+    tasks: list[Task]
+    scratch_bytes: int = 0
+    private: set[Tensor] = field(default_factory=set)  # Kept in scratch memory, a band at a time.
+
+
+class Machine(NamedTuple):
+    threads: int
+    weight_rate: float  # The bytes a cycle at which one core reads the model's weights.
+
+    def overlapped(self, cycles: float, weight_bytes: float) -> float:
+        """The time of arithmetic and of the fetching that goes on beside it."""
+        fetching = weight_bytes / self.weight_rate
+        return max(cycles, fetching) + 0.2 * min(cycles, fetching)
+
+
+class Division(NamedTuple):
+    """Threads stand in a grid over a kernel's rows and columns."""
+
+    cycles: float
+    down: int
+    across: int
+
+
+def _source_bytes(kernel: Kernel) -> int:
+    views = [view for view in kernel.primitive.operands.values() if view.tensor.data is None]
+    return sum(min(view.distinct * view.dtype.itemsize, view.tensor.nbytes) for view in views)
+
+
+def result_bytes(kernel: Kernel) -> int:
+    return sum(view.distinct * view.dtype.itemsize for view in kernel.primitive.writes())
+
+
+def _shares(grid: Grid, parts: int) -> list[tuple[int, int]]:
+    return list(pairwise(sorted(set(grid.cuts(parts)))))
+
+
+def _largest_share(grid: Grid, parts: int) -> float:
+    return max(min(end, grid.weight) - start for start, end in _shares(grid, parts)) / grid.weight
+
+
+def divide(kernel: Kernel, machine: Machine) -> Division:
+    """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
+    check_cancelled()
+    rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
+    moved = (_source_bytes(kernel) + result_bytes(kernel)) * kernel.likelihood * SHARED_CYCLES_PER_BYTE
+    choices = [Division(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)]
+    for across in (
+        count for count in range(1, min(threads, columns) + 1) if threads % count == 0 < threads - 1
+    ):
+        down = min(threads // across, rows)
+        share = _largest_share(kernel.columns, across)
+        cycles = machine.overlapped(
+            kernel.cycles * share * _largest_share(kernel.rows, down), kernel.shared_bytes * share
+        )
+        sharing = moved * (1 if across > 1 else STRAYING_SHARE) / max(1, down)
+        choices.append(Division(cycles + sharing + BARRIER_CYCLES, down, across))
+    return min(choices)
+
+
+def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
+    start, count = span[0], span[1] - span[0]
+    parts = max(1, min(parts, count))
+    return list(pairwise(start + (2 * count * part + parts) // (2 * parts) for part in range(parts + 1)))
+
+
+def single_step(kernel: Kernel, division: Division) -> Step:
+    """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
+    check_cancelled()
+    _, down, across = division
+    threads, blocks = down * across, 1
+    if kernel.columns.count > 1 and not kernel.columns_read_apart:
+        results = result_bytes(kernel) if kernel.shared_bytes < ROW_BLOCK_BYTES else 0
+        blocks = ceil_div(_source_bytes(kernel) + results, ROW_BLOCK_BYTES * down)
+    cycles = int(kernel.cycles / threads)
+    pieces = max(
+        ceil_div(cycles, LONG_TASK_CYCLES), min(cycles // TASK_CYCLES, TASKS_PER_THREAD) * (threads > 1), 1
+    )
+    slices = min(ceil_div(pieces, blocks), kernel.columns.count // across) if kernel.shared_bytes else 1
+    blocks = max(1, min(max(blocks, ceil_div(pieces, slices)), kernel.rows.count // down))
+    tasks = []
+    for rows, columns in product(_shares(kernel.rows, down), _shares(kernel.columns, across)):
+        calls = [Call(kernel, *box) for box in product(_cut(rows, blocks), _cut(columns, slices))]
+        tasks += [
+            Task(calls[first:end]) for first, end in _cut((0, len(calls)), min(pieces, MAX_TASKS // threads))
+        ]
+    return Step([kernel], tasks)
+
+
+def with_fills(step: Step, fills: list[Kernel]) -> Step:
+    """Adds the padding of a step's result to it. Each part goes to the task that writes nearby."""
+    tasks = [Task(list(task.calls), task.preparing) for task in step.tasks]
+    for fill in fills:
+        ((tensor, low, _),) = fill.reaches()[1]
+        owners = np.maximum.accumulate(low) * len(tasks) // tensor.size
+        starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
+        for start, end in pairwise([*starts, len(owners)]):
+            tasks[owners[start]].calls.append(Call(fill, (start, end), (0, 1)))
+    return replace(step, kernels=step.kernels + fills, tasks=tasks)

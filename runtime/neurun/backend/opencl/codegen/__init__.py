@@ -1,0 +1,1 @@
+"""A generator of OpenCL C for each primitive."""

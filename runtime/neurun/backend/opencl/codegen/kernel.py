@@ -1,0 +1,207 @@
+"""A kernel under construction: the builder, with loads, stores and expressions over views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.backend.opencl.codegen import scalars
+from neurun.backend.opencl.codegen.code import Code, Guard, Index
+from neurun.backend.opencl.target import Target
+from neurun.ir.expr import Expr, walk
+from neurun.ir.primitives import Primitive, Store
+from neurun.ir.tensor import F16, Tensor
+from neurun.ir.view import POSITIONS, View
+from neurun.plan.backend import KernelInfo
+
+QUAD = 4  # Elements that one aligned access moves.
+MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.
+MAX_BRANCHES = MAX_ADDITIONS // 2  # The same, where running sums are added to another.
+
+Argument = tuple[Tensor, int] | int
+"""A place in a tensor, in bytes, or a plain number."""
+
+
+class Task(NamedTuple):
+    """Tiles that work-groups run in any order. Tasks with equal `source` share compiled code."""
+
+    info: KernelInfo
+    source: str
+    arguments: list[Argument]  # The source calls them p0, p1...
+    tiles: int
+    slots: int  # The most work-groups that should work on it at once.
+    scratch_bytes: int
+    microseconds: float  # An estimate.
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [argument[0] for argument in self.arguments if isinstance(argument, tuple)]
+
+
+Stage = list[Task]
+"""Tasks that may run at once."""
+
+
+class Site(NamedTuple):
+    """A position in a primitive's shape: for each group of axes, a row-major index over them."""
+
+    parts: tuple[tuple[Sequence[int], Index], ...]
+    guard: Guard = ()  # False at the stand-ins that fill the last tile; those compute, but do not store.
+    known: Mapping[Expr, str] = {}  # The names of the reductions' results.
+    accumulator: str = ""
+
+
+def quad_width(extent: int) -> int:
+    return 1 if extent % QUAD else QUAD
+
+
+def memory_order(view: View, axes: Iterable[int]) -> list[int]:
+    """The axes that are longer than 1, with the one along which the view moves least last."""
+    return sorted((a for a in axes if view.shape[a] > 1), key=lambda a: -abs(view.strides[a]) or -(2**31))
+
+
+def _is_aligned(address: Index) -> bool:
+    return not any(factor % QUAD for factor in address.terms.values())
+
+
+def _is_quad(addresses: Sequence[Index]) -> bool:
+    first = addresses[0]
+    expected = [(first.terms, first.constant // QUAD * QUAD + lane) for lane in range(QUAD)]
+    return _is_aligned(first) and [(each.terms, each.constant) for each in addresses] == expected
+
+
+class Kernel(Code):
+    def __init__(self, target: Target, tiles: int) -> None:
+        super().__init__(target.group, tiles)
+        self.target = target
+        self._arguments: dict[Argument, int] = {}
+
+    def task(self, name: str, primitive: Primitive, microseconds: float, flops: int | None = None) -> Task:
+        work = primitive.flops if flops is None else flops
+        info = KernelInfo(name, tuple(sorted(primitive.operators)), work)
+        source, tiles = "\n".join(self.lines), self.counts["tile"]
+        return Task(
+            info, source, list(self._arguments), tiles, self.target.slots, self.scratch_bytes, microseconds
+        )
+
+    def ctype(self, dtype: np.dtype) -> str:
+        return scalars.value_type(dtype, self.target)
+
+    def literal(self, value: np.generic) -> str:
+        return scalars.literal(value, self.target)
+
+    def _argument(self, argument: Argument) -> str:
+        return f"p{self._arguments.setdefault(argument, len(self._arguments))}"
+
+    def _place(self, view: View, address: Index, ctype: str, lanes: int = 1) -> str:
+        """The element, or the quad that holds it. Pointers start on a quad; addresses include the rest."""
+        start = self._argument((view.tensor, view.offset // QUAD * QUAD * view.dtype.itemsize))
+        space, buffer = ("global", "arena") if view.tensor.data is None else ("global const", "weights")
+        pointer = f"({space} {scalars.stored_type(view.dtype, self.target)}*)({buffer} + {start})"
+        return f"(({space} {ctype}*)({pointer} + {address.variable}))[{address.constant // lanes}]"
+
+    def start(self, view: View) -> Index:
+        """The address of a view's first element."""
+        return self.zero + view.offset % QUAD
+
+    def address(self, view: View, site: Site) -> Index:
+        axes = view.axes
+        return sum((index.offset([axes[a] for a in group]) for group, index in site.parts), self.start(view))
+
+    def quad_type(self, dtype: np.dtype) -> str:
+        """Halves and bytes stay packed in words, as tensor cores take them."""
+        if dtype == F16 or dtype.itemsize == 1:
+            return "uint2" if dtype == F16 else "uint"
+        return f"{scalars.stored_type(dtype, self.target)}4"
+
+    def lane(self, dtype: np.dtype, quad: str, lane: int) -> str:
+        if dtype == F16:
+            return f"from_half({quad}.s{lane // 2} >> {lane % 2 * 16})"
+        return f"({self.ctype(dtype)})({quad} >> {lane * 8})" if dtype.itemsize == 1 else f"{quad}.s{lane}"
+
+    def _fetch(self, view: View, address: Index, guard: Guard, fill: str, lanes: int) -> str:
+        ctype = self.quad_type(view.dtype) if lanes > 1 else scalars.stored_type(view.dtype, self.target)
+        place = self._place(view, address, ctype, lanes)
+        fill = self._joined(view.dtype, [fill]) if lanes > 1 else f"({ctype})({fill})"
+        return self.let(ctype, f"{' && '.join(guard)} ? {place} : {fill}" if guard else place)
+
+    def load(self, view: View, address: Index, guard: Guard = (), fill: str = "0") -> str:
+        """One element, or `fill` where the guard fails. Aligned neighbours share one access."""
+        if _is_aligned(address):
+            quad = self._fetch(view, address, guard, fill, QUAD)
+            return self.lane(view.dtype, quad, address.constant % QUAD)
+        value = self._fetch(view, address, guard, fill, 1)
+        return f"from_half({value})" if view.dtype == F16 else value
+
+    def load_quad(self, view: View, places: Sequence[tuple[Index, Guard]], fill: str = "0") -> str:
+        """Four elements as they are stored, in one value of `quad_type`."""
+        if _is_quad([address for address, _ in places]) and len({guard for _, guard in places}) == 1:
+            return self._fetch(view, *places[0], fill, QUAD)
+        values = [self._fetch(view, address, guard, fill, 1) for address, guard in places]
+        return self._joined(view.dtype, values)
+
+    def _joined(self, dtype: np.dtype, values: list[str]) -> str:
+        ctype = scalars.stored_type(dtype, self.target)
+        elements = ", ".join(f"({ctype})({value})" for value in values)
+        return f"as_{self.quad_type(dtype)}(({ctype}4)({elements}))"
+
+    def preload(self, stores: Sequence[Store], sites: Sequence[Site], constant: bool) -> None:
+        """Starts the loads that stores will need, of constants or of the rest, well before their use."""
+        for expr in walk(value for _, value in stores):
+            if expr.op == "load" and (expr.value.tensor.data is not None) == constant:
+                for site in sites:
+                    self.value(expr, site)
+
+    def value(self, root: Expr, site: Site) -> str:
+        names = dict(site.known)
+        for expr in walk([root], site.known):
+            text = self._operation(expr, [names[arg] for arg in expr.args], site)
+            names[expr] = self.let(self.ctype(expr.dtype), text)
+        return names[root]
+
+    def _operation(self, expr: Expr, args: list[str], site: Site) -> str:
+        view = expr.value
+        match expr.op:
+            case "accumulator":
+                return site.accumulator
+            case "load" if view.tensor is POSITIONS:
+                return str(self.address(view, site) + view.offset // QUAD * QUAD)
+            case "load":
+                return self.load(view, self.address(view, site))
+            case "lookup":
+                return self.load(view, self.address(view, site) + Index(self, {args[0]: 1}))
+            case "checked":
+                limit, operator = expr.value
+                inside = scalars.is_below(args[0], expr.dtype, limit)
+                return f"checked({inside}, FAULT, {self._argument(operator)}) ? {args[0]} : 0"
+        return scalars.render(expr, args, self.target)
+
+    def store(self, stores: Sequence[Store], sites: Sequence[Site]) -> None:
+        """Computes every value before it writes any, so that no load waits behind a store."""
+        writes: dict[tuple[Guard, View], list[tuple[Index, str]]] = {}
+        for site in sites:
+            for view, expr in stores:
+                value = self.value(expr, site)
+                bits = f"to_half({value})" if view.dtype == F16 else value
+                writes.setdefault((site.guard, view), []).append((self.address(view, site), bits))
+        if self.target.ptx and any(guard for guard, _ in writes):
+            # Or the compiler would move each value's loads under its guard, and they would run in turn.
+            for _, value in chain(*writes.values()):
+                self.emit(f'asm volatile("" : : "f"((float){value}));')
+        for (guard, view), pending in writes.items():
+            with self.when(guard):
+                while pending:
+                    lanes = QUAD if _is_quad([address for address, _ in pending[:QUAD]]) else 1
+                    self._write(view, pending[0][0], [value for _, value in pending[:lanes]])
+                    del pending[:lanes]
+
+    def _write(self, view: View, address: Index, values: list[str]) -> None:
+        if len(values) == 1:
+            place = self._place(view, address, scalars.stored_type(view.dtype, self.target))
+            self.emit(f"{place} = {values[0]};")
+        else:
+            place = self._place(view, address, self.quad_type(view.dtype), QUAD)
+            self.emit(f"{place} = {self._joined(view.dtype, values)};")

@@ -1,0 +1,180 @@
+"""Maps and windows: each work-item computes a few outputs on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from neurun.backend.opencl.codegen import scalars
+from neurun.backend.opencl.codegen.code import Guard, Index
+from neurun.backend.opencl.codegen.kernel import MAX_BRANCHES, Kernel, Site, Task, memory_order, quad_width
+from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
+from neurun.backend.opencl.target import Target
+from neurun.ir.evaluate import reduction_identity
+from neurun.ir.primitives import Primitive, Sliding, Window
+from neurun.ir.tensor import F32
+from neurun.ir.view import ceil_div
+
+MAX_UNROLLED_NODES = 640  # Of expressions, over all the elements that one pass of a loop computes.
+MAX_UNROLLED_TAPS = 49
+TAPS_AT_ONCE = 16  # Of a window that has more.
+MAX_MAP_STEPS = 4
+
+
+def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
+    """How many steps of `width` elements are worth writing out."""
+    nodes = sum(expr.op != "const" for expr in primitive.expressions()) or 1
+    return max(1, min(most, MAX_UNROLLED_NODES // (nodes * width)))
+
+
+def map_task(primitive: Primitive, target: Target) -> Task:
+    size = math.prod(primitive.shape)
+    axes = memory_order(primitive.stores[0].view, range(len(primitive.shape)))
+    width = quad_width(size)
+    items = size // width
+    steps = min(ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_STEPS))
+    kernel = Kernel(target, ceil_div(items, target.group * steps))
+    sites = []
+    for step in range(steps):
+        item, guard = ((kernel.tile * steps + step) * target.group + kernel.thread).clamped(items)
+        sites += [Site(((axes, item * width + lane),), guard) for lane in range(width)]
+    kernel.await_inputs()
+    kernel.store(primitive.stores, sites)
+    return kernel.task("map", primitive, map_time(primitive, target))
+
+
+def tap_guard(primitive: Sliding, outputs: Sequence[Index], taps: Sequence[Index]) -> Guard:
+    """Whether a tap of an output position, both given axis by axis, lies inside the source."""
+    guard: Guard = ()
+    extents = primitive.source.shape[primitive.batch_rank : -1]
+    for slide, extent, output, tap in zip(primitive.slides, extents, outputs, taps, strict=True):
+        guard += (output * slide.stride + tap * slide.dilation + -slide.before).within(extent)
+    return guard
+
+
+def has_padding(primitive: Sliding) -> bool:
+    """Whether taps may lie outside the source."""
+    return any(
+        slide.before or slide.reach(primitive.shape[axis]) > primitive.source.shape[axis]
+        for axis, slide in enumerate(primitive.slides, primitive.batch_rank)
+    )
+
+
+def _window_work(window: Window, target: Target) -> tuple[int, int]:
+    """How many neighbours in a row a work-item takes, and the tiles that this makes.
+
+    Neighbours share loads, but only as many are joined as leaves the device full.
+    """
+    *outer, length, channels = window.shape
+    others = math.prod(outer) * channels // quad_width(channels)
+
+    def tiles(run: int) -> int:
+        return ceil_div(others * ceil_div(length, run), target.group)
+
+    runs = range(1, min(length, 8 if math.prod(window.taps) <= 9 else 4) + 1)
+    run = min(runs, key=lambda n: ceil_div(tiles(n), target.slots) * _window_tile_time(window, n))
+    return run, tiles(run)
+
+
+def _window_tile_time(window: Window, run: int) -> float:
+    taps, row = math.prod(window.taps), window.slides[-1]
+    loads = taps // row.taps * min(row.reach(run), run * row.taps) + taps * bool(window.weights)
+    return LOAD + (loads + 2 * run) * QUAD_ACCESS + run * taps * QUAD_ARITHMETIC
+
+
+def window_time(window: Window, target: Target) -> float:
+    run, tiles = _window_work(window, target)
+    return ceil_div(tiles, target.slots) * _window_tile_time(window, run)
+
+
+def map_time(primitive: Primitive, target: Target) -> float:
+    size = math.prod(primitive.shape)
+    steps = ceil_div(size // quad_width(size), target.group * target.slots)
+    accesses = len(primitive.reads()) + len(primitive.stores)
+    return ceil_div(steps, MAX_MAP_STEPS) * LOAD + steps * accesses * QUAD_ACCESS
+
+
+def window_task(window: Window, target: Target) -> Task:
+    *outer, row_length, channels = window.shape
+    width = quad_width(channels)
+    run, tiles = _window_work(window, target)
+    extents = (math.prod(outer), ceil_div(row_length, run), channels // width)
+    kernel = Kernel(target, tiles)
+    item, guard = (kernel.tile * target.group + kernel.thread).clamped(math.prod(extents))
+    row, first, quad = item.digits(extents)
+    outputs = [(first * run + step, quad * width + lane) for step in range(run) for lane in range(width)]
+    identity = kernel.literal(reduction_identity(window.combine, window.dtype))
+    position, tap_count = row.digits(outer), math.prod(window.taps)
+    finite = _has_finite_weights(window)
+
+    def fold(first_tap: Index, count: int) -> list[str]:
+        """Parts are combined before they join the total, which keeps long float sums accurate."""
+        totals = [kernel.declare(kernel.ctype(window.dtype), identity) for _ in outputs]
+        if count > MAX_UNROLLED_TAPS:
+            size = TAPS_AT_ONCE
+            while size * MAX_BRANCHES < count:
+                size *= MAX_BRANCHES
+            with kernel.loop(ceil_div(count, size)) as turn:
+                for total, part in zip(totals, fold(first_tap + turn * size, size), strict=True):
+                    joined = scalars.combine(window.combine, window.dtype, total, part, target)
+                    kernel.emit(f"{total} = {joined};")
+            return totals
+        # All the loads come first, so that they are in flight together.
+        updates = [
+            (total, _fold_tap(kernel, window, [*position, column, channel], first_tap + tap, total, finite))
+            for tap in range(count)
+            for total, (column, channel) in zip(totals, outputs, strict=True)
+        ]
+        for total, value in updates:
+            kernel.emit(f"{total} = {value};")
+        return totals
+
+    kernel.await_inputs()
+    totals = fold(kernel.zero, tap_count)
+
+    last, sites = len(outer), []
+    for total, (wanted, channel) in zip(totals, outputs, strict=True):
+        column, in_row = wanted.clamped(row_length)
+        parts = ((range(last), row), ([last], column), ([last + 1], channel))
+        sites.append(Site(parts, guard + in_row, accumulator=total))
+    kernel.store(window.stores, sites)
+    name = "depthwise" if window.weights else f"{window.combine} pool"
+    return kernel.task(name, window, window_time(window, target))
+
+
+def _has_finite_weights(window: Window) -> bool:
+    weights = window.weights
+    if weights is None or weights.dtype.kind != "f":
+        return True
+    return weights.tensor.data is not None and bool(np.isfinite(weights.array()).all())
+
+
+def _fold_tap(
+    kernel: Kernel, window: Window, output: list[Index], tap: Index, total: str, finite: bool
+) -> str:
+    """The running total with one more tap in it. `finite` is what is known of the weights."""
+    source, dtype, target = window.source, window.dtype, kernel.target
+    tap, exists = tap.clamped(math.prod(window.taps))
+    taps, position = tap.digits(window.taps), list(output)
+    for axis, (slide, each) in enumerate(zip(window.slides, taps, strict=True), window.batch_rank):
+        position[axis] = output[axis] * slide.stride + each * slide.dilation + -slide.before
+    inside = exists + tap_guard(window, output[window.batch_rank : -1], taps)
+    steps = (index * stride for index, stride in zip(position, source.strides, strict=True))
+    address, ctype = sum(steps, kernel.start(source)), kernel.ctype(dtype)
+    if window.combine == "max" and source.dtype == F32 and not window.weights:
+        # Filling in for absent taps leaves no branch between the loads.
+        return scalars.combine("max", dtype, total, kernel.load(source, address, inside, "-INFINITY"), target)
+    term = (
+        f"(({ctype}){kernel.load(source, address, inside, str(window.source_zero))} - {window.source_zero})"
+    )
+    if weights := window.weights:
+        address = kernel.start(weights) + tap.offset(weights.axes[:-1]) + output[-1] * weights.strides[-1]
+        # The zero that stands in for an absent tap must not meet an infinite weight.
+        weight = f"({ctype}){kernel.load(weights, address, () if finite else inside)}"
+        if window.combine == "add":
+            return scalars.multiply_add(dtype, term, weight, total, target)
+        term = f"({term} * {weight})"
+    folded = scalars.combine(window.combine, dtype, total, term, target)
+    return f"{' && '.join(inside)} ? ({folded}) : {total}" if inside and window.combine == "max" else folded

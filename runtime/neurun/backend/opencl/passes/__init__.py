@@ -1,0 +1,1 @@
+"""Chooses how primitives are fused, tiled, ordered and stored on a GPU."""

@@ -1,0 +1,71 @@
+"""Places every tensor in one of two device buffers: the arena, or the weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neurun.backend.opencl.codegen.kernel import Task
+from neurun.backend.opencl.codegen.launches import LINE_BYTES
+from neurun.compiler.memory import plan_arena
+from neurun.ir.graph import Graph
+from neurun.ir.tensor import Tensor
+from neurun.ir.view import ceil_div
+
+
+def _padded(nbytes: int) -> int:
+    """Whole cache lines. It also makes the quad around any element safe to read."""
+    return ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
+
+
+class Layout:
+    """The arena holds outputs, variables, status, inputs and then the rest, so one copy goes each way."""
+
+    def __init__(self, graph: Graph, stages: list[list[Task]], status_bytes: int) -> None:
+        self.offsets: dict[Tensor, int] = {}
+        self.arena_bytes = self.weight_bytes = 0
+        self._constants: list[Tensor] = []
+        inputs = set(graph.inputs)
+        self._reserve([tensor for tensor in graph.outputs if tensor not in inputs])
+        upload_start = self.arena_bytes
+        self._reserve(graph.outputs)
+        self.status = self.arena_bytes
+        self.arena_bytes += status_bytes
+        self._reserve(graph.inputs)
+        self.upload = (upload_start, self.arena_bytes)
+
+        steps = [
+            [each for task in stage for each in task.tensors if each not in self.offsets] for stage in stages
+        ]
+        inner = plan_arena(Graph([], [], []), steps, LINE_BYTES)
+        self.offsets |= {tensor: self.arena_bytes + offset for tensor, offset in inner.offsets.items()}
+        self.arena_bytes += inner.size
+        self.first_used: list[tuple[int, int]] = []  # The bytes of weights that each stage is first to read.
+        for tensors in steps:
+            start = self.weight_bytes
+            for tensor in tensors:
+                if tensor not in self.offsets:
+                    self.add_constant(tensor)
+            self.first_used.append((start, self.weight_bytes))
+
+    def _reserve(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self.offsets:
+                self.offsets[tensor] = self.arena_bytes
+                self.arena_bytes += _padded(tensor.nbytes)
+
+    def add_constant(self, tensor: Tensor) -> int:
+        self._constants.append(tensor)
+        self.offsets[tensor] = self.weight_bytes
+        self.weight_bytes += _padded(tensor.nbytes)
+        return self.offsets[tensor]
+
+    def arguments(self, task: Task) -> list[int]:
+        return [
+            self.offsets[each[0]] + each[1] if isinstance(each, tuple) else each for each in task.arguments
+        ]
+
+    def weights(self) -> np.ndarray:
+        data = np.zeros(max(self.weight_bytes, LINE_BYTES), np.uint8)
+        for tensor in self._constants:
+            np.ndarray(tensor.shape, tensor.dtype, data, self.offsets[tensor])[...] = tensor.value
+        return data

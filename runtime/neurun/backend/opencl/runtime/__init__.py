@@ -1,0 +1,1 @@
+"""Finds the device, builds programs and runs them."""

@@ -1,0 +1,192 @@
+"""Finds the OpenCL device, reads its limits and builds programs for it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from neurun.backend.opencl.target import Target
+from neurun.errors import ConfigError, NeurunError, RunError
+from neurun.plan.backend import Progress
+from neurun.system import MIB, has_room, out_of_memory, require_room, usable_cores
+
+if TYPE_CHECKING:
+    import pyopencl
+
+OPTIONS = ["-cl-std=CL1.2", "-w"]
+_BUILD_BYTES = 448 * MIB  # For each program: PoCL takes 256 MiB beside its compiler, and crashes without.
+OPTION_VARIABLES = (  # pyopencl and the drivers add these to a build's options.
+    "PYOPENCL_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+    "CLOVER_EXTRA_BUILD_OPTIONS",
+    "OCLGRIND_BUILD_OPTIONS",
+)
+_INSTALL = (
+    "install your GPU's OpenCL driver, or PoCL to run on the CPU "
+    "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)"
+)
+
+
+class _Driver:
+    """Its threads and its channel to the device stay with the process that started it."""
+
+    def __init__(self) -> None:
+        self.started = self.inherited = False
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        os.register_at_fork(after_in_child=self._abandon)
+
+    def _abandon(self) -> None:
+        self.inherited = self.started
+        for user in self.users:  # Releasing their queues and buffers here would wait for ever.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(user))
+
+    def check(self, kind: type[NeurunError]) -> None:
+        if self.inherited:
+            raise kind(
+                "OpenCL cannot be used in a process that was forked after it was opened",
+                hint="start workers with multiprocessing's spawn method, or open it only after the fork",
+            )
+
+
+_driver = _Driver()
+
+
+class Device:
+    def __init__(self, handle: pyopencl.Device) -> None:
+        self.handle = handle
+        self.add_user(self)
+        self.name = f"{handle.name.strip()} (driver {handle.driver_version.strip()})"
+        self._versions = (handle.platform.name, handle.platform.version, handle.version)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that a built program depends on. Some drivers never change their own version."""
+        return self.name, self._versions, self.target, [os.environ.get(each) for each in OPTION_VARIABLES]
+
+    def add_user(self, user: object) -> None:
+        """Names an object that holds some of the driver's own."""
+        _driver.users.add(user)
+
+    @cached_property
+    def context(self) -> pyopencl.Context:
+        import pyopencl as cl
+
+        return cl.Context([self.handle])
+
+    @cached_property
+    def target(self) -> Target:
+        import pyopencl as cl
+
+        handle, extensions = self.handle, self.handle.extensions.split()
+        largest_group = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
+        target = Target(
+            group=min(64, 1 << largest_group.bit_length() - 1),
+            slots=handle.max_compute_units * (8 if handle.type & cl.device_type.GPU else 2),
+            local_bytes=min(handle.local_mem_size, 16384),
+            buffer_bytes=handle.max_mem_alloc_size,
+            float64="cl_khr_fp64" in extensions,
+            exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        )
+        if "NVIDIA" not in handle.platform.name or handle.compute_capability_major_nv < 8:
+            return target
+        return target._replace(
+            group=256,
+            slots=handle.max_compute_units,
+            local_bytes=handle.local_mem_size,
+            chained=True,
+            ptx=True,
+            tensor_cores=True,
+        )
+
+    @contextmanager
+    def reporting(self, action: str, kind: type[RunError] = RunError) -> Iterator[None]:
+        import pyopencl as cl
+
+        _driver.check(RunError)
+        try:
+            yield
+        except cl.Error as error:
+            raise kind(
+                f"{self.name} could not {action}: {str(error)[:2000]}",
+                hint="free some of its memory, update its driver or use the cpu backend",
+            ) from None
+
+    def build(self, sources: list[str], target: Target, progress: Progress | None = None) -> list[bytes]:
+        """Compiles programs side by side, as far as the driver allows."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        import pyopencl as cl
+
+        options = OPTIONS + ["-cl-fp32-correctly-rounded-divide-sqrt"] * target.exact_division
+
+        def binary(program: pyopencl.Program) -> bytes:
+            # The plan cache keeps the binary, so pyopencl's own cache would be a second copy.
+            return bytes(program.build(options, cache_dir=False).binaries[0])  # type: ignore[arg-type]
+
+        require_room(_BUILD_BYTES)
+        threads = usable_cores() if has_room(usable_cores() * _BUILD_BYTES) else 1
+        binaries = []
+        with self.reporting("compile a kernel"), _quietly(), ThreadPoolExecutor(threads) as pool:
+            for each in pool.map(binary, [cl.Program(self.context, source) for source in sources]):
+                binaries.append(each)
+                if progress:
+                    progress(len(binaries), len(sources))
+        return binaries
+
+    def load(self, binaries: list[bytes]) -> list[pyopencl.Program]:
+        import pyopencl as cl
+
+        with _quietly():
+            return [cl.Program(self.context, [self.handle], [each]).build() for each in binaries]
+
+
+def _quietly() -> warnings.catch_warnings:
+    """Drivers log remarks even about clean builds, and pyopencl turns any log into a warning."""
+    import pyopencl as cl
+
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+
+
+def open_device() -> Device:
+    """The one that PYOPENCL_CTX names; otherwise the first GPU, or failing that the first device."""
+    _driver.check(ConfigError)
+    return _open(os.environ.get("PYOPENCL_CTX", ""))
+
+
+@cache
+def _open(choice: str) -> Device:
+    # A driver that lacks room for its compiler and its threads hides its devices, or ends the process.
+    if not has_room((64 + 32 * usable_cores()) * MIB, code=256 * MIB):
+        raise ConfigError(*out_of_memory().args)
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise ConfigError(f"pyopencl cannot be imported ({error})", hint="pip install pyopencl") from None
+
+    _driver.started = True
+    found: dict[str, pyopencl.Device] = {}
+    with suppress(cl.Error):  # The loader reports "no platforms" and "no devices" as errors.
+        for number, platform in enumerate(cl.get_platforms()):
+            with suppress(cl.Error):
+                found |= {
+                    f"{number}:{position}": each for position, each in enumerate(platform.get_devices())
+                }
+    if not found and not has_room(code=64 << 30):  # GPU drivers reserve address space by the gigabyte.
+        raise ConfigError("no OpenCL device was found", hint=f"lift `ulimit -v`, or {_INSTALL}")
+    if not found:
+        raise ConfigError("no OpenCL device was found", hint=_INSTALL)
+    if not choice:
+        return Device(min(found.values(), key=lambda each: not each.type & cl.device_type.GPU))
+    try:
+        return Device(cl.choose_devices(interactive=False, answers=choice.split(":"))[0])
+    except (cl.Error, RuntimeError):
+        choices = ", ".join(f"{key} ({each.name.strip()})" for key, each in found.items())
+        raise ConfigError(f"PYOPENCL_CTX={choice} names no device", hint=f"choose from {choices}") from None

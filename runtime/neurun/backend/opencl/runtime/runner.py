@@ -1,0 +1,149 @@
+"""A compiled segment and its runs. A warm start imports this and none of the generator."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from neurun.backend.opencl.runtime.device import open_device
+from neurun.errors import RunError
+from neurun.plan.backend import Control, KernelInfo, RangeFault, Runner, Segment, StaleSegmentError
+
+if TYPE_CHECKING:
+    import pyopencl
+
+_NO_FAULT = 2**31 - 1  # A kernel reports this less its operator's number, so that the first is the largest.
+
+
+class Port(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+
+
+class Launch(NamedTuple):
+    program: int
+    kernel: str
+    groups: int
+    arguments: tuple[int, ...]  # They follow the arena and the weights.
+    clears: tuple[int, int] | None = None  # The offset and size of arena bytes to zero first.
+
+
+@dataclass(eq=False)
+class OpenclSegment(Segment):
+    kernels: list[KernelInfo]
+    binaries: list[bytes]
+    group: int
+    batches: list[list[Launch]]  # A run may be cancelled between these.
+    each_task: list[Launch]  # The same work as one launch for each of `kernels`.
+    weights: np.ndarray
+    arena_bytes: int
+    upload: tuple[int, int]  # The arena's bytes that a run starts from. It ends by reading up to `status`.
+    status: int  # Where two ints lie: a range fault, and whether a wait gave up.
+    inputs: list[Port]
+    outputs: list[Port]
+
+    def load(self, control: Control) -> Runner:
+        return OpenclRunner(self, control)
+
+
+class OpenclRunner(Runner):
+    def __init__(self, segment: OpenclSegment, control: Control) -> None:
+        import pyopencl as cl
+
+        self._cl: Any = cl
+        self._segment, self._control = segment, control
+        self._device = device = open_device()
+        device.add_user(self)
+        start, end = segment.upload
+        with device.reporting("load the model's programs", StaleSegmentError):
+            self._programs = device.load(segment.binaries)
+        with device.reporting("load the model"):
+            context, flags = device.context, cl.mem_flags
+            self._queue = cl.CommandQueue(context)
+            self._arena = cl.Buffer(context, flags.READ_WRITE, segment.arena_bytes)
+            self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=segment.weights)
+            # Memory that the driver allocates is pinned, so copies need no staging.
+            self._pinned = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, end)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            host, _ = self._cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, (end,), np.uint8)
+        with device.reporting("load the model's kernels", StaleSegmentError):
+            self._batches = [[self._bind(launch) for launch in batch] for batch in segment.batches]
+        host[:] = 0
+        self._sent, self._received = host[start:], host[: segment.status + 8]
+        self._status = self._received[-8:].view(np.int32)
+        self.inputs, self.outputs = (
+            [np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports]
+            for ports in (segment.inputs, segment.outputs)
+        )
+        self.device_bytes = segment.arena_bytes + segment.weights.nbytes
+        # Drivers put off moving buffers, and some even compiling, until the first run.
+        with suppress(RangeFault):
+            self.run()
+        host[:] = 0
+
+    def _bind(self, launch: Launch) -> tuple[pyopencl.Kernel, tuple[int], tuple[int]]:
+        """Each launch has a kernel object of its own, so a run sets no arguments."""
+        kernel = self._cl.Kernel(self._programs[launch.program], launch.kernel)
+        for position, argument in enumerate([self._arena, self._weights, *map(np.uint32, launch.arguments)]):
+            kernel.set_arg(position, argument)
+        return kernel, (launch.groups * self._segment.group,), (self._segment.group,)
+
+    def _send(self, queue: pyopencl.CommandQueue) -> pyopencl.Event:
+        """The event must be kept until the run ends: dropping it waits for the copy."""
+        start = self._segment.upload[0]
+        return self._cl.enqueue_copy(queue, self._arena, self._sent, dst_offset=start, is_blocking=False)
+
+    def _check(self) -> None:
+        fault, stalled = self._status.tolist()
+        if fault or stalled:
+            self._status[:] = 0
+            if stalled:
+                raise RunError(f"{self._device.name} stalled between two kernels", hint="use the cpu backend")
+            raise RangeFault(_NO_FAULT - fault)
+
+    def run(self) -> None:
+        cl, queue = self._cl, self._queue
+        with self._device.reporting("run the model"):
+            ends = [self._send(queue)]
+            for batch in self._batches:
+                if len(ends) > 2:
+                    ends[-2].wait()  # One batch stays queued, so the device is never idle.
+                if self._control.cancel.value:
+                    queue.finish()
+                    return
+                for launch in batch:
+                    event = cl.enqueue_nd_range_kernel(queue, *launch)
+                ends.append(event)
+            cl.enqueue_copy(queue, self._received, self._arena)
+        self._check()
+
+    @cached_property
+    def _profiled(self) -> tuple[pyopencl.CommandQueue, list[tuple]]:
+        properties = self._cl.command_queue_properties.PROFILING_ENABLE
+        queue = self._cl.CommandQueue(self._device.context, properties=properties)
+        return queue, [self._bind(launch) for launch in self._segment.each_task]
+
+    def run_timed(self) -> list[tuple[int, int]]:
+        """Tasks that `run` chains are launched one by one here, so each time includes a launch."""
+        cl, called = self._cl, time.perf_counter_ns()
+        with self._device.reporting("run the model"):
+            queue, bound = self._profiled
+            delay = time.perf_counter_ns() - called
+            sent, events = self._send(queue), []
+            for launch, arguments in zip(self._segment.each_task, bound, strict=True):
+                if self._control.cancel.value:
+                    break
+                if launch.clears:
+                    cl.enqueue_fill_buffer(queue, self._arena, np.uint32(0), *launch.clears)
+                events.append(cl.enqueue_nd_range_kernel(queue, *arguments))
+            cl.enqueue_copy(queue, self._received, self._arena)
+            origin = sent.profile.queued - delay
+            spans = [(event.profile.start - origin, event.profile.end - origin) for event in events]
+        self._check()
+        return spans

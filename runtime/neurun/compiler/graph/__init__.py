@@ -1,0 +1,1 @@
+"""Passes over graphs: linking, specialising and folding."""

@@ -1,0 +1,1 @@
+"""Decides which backend runs each operator."""

@@ -1,0 +1,165 @@
+"""Passes that merge primitives, so that what passes between them never reaches memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.reindex import NotAffineError, follow
+from neurun.ir.expr import Expr, rewrite
+from neurun.ir.primitives import Map, Primitive, Reduction, Sliding, Store
+from neurun.ir.view import View, dense_strides
+
+MAX_EXPRESSION = 160  # Nodes. Bounds the time to compile a kernel, and keeps long chains linear.
+MAX_STRIDED_ROWS = 1 << 15  # Elements. Passes over columns are merged only while they stay in cache.
+
+Merge = Callable[[Primitive, Primitive], Primitive | None]
+
+
+def fuse_maps(program: Program) -> None:
+    """Chains of elementwise work become one map."""
+    _merge_all(program, lambda maker, user: pull(maker, user) if type(maker) is type(user) is Map else None)
+
+
+def fuse_epilogues(program: Program) -> None:
+    """Elementwise work on the result of a convolution, product or pool happens while it is in registers."""
+    _merge_all(program, lambda maker, user: _push(maker, user) if isinstance(maker, Sliding) else None)
+
+
+def fuse_rows(program: Program) -> None:
+    """Reductions and maps over the same rows become one kernel: any spelling of a norm or a softmax."""
+
+    def merge(maker: Primitive, user: Primitive) -> Primitive | None:
+        if isinstance(maker, Sliding) or isinstance(user, Sliding):
+            return None
+        return (_push(maker, user) if isinstance(maker, Reduction) else None) or pull(maker, user)
+
+    # The second sweep meets maps whose readers the first one has joined.
+    for _ in range(2):
+        _merge_all(program, merge, backwards=False)
+
+
+def _merge_all(program: Program, merge: Merge, backwards: bool = True) -> None:
+    for slot in program.slots(backwards):
+        while _merge_one(program, slot, merge):
+            pass
+
+
+def _merge_one(program: Program, slot: int, merge: Merge) -> bool:
+    user = program[slot]
+    makers = {program.producer(view.tensor) for view in user.reads()}
+    for source in sorted((maker for maker in makers if maker is not None and maker < slot), reverse=True):
+        maker = program[source]
+        if len(maker.stores) != 1 or program.readers[maker.stores[0].view.tensor] != {slot}:
+            continue
+        if _length(maker) + _length(user) > MAX_EXPRESSION or not program.can_delay(source, slot):
+            continue
+        try:
+            merged = merge(maker, user)
+        except NotAffineError:
+            continue
+        if merged is not None:
+            del program[source]
+            program[slot] = credited(credited(merged, maker), user)
+            return True
+    return False
+
+
+def _length(primitive: Primitive) -> int:
+    return sum(1 for _ in primitive.expressions())
+
+
+def _loads(user: Primitive, made: View) -> list[View]:
+    """The distinct views through which a result is loaded; none if it is also looked up."""
+    uses = [
+        expr
+        for expr in user.expressions()
+        if isinstance(expr.value, View) and expr.value.tensor is made.tensor
+    ]
+    return (
+        [] if any(expr.op == "lookup" for expr in uses) else list(dict.fromkeys(expr.value for expr in uses))
+    )
+
+
+def _carried(value: Expr, outer: View, inner: View) -> Expr:
+    return rewrite([value], lambda expr: expr.with_view(lambda view: follow(outer, inner, view)))[0]
+
+
+def _push(maker: Primitive, user: Primitive) -> Primitive | None:
+    """Moves a map that uses each of the maker's results once into the maker's loops."""
+    ((made, result),) = maker.stores
+    loads = _loads(user, made)
+    if (
+        not isinstance(user, Map)
+        or len(loads) != 1
+        or not loads[0].size == loads[0].distinct == made.distinct
+    ):
+        return None
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr.value, View) and expr.value.tensor is made.tensor:
+            return result
+        return expr.with_view(lambda view: follow(made, loads[0], view))
+
+    targets = [follow(made, loads[0], view) for view in user.writes()]
+    if isinstance(maker, Sliding) and any(made.strides[-1] == 1 != view.strides[-1] for view in targets):
+        return None
+    values = rewrite((value for _, value in user.stores), rule)
+    return replace(maker, stores=tuple(map(Store, targets, values)))
+
+
+def pull(maker: Primitive, user: Primitive) -> Primitive | None:
+    """Computes the maker's results where they are loaded, unless that would repeat work."""
+    ((made, result),) = maker.stores
+    loads = _loads(user, made)
+    if not loads:
+        return None
+    axes = user.axes if isinstance(user, Reduction) else ()
+    if isinstance(maker, Reduction):
+        axes = axes or tuple(axis for axis, (n, step) in enumerate(loads[0].axes) if n > 1 and not step)
+        if not _same_rows(maker, user, axes, loads):
+            return None
+        inner, outers = _with_columns(made, maker.axes), [_with_columns(view, axes) for view in loads]
+    else:
+        inner, outers = made, loads
+    if sum(_evaluations(view, axes) for view in loads) > made.distinct:
+        return None
+    results = {view: _carried(result, outer, inner) for view, outer in zip(loads, outers, strict=True)}
+    values = rewrite(
+        (value for _, value in user.stores),
+        lambda expr: results.get(expr.value, expr) if expr.op == "load" else expr,
+    )
+    stores = tuple(map(Store, user.writes(), values))
+    return Reduction(user.shape, stores, axes) if axes else Map(user.shape, stores)
+
+
+def _is_per_row(view: View, axes: tuple[int, ...]) -> bool:
+    return not any(view.strides[axis] for axis in axes)
+
+
+def _evaluations(view: View, axes: tuple[int, ...]) -> int:
+    """How often a kernel computes a value that it uses through this view."""
+    return view.size // (math.prod(view.shape[axis] for axis in axes) if _is_per_row(view, axes) else 1)
+
+
+def _same_rows(maker: Reduction, user: Primitive, axes: tuple[int, ...], loads: list[View]) -> bool:
+    length = math.prod(maker.shape[axis] for axis in maker.axes)
+    if length == 1 or length != math.prod(user.shape[axis] for axis in axes):
+        return False
+    if not _is_per_row(maker.stores[0].view, maker.axes) or not all(
+        _is_per_row(view, axes) for view in loads
+    ):
+        return False
+    widest = max(maker.reads(), key=lambda view: view.distinct, default=loads[0])
+    return widest.size <= MAX_STRIDED_ROWS or any(widest.strides[axis] == 1 for axis in maker.axes)
+
+
+def _with_columns(view: View, axes: tuple[int, ...]) -> View:
+    """Addresses in an imaginary tensor that has a whole row for each element of a per-row view."""
+    extents = tuple(view.shape[axis] for axis in sorted(axes))
+    columns = dict(zip(sorted(axes), dense_strides(extents), strict=True))
+    length = math.prod(extents)
+    strides = tuple(columns.get(axis, step * length) for axis, step in enumerate(view.strides))
+    return View(view.tensor, view.shape, strides, view.offset * length)

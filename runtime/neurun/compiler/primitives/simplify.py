@@ -1,0 +1,96 @@
+"""Passes that spare repeated arithmetic: by a table, or by using a result that is already there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from neurun.compiler.primitives.copies import move_tensor
+from neurun.compiler.primitives.program import Program, credited
+from neurun.formulas.fixed_point import tabulated
+from neurun.ir.evaluate import evaluate
+from neurun.ir.expr import ELEMENTARY, REDUCTIONS, Expr, constant, walk
+from neurun.ir.primitives import Primitive, Sliding, Store
+from neurun.ir.signature import arguments, signature
+from neurun.ir.view import View
+
+_INEXACT = ELEMENTARY | REDUCTIONS | {"checked", "fma"}
+
+
+def _is_byte(expr: Expr) -> bool:
+    return expr.dtype.kind in "iu" and expr.dtype.itemsize == 1
+
+
+def _is_table(expr: Expr) -> bool:
+    return expr.op == "lookup" and expr.value.tensor.data is not None and not any(expr.value.strides)
+
+
+def _is_worth_a_table(result: Expr, source: Expr, operations: float) -> bool:
+    steps = [expr for expr in walk([result], {source}) if expr.args]
+    return result.op != "lookup" and (len(steps) >= operations or any(map(_is_table, steps)))
+
+
+def with_tables(primitive: Primitive, operations: float = math.inf) -> Primitive:
+    """Tabulates each byte that comes from one other byte, by way of a table or of so many operations."""
+    loads: dict[View, Expr] = {}
+    primitive = primitive.with_values(lambda e: loads.setdefault(e.value, e) if e.op == "load" else e)
+    sources: dict[Expr, Expr | None] = {}  # The one byte that a value depends on; None for a constant.
+    replaced: dict[Expr, Expr] = {}
+    for expr in primitive.expressions():
+        known = {sources.get(arg, expr) for arg in expr.args} - {None}
+        exact = expr.op not in _INEXACT and (expr.op == "const" or bool(expr.args))
+        if exact and len(known) <= 1 and expr not in known and (expr.op != "lookup" or _is_table(expr)):
+            sources[expr] = source = min(known, default=None, key=id)
+            if source is not None and _is_byte(expr) and _is_worth_a_table(expr, source, operations):
+                replaced[expr] = source
+        elif _is_byte(expr):
+            sources[expr] = expr
+    if not replaced:
+        return primitive
+    new: dict[Expr, Expr] = {}
+    for expr in primitive.expressions():
+        if expr in replaced:
+            new[expr] = tabulated(new[replaced[expr]], _table(expr, replaced[expr]))
+        else:
+            new[expr] = Expr(expr.op, expr.dtype, tuple(new[arg] for arg in expr.args), expr.value)
+    return replace(primitive, stores=tuple(Store(view, new[value]) for view, value in primitive.stores))
+
+
+def _table(result: Expr, source: Expr) -> np.ndarray:
+    limits = np.iinfo(source.dtype)
+    known = {source: constant(np.arange(limits.min, limits.max + 1).astype(source.dtype))}
+    for expr in walk([result], known):
+        value = View(expr.value.tensor, (), (), expr.value.offset) if expr.op == "lookup" else expr.value
+        known[expr] = Expr(expr.op, expr.dtype, tuple(known[arg] for arg in expr.args), value)
+    return evaluate(known[result])
+
+
+def extend_tables(program: Program) -> None:
+    """Arithmetic around a table that depends on the same byte, as in a quantised SiLU, joins the table."""
+    for slot in program.slots():
+        if any(expr.op == "lookup" for expr in program[slot].expressions()):
+            program[slot] = with_tables(program[slot])
+
+
+def share_results(program: Program) -> None:
+    """Work on the same values, such as quantising the one input of three products, is done once."""
+    seen: dict[Hashable, int] = {}
+    for slot in program.slots():
+        primitive = program[slot]
+        results = [view.tensor for view in primitive.writes()]
+        if isinstance(primitive, Sliding) or any(program.producer(tensor) != slot for tensor in results):
+            continue
+        operands = [
+            (tensor.shape if tensor in results else tensor, offset) for tensor, offset in arguments(primitive)
+        ]
+        first = seen.setdefault((signature(primitive), *operands), slot)
+        if first != slot and program.can_delay(first, slot):
+            del program[slot]
+            for old, new in dict(
+                zip(results, (view.tensor for view in program[first].writes()), strict=True)
+            ).items():
+                move_tensor(program, View.of(old), View.of(new))
+            program[first] = credited(program[first], primitive)

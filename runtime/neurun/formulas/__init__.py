@@ -1,0 +1,1 @@
+"""Scalar formulas, in floats, in fixed point and as tables."""

@@ -1,0 +1,1 @@
+"""Translates NNAPI's operands and operations into a graph."""

@@ -1,0 +1,185 @@
+"""The four primitives that all operators lower to. A backend implements these, not operators.
+
+A primitive visits every position of `shape` and performs its stores there. Positions may be visited in
+any order, or at once, so none may read what another writes. Several primitives may each write a part of
+one tensor, as CONCATENATION and PAD do; a sequence is a list of equal primitives at moving offsets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from neurun.ir.expr import Expr, load, rewrite, walk
+from neurun.ir.tensor import Shape, Tensor
+from neurun.ir.view import POSITIONS, View
+
+LONGEST_SUM = 800  # So many float32 terms, added in a row, cannot be off by 5e-5 of their sizes' sum.
+
+
+class Store(NamedTuple):
+    view: View
+    value: Expr
+
+
+def _change_views(stores: tuple[Store, ...], change: Callable[[View], View]) -> tuple[Store, ...]:
+    values = rewrite((store.value for store in stores), lambda expr: expr.with_view(change))
+    return tuple(Store(change(store.view), value) for store, value in zip(stores, values, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    shape: Shape
+    stores: tuple[Store, ...]  # Their views, and those that they load, are broadcast to `shape`.
+    operators: frozenset[int] = field(default=frozenset(), kw_only=True)  # Set by the compiler.
+
+    def __post_init__(self) -> None:
+        if any(store.view.dtype != store.value.dtype for store in self.stores):
+            raise TypeError(f"a store's value is not of its tensor's type: {self.stores}")
+        self._index()
+        loaded = (expr.value for expr in self.expressions() if isinstance(expr.value, View))
+        if any(view.shape != self.shape for view in chain(self.writes(), loaded)):
+            vars(self)["stores"] = _change_views(self.stores, lambda view: view.broadcast_to(self.shape))
+            self._index()
+
+    def _index(self) -> None:
+        # Not a `cached_property`, whose lock in Python 3.11 a forked child may inherit held.
+        vars(self)["_nodes"] = walk(store.value for store in self.stores)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def operands(self) -> dict[str, View]:
+        """The views that are read outside the stores' expressions, by field name."""
+        return {name: value for name, value in self.fields.items() if isinstance(value, View)}
+
+    def expressions(self) -> Iterator[Expr]:
+        return iter(vars(self)["_nodes"])
+
+    def reads(self) -> list[View]:
+        if "_reads" not in vars(self):
+            loaded = [expr.value for expr in self.expressions() if isinstance(expr.value, View)]
+            views = [*self.operands.values(), *loaded]
+            vars(self)["_reads"] = [view for view in views if view.tensor is not POSITIONS]
+        return list(vars(self)["_reads"])
+
+    def writes(self) -> list[View]:
+        return [store.view for store in self.stores]
+
+    def with_views(self, change: Callable[[View], View]) -> Self:
+        """The same primitive with every view, read or written, passed through `change`."""
+        operands: dict = {name: change(view) for name, view in self.operands.items()}
+        return replace(self, stores=_change_views(self.stores, change), **operands)
+
+    def with_values(self, rule: Callable[[Expr], Expr]) -> Self:
+        """The same primitive with a rule applied to every node of its expressions."""
+        values = rewrite((store.value for store in self.stores), rule)
+        return replace(self, stores=tuple(map(Store, self.writes(), values)))
+
+    def reindexed(self, change: Callable[[View], View], **fields: Any) -> Self:
+        """The same stores over other loops. `change` carries a view from the old loops to the new."""
+        stores = _change_views(self.stores, change)
+        return replace(self, shape=stores[0].view.shape, stores=stores, **fields)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Primitive):
+    """Elementwise work over strided views, and indexed copies through `lookup`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(Primitive):
+    """A map whose expressions may hold `Expr.reduce` over `axes`, nested as in softmax.
+
+    A store whose view has extent 1 on those axes happens once for each row.
+    """
+
+    axes: tuple[int, ...]
+
+
+class Slide(NamedTuple):
+    """Tap `t` of output position `p` reads source position `p * stride + t * dilation - before`."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    def reach(self, outputs: int) -> int:
+        """How many source positions, padding included, this many outputs cover."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Sliding(Primitive):
+    """`shape` is (*batch, *spatial, channels), with one slide for each spatial axis.
+
+    Taps outside the source take no part. The stores see the result as `accumulator(dtype)`.
+    """
+
+    source: View  # (*batch, *source's spatial, source's channels)
+    slides: tuple[Slide, ...]
+    dtype: np.dtype  # Of the accumulator: float32, int32 or int64.
+    source_zero: int = field(default=0, kw_only=True)  # Subtracted from each source element.
+
+    @property
+    def batch_rank(self) -> int:
+        return len(self.shape) - len(self.slides) - 1
+
+    @property
+    def taps(self) -> Shape:
+        return tuple(slide.taps for slide in self.slides)
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Sliding):
+    """Pooling and depthwise convolution: each channel on its own."""
+
+    combine: str = "add"  # Or "max".
+    weights: View | None = None  # (*taps, channels)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.shape + self.taps) * (2 if self.weights else 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(Sliding):
+    """Convolution and matrix product: sums source times weights over the taps and the source's channels.
+
+    A matrix product has one default `Slide`, for its rows. Groups are a batch axis. Weights have no zero
+    point: subtract it first, into int16. With float32 sums, constant weights may be of any narrower
+    type, and `scales` multiplies them, a row for each equal block of the depth; the source may then be int8.
+    """
+
+    weights: View  # (*batch, *taps, depth, channels), with stride 0 on batch axes that share them.
+    scales: View | None = None  # (blocks, channels)
+
+    @property
+    def depth(self) -> int:
+        return self.source.shape[-1]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape + self.taps) * self.depth
+
+
+def store(target: View | Tensor, value: Expr) -> tuple[Store, ...]:
+    """A primitive's `stores`; join several with `+`."""
+    return (Store(target if isinstance(target, View) else View.of(target), value),)
+
+
+def assign(target: View | Tensor, value: Expr | View) -> Map:
+    """target[...] = value"""
+    return Map(target.shape, store(target, load(value) if isinstance(value, View) else value))

@@ -1,1 +1,0 @@
-"""The device-neutral vocabulary: views, scalar formulas and primitives."""

@@ -1,0 +1,159 @@
+"""Bases for operators whose meaning is a scalar formula, which NumPy evaluates and backends compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize
+from neurun.ir.evaluate import evaluate
+from neurun.ir.expr import Expr, load
+from neurun.ir.graph import Node
+from neurun.ir.primitives import Primitive, assign
+from neurun.ir.tensor import I32, Shape, Tensor
+from neurun.ops.base.common import (
+    Activation,
+    all_per_tensor,
+    broadcast_shape,
+    centered,
+    check_quantization,
+    is_quantized,
+    real,
+    require_real,
+    require_same_type,
+    same_steps,
+    stored,
+    zero_of,
+)
+from neurun.ops.base.operator import Operator, require
+
+Values = dict[Tensor, np.ndarray]
+
+
+def perform(primitives: Iterable[Primitive], values: Values, **options: Any) -> Values:
+    """Runs maps and reductions in NumPy, and adds what they write to `values`. Options go to `evaluate`."""
+    for primitive in primitives:
+        for view, value in primitive.stores:
+            if view.tensor not in values:
+                values[view.tensor] = np.empty(view.tensor.shape, view.dtype)
+            if view.tensor.size:
+                result = evaluate(value, values, getattr(primitive, "axes", ()), **options)
+                # A row's one result is stored once, even if the row is empty.
+                target = view._replace(shape=tuple(extent if step else 1 for extent, step in view.axes))
+                once = tuple(map(slice, target.shape[len(view.shape) - result.ndim :]))
+                target.array(values[view.tensor])[...] = result[once]
+    return values
+
+
+def bind(
+    node: Node, arrays: Sequence[np.ndarray | None], parameters: Iterable[int] = ()
+) -> tuple[Node, Values]:
+    """A copy of the node, and its inputs' arrays by tensor. The inputs at `parameters` become constants.
+
+    The main operand never is one, since a constant of one element would lose the axes that reductions need.
+    """
+    inputs, values = list(node.inputs), {}
+    for position, array in enumerate(arrays):
+        if array is not None:
+            array = np.asarray(array, order="C")
+            fixed = position in parameters or inputs[position].data is not None
+            known = array if fixed and position != node.op.main else None
+            inputs[position] = replace(inputs[position], data=known)
+            values[inputs[position]] = array
+    return replace(node, inputs=inputs), values
+
+
+def contents(tensor: Tensor, values: Values) -> np.ndarray:
+    return values[tensor] if tensor.data is None else tensor.data
+
+
+def temporary(shape: Shape, value: Expr, steps: list[Primitive]) -> Tensor:
+    """A tensor that holds the value: a constant if it can be, or else written by a new last step."""
+    result = Tensor(shape, value.dtype)
+    step = assign(result, value)
+    if all(view.tensor.data is not None for view in step.reads()):
+        return Tensor.constant(perform([step], {})[result])
+    steps.append(step)
+    return result
+
+
+def requantized(value: Expr, factor: Any, output: Tensor, bounds: tuple[int, int] | None = None) -> Expr:
+    """An int32 times a real factor, by LiteRT's double rounding, as an element of a quantised output."""
+    bounds = bounds or Activation.NONE.bounds(output)
+    if np.all(factor == 1):
+        return clamp_to(value + zero_of(output), bounds, output.dtype)
+    return requantize(value, Multiplier.of(factor), zero_of(output), bounds, output.dtype)
+
+
+def converted(source: Tensor, output: Tensor, value: Expr | None = None) -> Expr:
+    """An element of `source` (or `value`, read from it), in the output's steps."""
+    value = load(source) if value is None else value
+    return value if same_steps(source, output) else stored(real(source, value), output)
+
+
+def check_operands(inputs: Sequence[Tensor], output: Tensor, *, per_channel: bool = False) -> None:
+    """The operands must all be quantised, or else all have one type. Only inputs may be `per_channel`."""
+    tensors = [*inputs, output]
+    for each in filter(is_quantized, [output] if per_channel else tensors):
+        require(all_per_tensor([each]), f"{each} must have one scale")
+    check_quantization(*tensors)
+    if not all(map(is_quantized, tensors)):
+        require_same_type(*tensors)
+
+
+class Formula(Operator):
+    """An operator that lowers to maps and reductions alone, and whose meaning is to run them in NumPy."""
+
+    parameters: ClassVar[tuple[int, ...]] = ()  # Inputs whose values the lowering reads.
+
+    def meaning(self, node: Node) -> Iterable[Primitive]:
+        return self.lower(node)
+
+    def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
+        node, values = bind(node, arrays, self.parameters)
+        if node.output.size:
+            perform(self.meaning(node), values)
+        return [values[each] if each.size else np.empty(each.shape, each.dtype) for each in node.outputs]
+
+
+class Elementwise(Formula):
+    """One formula over inputs that broadcast. It takes plain integers if `types` lists int32."""
+
+    fused_activation_function = Activation.NONE
+
+    def formula(self, *values: Any) -> Expr:
+        """On real numbers, or plain integers."""
+        raise NotImplementedError
+
+    def quantized(self, node: Node, *steps: Any) -> Expr | None:
+        """LiteRT's integer rule, if it has one. `steps` are the inputs as int32, less their zero points."""
+        return None
+
+    def takes_steps(self, operands: Sequence[Tensor]) -> bool:
+        """The integer rules have no room for 16 bits beside a zero point."""
+        return not any(each.dtype.itemsize == 2 and zero_of(each) for each in operands)
+
+    def infer(self, node: Node) -> list[Shape]:
+        check_operands(node.inputs, node.output, per_channel=True)
+        if I32 not in self.types and node.output.dtype.kind in "iu":
+            require_real(*node.inputs, node.output)
+        return [broadcast_shape(*(each.shape for each in node.inputs))]
+
+    def expression(self, node: Node) -> Expr:
+        operands, activation = [*node.inputs, node.output], self.fused_activation_function
+        if node.output.dtype.kind in "iu" and not all(map(is_quantized, operands)):
+            return activation.apply(self.formula(*map(load, node.inputs)))
+        if all_per_tensor(operands) and activation.limits and self.takes_steps(operands):
+            exact = self.quantized(node, *map(centered, node.inputs))
+            if exact is not None:
+                return exact
+        return activation.store(self.formula(*map(real, node.inputs)), node.output)
+
+    def meaning(self, node: Node) -> Iterable[Primitive]:
+        return [assign(node.output, self.expression(node))]
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        return self.meaning(node)

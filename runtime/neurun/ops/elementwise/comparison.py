@@ -1,0 +1,108 @@
+"""Comparing elements, and choosing between them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from neurun.formulas.integer_math import scaled
+from neurun.ir.expr import Expr, load, select
+from neurun.ir.graph import Node
+from neurun.ir.primitives import Primitive, assign
+from neurun.ir.tensor import BOOL, I8, I16, STRING, U8, Shape
+from neurun.ir.view import View
+from neurun.ops.base.common import (
+    COMPLEX,
+    NUMBERS,
+    all_per_tensor,
+    broadcast_shape,
+    centered,
+    check_quantization,
+    is_quantized,
+    real,
+    require_same_type,
+    scale_of,
+)
+from neurun.ops.base.formula import Formula, check_operands, converted
+from neurun.ops.base.operator import NoLoweringError, require
+
+
+class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL)):
+    test: ClassVar[Callable[[Expr, Expr], Expr]]
+    rounded: ClassVar[tuple[np.dtype, ...]] = (I8, U8)  # LiteRT first rounds their real values to 1/256.
+
+    def infer(self, node: Node) -> list[Shape]:
+        require_same_type(*node.inputs)
+        check_quantization(*node.inputs)
+        require(node.output.dtype == BOOL, f"{node.output} must be bool")
+        return [broadcast_shape(*(each.shape for each in node.inputs))]
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        if node.inputs[0].dtype == STRING:
+            raise NoLoweringError("generated kernels have no strings")
+        if all_per_tensor(node.inputs) and node.inputs[0].dtype in self.rounded:
+            values = [scaled(centered(each) << 8, scale_of(each)) for each in node.inputs]
+        elif node.inputs[0].dtype.kind == "f" or all(map(is_quantized, node.inputs)):
+            values = list(map(real, node.inputs))
+        else:
+            values = [load(each).cast(I16) if each.dtype == BOOL else load(each) for each in node.inputs]
+        return [assign(node.output, type(self).test(*values))]
+
+
+class Equality(Comparison, types=(*Comparison.types, STRING, *COMPLEX), rounded=(I8, U8, I16)):
+    def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
+        if node.inputs[0].dtype == STRING:
+            return np.asarray(np.equal(*arrays) == isinstance(self, Equal))
+        return super().reference(node, *arrays)
+
+
+class Equal(Equality, name="EQUAL", code=71, tag=53, test=Expr.equals):
+    pass
+
+
+class NotEqual(Equality, name="NOT_EQUAL", code=72, tag=54, test=lambda left, right: ~left.equals(right)):
+    pass
+
+
+class Less(Comparison, name="LESS", code=58, tag=41, test=operator.lt):
+    pass
+
+
+class LessEqual(Comparison, name="LESS_EQUAL", code=63, tag=46, test=operator.le):
+    pass
+
+
+class Greater(Comparison, name="GREATER", code=61, tag=44, test=operator.gt):
+    pass
+
+
+class GreaterEqual(Comparison, name="GREATER_EQUAL", code=62, tag=45, test=operator.ge):
+    pass
+
+
+class SelectV2(Formula, name="SELECT_V2", code=123, tag=98, inputs=3, main=1, family="Select"):
+    types = (*NUMBERS, BOOL, *COMPLEX)
+
+    def condition(self, node: Node) -> View:
+        return View.of(node.inputs[0])
+
+    def infer(self, node: Node) -> list[Shape]:
+        condition, *branches = node.inputs
+        require(condition.dtype == BOOL, f"{condition} must be bool")
+        check_operands(branches, node.output)
+        return [broadcast_shape(self.condition(node).shape, *(each.shape for each in branches))]
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        chosen, otherwise = (converted(each, node.output) for each in node.inputs[1:])
+        return [assign(node.output, select(load(self.condition(node)), chosen, otherwise))]
+
+
+class Select(SelectV2, name="SELECT", code=64, tag=47):
+    def condition(self, node: Node) -> View:
+        """A vector chooses along the first axis."""
+        condition, chosen, _ = node.inputs
+        ones = (1,) * (chosen.rank - 1) if condition.rank == 1 else ()
+        return View.of(condition, condition.shape + ones)

@@ -1,0 +1,36 @@
+"""The elementwise StableHLO operators that LiteRT runs, which converters leave in some JAX models."""
+
+from __future__ import annotations
+
+from neurun.formulas.floating import clamp
+from neurun.ir.expr import Expr, select
+from neurun.ir.tensor import BOOL
+from neurun.ops.base.common import INTEGERS
+from neurun.ops.elementwise.binary import Add, Binary, Bitwise, Extremum, Mul
+
+
+class StablehloAdd(Binary, name="STABLEHLO_ADD", code=163, types=Add.types):
+    formula = Add.formula
+
+
+class StablehloMultiply(Binary, name="STABLEHLO_MULTIPLY", code=165, types=Mul.types):
+    formula = Mul.formula
+
+
+class StablehloMaximum(Extremum, name="STABLEHLO_MAXIMUM", code=166, greatest=True):
+    pass
+
+
+class StablehloMinimum(Extremum, name="STABLEHLO_MINIMUM", code=181, greatest=False):
+    pass
+
+
+class StablehloAnd(Bitwise, name="STABLEHLO_AND", code=176, types=(*INTEGERS, BOOL)):
+    def formula(self, left: Expr, right: Expr) -> Expr:
+        return left & right
+
+
+class StablehloShiftLeft(Bitwise, name="STABLEHLO_SHIFT_LEFT", code=207):
+    def formula(self, value: Expr, count: Expr) -> Expr:
+        inside = clamp(count, 0, 8 * value.dtype.itemsize - 1)
+        return select(count.equals(inside), value << inside, 0)

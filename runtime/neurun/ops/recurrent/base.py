@@ -1,0 +1,192 @@
+"""What the recurrent operators share: operand checks, sequence layouts, directions and state.
+
+A state input that is a variable tensor is updated in place. Any other gives only the initial value. Outputs
+past those that circle defines receive the final states, in input order, which is how NNAPI passes them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from neurun.formulas.floating import logistic
+from neurun.ir.expr import Expr
+from neurun.ir.graph import Node
+from neurun.ir.primitives import Primitive, assign
+from neurun.ir.tensor import ABSENT, F32, I8, U8, Shape, Tensor
+from neurun.ir.view import View
+from neurun.ops.base.common import Activation
+from neurun.ops.base.operator import Operator, require
+from neurun.ops.recurrent.steps import Program
+
+SIGMOID = 6  # An activation that NNAPI's cells have beside circle's.
+
+
+def activation(code: int) -> Callable[[Expr], Expr]:
+    require(0 <= code <= SIGMOID, f"it has an unknown activation, {code}")
+    return logistic if code == SIGMOID else Activation(code).apply
+
+
+def expect(role: str, tensor: Tensor, shape: Shape | None, dtype: np.dtype) -> None:
+    require(tensor is not ABSENT, f"its {role} must be given")
+    wanted = f"{dtype}{'' if shape is None else list(shape)}"
+    fits = tensor.dtype == dtype and shape in (None, tensor.shape)
+    require(fits, f"its {role} must be {wanted}, not {tensor}")
+
+
+def expect_quantized(role: str, tensor: Tensor, shape: Shape | None, dtype: np.dtype) -> None:
+    expect(role, tensor, shape, dtype)
+    found = tensor.quantization
+    usable = found and found.per_tensor and 0 < found.scale < np.inf and abs(found.zero_point) <= 2**15
+    require(usable, f"its {role} must have one positive scale, and {tensor} has not")
+
+
+def expect_real(role: str, weights: Tensor, shape: Shape) -> None:
+    """Checks the weights of a float operator, which are float32 or, in a hybrid one, bytes with scales."""
+    hybrid = weights.dtype in (I8, U8)
+    expect(role, weights, shape, weights.dtype if hybrid else F32)
+    found = weights.quantization
+    by_row = found and not found.block and found.axis == 0 and found.scales.shape == shape[:1]
+    require(not hybrid or by_row or (found and found.per_tensor), f"its {role} need a scale, or one per row")
+
+
+def expect_state(role: str, state: Tensor, shape: Shape, dtype: np.dtype) -> None:
+    """Only a state's size matters: converters store some flat."""
+    expect(role, state, state.shape if state.size == np.prod(shape) else shape, dtype)
+
+
+def matrix_shape(role: str, weights: Tensor) -> Shape:
+    require(weights.rank == 2 and weights.size, f"its {role} must be a matrix with elements, not {weights}")
+    return weights.shape
+
+
+def finish(program: Program, states: Sequence[tuple[Tensor, View]], receivers: Sequence[Tensor]) -> None:
+    """Copies each state's final value to its receiving output, and to the state if that is a variable."""
+    for (_, value), receiver in zip(states, receivers, strict=False):
+        program.add(assign(View.of(receiver, value.shape), value))
+    for state, value in states:
+        if state.variable and value.tensor is not state:
+            program.add(assign(View.of(state, value.shape), value))
+
+
+def result_shapes(node: Node, main: list[Shape], states: Sequence[Tensor]) -> list[Shape]:
+    """The shapes of the main outputs, and of any that receive final states."""
+    count = len(node.outputs)
+    require(
+        count in (len(main), len(main) + len(states)), f"its outputs must number {len(main)}, not {count}"
+    )
+    for output, state in zip(node.outputs[len(main) :], states, strict=False):
+        expect("final state", output, None, state.dtype)
+    return [*main, *(state.shape for state in states)][:count]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over a sequence."""
+
+    source: Tensor
+    auxiliary: Tensor = ABSENT
+    time_major: bool = True
+    backward: bool = False
+
+    def timeline(self, tensor: Tensor) -> View:
+        """A tensor that is laid out as the source is, as (step, batch, channels)."""
+        view = View.of(tensor)
+        if tensor.rank == 2:
+            return view.insert_axis(0)
+        view = view if self.time_major else view.transpose((1, 0, 2))
+        return view.along(0, slice(None, None, -1 if self.backward else 1))
+
+    @property
+    def batch(self) -> int:
+        return self.timeline(self.source).shape[1]
+
+    def temporary(self, channels: int, dtype: np.dtype) -> Tensor:
+        return Tensor((*self.source.shape[:-1], channels), dtype)
+
+
+class Cell(Protocol):
+    """The operands and the arithmetic of one direction."""
+
+    sweep: Sweep
+
+    @property
+    def states(self) -> list[Tensor]: ...
+
+    def check(self) -> int:
+        """Checks the operands, and gives the width of the output."""
+
+    def emit(self, program: Program, outputs: View) -> list[View]:
+        """Fills a timeline of outputs, and gives the final value of each state."""
+
+
+class Programmed(Operator):
+    """An operator that states its meaning once, in primitives, which `reference` performs in NumPy."""
+
+    def emit(self, node: Node, program: Program) -> None:
+        raise NotImplementedError
+
+    def lower(self, node: Node) -> list[Primitive]:
+        program = Program()
+        self.emit(node, program)
+        return program.primitives
+
+    def reference(self, node: Node, *arrays: Any) -> list[np.ndarray]:
+        # A variable that came with its present value must not be taken for a constant.
+        unknown = {each: replace(each, data=None) for each in node.inputs if each.variable}
+        node = replace(node, inputs=[unknown.get(each, each) for each in node.inputs])
+        program = Program()
+        self.emit(node, program)
+        values = {output: np.zeros(output.shape, output.dtype) for output in node.outputs}
+        program.run(values | dict(zip(node.inputs, arrays, strict=True)))
+        return [values[output] for output in node.outputs]
+
+
+class Recurrent(Programmed):
+    """One cell over one step or a sequence, or two cells over a sequence in opposite directions."""
+
+    source_rank = 3
+    fused_activation_function: int
+    time_major: bool = True
+    merge_outputs: bool = False
+
+    def cells(self, node: Node) -> Sequence[Cell]:
+        raise NotImplementedError
+
+    def both_ways(self, source: Tensor, auxiliary: Tensor, weighted: bool) -> tuple[Sweep, Sweep]:
+        """An auxiliary input that has no weights is the backward direction's own source."""
+        own = auxiliary is not ABSENT and not weighted
+        shared = ABSENT if own else auxiliary
+        return (
+            Sweep(source, shared, self.time_major),
+            Sweep(auxiliary if own else source, shared, self.time_major, backward=True),
+        )
+
+    def infer(self, node: Node) -> list[Shape]:
+        source = node.inputs[0]
+        require(source.rank == self.source_rank, f"its input must have rank {self.source_rank}, not {source}")
+        cells = self.cells(node)
+        for other in (cells[-1].sweep.source, cells[-1].sweep.auxiliary):
+            if other is not ABSENT:
+                expect("auxiliary input", other, source.shape[:-1] + other.shape[-1:], source.dtype)
+        widths = [cell.check() for cell in cells]
+        shapes = [(*source.shape[:-1], width) for width in ([sum(widths)] if self.merge_outputs else widths)]
+        for output in node.outputs[: len(shapes)]:
+            expect("output", output, None, source.dtype)
+        states = [state for cell in cells for state in cell.states]
+        variables = [state for state in states if state.variable]
+        require(len(set(variables)) == len(variables), "its states must be different tensors")
+        return result_shapes(node, shapes, states)
+
+    def emit(self, node: Node, program: Program) -> None:
+        cells = self.cells(node)
+        finals: list[tuple[Tensor, View]] = []
+        for index, cell in enumerate(cells):
+            outputs = cell.sweep.timeline(node.outputs[0 if self.merge_outputs else index])
+            width = cell.check()
+            outputs = outputs.along(2, slice(-width, None) if index else slice(width))
+            finals += zip(cell.states, cell.emit(program, outputs), strict=True)
+        finish(program, finals, node.outputs[1 if self.merge_outputs else len(cells) :])

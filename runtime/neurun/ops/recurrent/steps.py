@@ -1,0 +1,137 @@
+"""Builds the primitives of a recurrence: joined weights, matrix products, and one step repeated in time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from neurun.compiling import check_cancelled
+from neurun.ir.evaluate import evaluate
+from neurun.ir.expr import Expr, accumulator, constant, load
+from neurun.ir.primitives import Contraction, Primitive, Slide, Store, assign, store
+from neurun.ir.tensor import F32, F64, I8, I32, Tensor
+from neurun.ir.view import View
+from neurun.ops.base.common import quantization_of
+from neurun.ops.base.product import quantize_rows
+
+
+def _signed(weights: Tensor) -> Expr:
+    """Early converters labelled the int8 weights of hybrid operators as uint8."""
+    return load(weights) if weights.dtype == I8 else load(weights).bitcast(I8)
+
+
+def _row_scales(weights: Tensor) -> np.ndarray:
+    return np.broadcast_to(quantization_of(weights).scales, weights.shape[:1])
+
+
+def real(weights: Tensor) -> Expr:
+    """The values of float32 or hybrid weights."""
+    if weights.dtype == F32:
+        return load(weights)
+    scales = _row_scales(weights).reshape(-1, *[1] * (weights.rank - 1))
+    return _signed(weights).cast(F32) * load(Tensor.constant(scales))
+
+
+def product(
+    source: View, weights: Tensor, stores: tuple[Store, ...], dtype: np.dtype = F32, zero: int = 0
+) -> Contraction:
+    """Rows of `source` times weights of (channels, depth). The stores see the result as the accumulator."""
+    columns = View.of(weights).transpose((1, 0)).insert_axis(0)
+    shape = (source.shape[0], weights.shape[0])
+    return Contraction(shape, stores, source, (Slide(),), dtype, columns, source_zero=zero)
+
+
+def rows(tensor: Tensor) -> View:
+    return View.of(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]))
+
+
+class Program:
+    def __init__(self) -> None:
+        self.primitives: list[Primitive] = []
+
+    def add(self, *primitives: Primitive) -> None:
+        self.primitives += primitives
+
+    def join(self, parts: Sequence[Tensor], element: Callable[[Tensor], Expr] = load) -> Tensor:
+        """Tensors of one shape, end to end. Constants are joined now, and others during the run."""
+        values = [element(part) for part in parts]
+        if len(parts) == 1 and values[0].op == "load":
+            return parts[0]
+        shape = parts[0].shape
+        if all(part.data is not None for part in parts):
+            return Tensor.constant(np.concatenate([np.broadcast_to(evaluate(v), shape) for v in values]))
+        joined = Tensor((len(parts) * shape[0], *shape[1:]), values[0].dtype)
+        slots = View.of(joined, (len(parts), *shape))
+        self.add(*(assign(slots.at(0, index), value) for index, value in enumerate(values)))
+        return joined
+
+    def float_product(
+        self, source: View, parts: Sequence[Tensor], target: View, finish: Callable[[Expr], Expr]
+    ) -> list[Primitive]:
+        """The primitives that store a finished product with joined float or hybrid weights.
+
+        As in LiteRT, hybrid weights multiply rows that are quantised to int8 during the run.
+        """
+        if any(part.dtype == F32 or part.data is None for part in parts):
+            return [product(source, self.join(parts, real), store(target, finish(accumulator(F32))))]
+        weights = self.join(parts, _signed)
+        quantizing, steps, scales, zeros = quantize_rows(source, 1)
+        total = accumulator(I32) - load(zeros).cast(I32) * constant(weights.value.sum(1, I32))
+        factor = load(scales) * constant(np.concatenate([_row_scales(part) for part in parts]))
+        return [
+            quantizing,
+            product(View.of(steps), weights, store(target, finish(total.cast(F32) * factor)), I32),
+        ]
+
+    def recur(
+        self,
+        step: Callable[[View, View, View], list[Primitive]],
+        inputs: View,
+        initial: View,
+        outputs: View,
+    ) -> View:
+        """Repeats `step(input, previous output, output)` along axis 0, and gives the last output.
+
+        The step is built once and then moved, so that all its copies share their constants.
+        """
+        previous = Tensor(initial.shape, initial.dtype)
+        template = step(inputs.at(0, 0), View.of(previous), outputs.at(0, 0))
+        strides = {view.tensor: view.strides[0] for view in (inputs, outputs)}
+
+        def move(time: int, latest: View, view: View) -> View:
+            if view.tensor is previous:
+                return latest
+            if view.tensor in strides:
+                return view._replace(offset=view.offset + time * strides[view.tensor])
+            return view
+
+        latest = initial
+        for time in range(inputs.shape[0]):
+            check_cancelled()
+            self.add(*(primitive.with_views(partial(move, time, latest)) for primitive in template))
+            latest = outputs.at(0, time)
+        return latest
+
+    def run(self, values: dict[Tensor, np.ndarray]) -> None:
+        """Performs the primitives in NumPy, adding what they write to `values`."""
+
+        def widened(view: View) -> np.ndarray:
+            return view.array(values.get(view.tensor)).astype(F64)  # It holds every integer sum exactly.
+
+        weights = cache(widened)
+        for primitive in self.primitives:
+            for view in primitive.writes():
+                if view.tensor not in values:
+                    values[view.tensor] = np.zeros(view.tensor.shape, view.dtype)
+            if not math.prod(primitive.shape):
+                continue
+            sums = None
+            if isinstance(primitive, Contraction):
+                sums = (widened(primitive.source) - primitive.source_zero) @ weights(primitive.weights)[0]
+            axes = getattr(primitive, "axes", ())
+            results = [evaluate(value, values, axes, sums).copy() for _, value in primitive.stores]
+            for view, result in zip(primitive.writes(), results, strict=True):
+                view.array(values[view.tensor])[...] = result

@@ -1,0 +1,174 @@
+"""Pooling. Padding takes no part in a maximum or an average."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from neurun.formulas.fixed_point import clamp_to
+from neurun.formulas.floating import parameter
+from neurun.ir.evaluate import evaluate, reduction_identity
+from neurun.ir.expr import Expr, accumulator, load, select, sqrt
+from neurun.ir.graph import Node
+from neurun.ir.primitives import Primitive, Slide, Window, store
+from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
+from neurun.ir.view import View
+from neurun.ops.base.common import (
+    QUANTIZED,
+    REALS,
+    Activation,
+    centered,
+    is_quantized,
+    real,
+    require_rank,
+    require_real,
+    same_steps,
+    scale_of,
+    zero_of,
+)
+from neurun.ops.base.formula import bind, check_operands, contents, perform, temporary
+from neurun.ops.base.operator import NoLoweringError, option
+from neurun.ops.base.sliding import Windowed, check_reach, overlap
+
+
+class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
+    filter_width: int = option(3, "int32", default=0)
+    filter_height: int = option(4, "int32", default=0)
+    fused_activation_function: Activation = option(5, Activation, default=Activation.NONE)
+    combine: ClassVar[str] = "add"
+
+    @property
+    def taps(self) -> Shape:
+        return self.filter_height, self.filter_width
+
+    def infer(self, node: Node) -> list[Shape]:
+        source = node.inputs[0]
+        require_rank(source, 4)
+        check_operands([source], node.output)
+        if not self.keeps_steps(node):
+            require_real(source, node.output)
+        batch, height, width, channels = source.shape
+        return [(batch, *self.positions((height, width), self.taps), channels)]
+
+    def slides_of(self, node: Node) -> tuple[Slide, ...]:
+        """Without the taps that only ever meet padding, since a window may be far larger than its source."""
+        extents = node.inputs[0].shape[1:3]
+        trimmed = []
+        for slide, count, extent in zip(*self.slide(extents, self.taps), extents, strict=True):
+            before = min(slide.before, (count - 1) * slide.stride)
+            taps = max(min(slide.taps - slide.before, extent) + before, 1)
+            trimmed.append(slide._replace(taps=taps, before=before))
+        return tuple(trimmed)
+
+    def counts(self, node: Node) -> np.ndarray:
+        """How many elements lie in each window, as (height, width, 1)."""
+        sides = []
+        for slide, count, extent in zip(
+            self.slides_of(node), node.output.shape[1:], node.inputs[0].shape[1:], strict=False
+        ):
+            starts = np.arange(count) * slide.stride - slide.before
+            sides.append(np.maximum(np.minimum(starts + slide.taps, extent) - np.maximum(starts, 0), 1))
+        return functools.reduce(np.multiply.outer, sides)[..., None]
+
+    def term(self, source: Tensor) -> Expr:
+        """What the window combines."""
+        return load(source) if is_quantized(source) else real(source)
+
+    def finish(self, node: Node, combined: Expr) -> Expr:
+        raise NotImplementedError
+
+    def window(self, node: Node, steps: list[Primitive]) -> Window:
+        source, slides = node.inputs[0], self.slides_of(node)
+        term = self.term(source)
+        if term.op != "load":
+            source = temporary(source.shape, term, steps)
+        dtype = term.dtype
+        if dtype.kind != "f":
+            fits = self.combine == "max" or slides[0].taps * slides[1].taps << (8 * dtype.itemsize) < 2**31
+            dtype = I32 if fits else I64
+        stores = store(node.output, self.finish(node, accumulator(dtype)))
+        return Window(node.output.shape, stores, View.of(source), slides, dtype, self.combine)
+
+    def reference(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
+        node, values = bind(node, arrays)
+        if not node.output.size:
+            return np.empty(node.output.shape, node.output.dtype)
+        steps: list[Primitive] = []
+        window = self.window(node, steps)
+        result = contents(window.source.tensor, perform(steps, values))
+        working = F64 if window.dtype.kind == "f" and self.combine == "add" else window.dtype
+        for axis, slide in enumerate(window.slides, 1):
+            source = result.swapaxes(0, axis)
+            shape = (window.shape[axis], *source.shape[1:])
+            result = np.full(shape, reduction_identity(self.combine, working))
+            for parts in filter(
+                None, (overlap(slide, tap, shape[0], len(source)) for tap in range(slide.taps))
+            ):
+                written = result[parts[0]]
+                (np.add if self.combine == "add" else np.fmax)(written, source[parts[1]], out=written)
+            result = result.swapaxes(0, axis)
+        return np.ascontiguousarray(evaluate(window.stores[0].value, accumulated=result))
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        steps: list[Primitive] = []
+        window = self.window(node, steps)
+        if window.dtype == F64:
+            raise NoLoweringError("generated kernels do not pool float64")
+        check_reach(window.slides, window.shape[1:3], window.source.shape[1:3])
+        return [*steps, window]
+
+    def keeps_steps(self, node: Node) -> bool:
+        """Whether it works on the stored integers, which then need not even have a scale."""
+        activation, output = self.fused_activation_function, node.output
+        clamps = activation.limits if is_quantized(output) else activation is Activation.NONE
+        return bool(clamps) and output.dtype in QUANTIZED and same_steps(node.inputs[0], output)
+
+    def clamped(self, node: Node, value: Expr) -> Expr:
+        activation, output = self.fused_activation_function, node.output
+        if activation is Activation.NONE:
+            return value.cast(output.dtype)
+        return clamp_to(value, activation.bounds(output), output.dtype)
+
+
+class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max"):
+    def finish(self, node: Node, combined: Expr) -> Expr:
+        if self.keeps_steps(node):
+            return self.clamped(node, combined)
+        return self.fused_activation_function.store(real(node.inputs[0], combined), node.output)
+
+
+class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",)):
+    def finish(self, node: Node, combined: Expr) -> Expr:
+        source, counts = node.inputs[0], self.counts(node)
+        if self.keeps_steps(node):
+            half = parameter(counts // 2, combined.dtype)
+            nudged = select(combined > 0, combined + half, combined - half)
+            # Below 2 ** 24 a float32 quotient truncates as the integer one does, and it vectorises.
+            working = F32 if int(counts.max()) << (8 * source.dtype.itemsize) < 2**23 else combined.dtype
+            return self.clamped(node, (nudged.cast(working) / parameter(counts, working)).cast(I32))
+        if not is_quantized(source):
+            return self.fused_activation_function.store(
+                combined / parameter(counts, combined.dtype), node.output
+            )
+        mean = (combined.cast(F32) / parameter(counts, F32) - zero_of(source)) * scale_of(source)
+        return self.fused_activation_function.store(mean, node.output)
+
+
+class L2Pool2D(Pool2D, name="L2_POOL_2D", code=12):
+    def keeps_steps(self, node: Node) -> bool:
+        return False
+
+    def term(self, source: Tensor) -> Expr:
+        """Integer squares have the same sum in any order."""
+        working = I32 if source.dtype.itemsize == 1 else I64
+        value = centered(source).cast(working) if is_quantized(source) else real(source)
+        return value * value
+
+    def finish(self, node: Node, combined: Expr) -> Expr:
+        source = node.inputs[0]
+        squares, unit = (combined.cast(F32), scale_of(source)) if is_quantized(source) else (combined, 1)
+        root = sqrt(squares / parameter(self.counts(node), squares.dtype)) * unit
+        return self.fused_activation_function.store(root, node.output)

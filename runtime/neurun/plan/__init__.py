@@ -1,0 +1,1 @@
+"""The compiled model, the interface to backends, and the cache."""

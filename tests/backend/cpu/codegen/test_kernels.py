@@ -1,0 +1,125 @@
+"""Every kernel generator against the interpreter, for every instruction set that this machine runs."""
+
+import math
+
+import numpy as np
+import pytest
+
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.target import host_isas
+from neurun.errors import ConfigError
+from neurun.formulas import floating as formulas
+from neurun.ir import expr as e
+from neurun.ir.primitives import assign
+from neurun.ir.tensor import F32, I32, I64, Tensor
+from neurun.ir.view import View
+from neurun.plan.backend import Control, RangeFault, Tuning
+from tests.support.primitives import GENERATORS, check, graph_of, run_runner
+
+ISAS = [isa.name + suffix for isa in host_isas() for suffix in ("", "-base")[: 1 + bool(isa.extras)]]
+
+
+@pytest.mark.parametrize("generate", GENERATORS)
+@pytest.mark.parametrize("isa", ISAS)
+def test_random_primitives(isa, generate):
+    backend, first = CpuBackend(Tuning(isa, threads=2)), 100 * ISAS.index(isa)
+    for seed in range(first, first + (60 if isa == ISAS[0] else 20)):
+        rng = np.random.default_rng(seed)
+        assert check(backend, generate(rng), rng), f"seed {seed}"
+
+
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    2.0,
+    -3.0,
+    0.5,
+    1e-40,
+    1e-20,
+    88.5,
+    89.0,
+    -100.0,
+    -200.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
+
+
+def apply(formula, *arrays, isa=""):
+    inputs = [Tensor(array.shape, array.dtype) for array in arrays]
+    value = formula(*map(e.load, inputs))
+    graph = graph_of([assign(Tensor(arrays[0].shape, value.dtype), value)])
+    by_tensor = dict(zip(inputs, arrays, strict=True))
+    runner = CpuBackend(Tuning(isa)).compile(graph).load(Control())
+    return run_runner(runner, [by_tensor[tensor] for tensor in graph.inputs])[0]
+
+
+@pytest.mark.parametrize("isa", [ISAS[0], ISAS[-1]])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos"])
+def test_elementary_functions(name, isa):
+    rng = np.random.default_rng(0)
+    x = np.float32([*SPECIAL, *rng.standard_normal(4000) * 10.0 ** rng.uniform(-6, 4, 4000)])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name, np.vectorize(math.erf))(x.astype(np.float64)).astype(F32)
+    np.testing.assert_allclose(apply(getattr(e, name), x, isa=isa), expected, rtol=6e-7, atol=1e-44)
+
+
+def logistic(x):
+    return 1 / (1 + np.exp(-x))
+
+
+ACTIVATIONS = {
+    "logistic": (formulas.logistic, logistic),
+    "silu": (lambda x: x * formulas.logistic(x), lambda x: x * logistic(x)),
+    "gelu": (formulas.gelu, lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2),
+    "gelu by tanh": (
+        lambda x: formulas.gelu(x, approximate=True),
+        lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_in_their_short_forms(name, isa):
+    formula, exact = ACTIVATIONS[name]
+    x = np.float32([*np.linspace(-20, 20, 4001), 1e-30, -1e-30, 100, -100, 1e30, -1e30])
+    with np.errstate(over="ignore"):
+        expected = exact(x.astype(np.float64))
+    actual = apply(formula, x, isa=isa)
+    assert (np.abs(actual - expected) <= 5e-7 * (1 if name == "logistic" else np.abs(x))).all()
+    assert actual[-1] == 0
+    infinite, undefined = apply(formula, np.float32([np.inf, np.nan]), isa=isa)
+    assert infinite == (1 if name == "logistic" else np.inf) and np.isnan(undefined)
+
+
+def test_power_follows_c_for_special_values():
+    base, exponent = (each.ravel().astype(F32) for each in np.meshgrid(SPECIAL, SPECIAL))
+    with np.errstate(all="ignore"):
+        expected = np.power(base.astype(np.float64), exponent).astype(F32)
+    np.testing.assert_allclose(apply(e.power, base, exponent), expected, rtol=2e-7, atol=1e-44)
+
+
+@pytest.mark.parametrize("dtype", [I32, I64])
+def test_integer_division_never_traps(dtype):
+    least = np.iinfo(dtype).min
+    quotients = apply(e.Expr.__truediv__, np.array([least, 7, -7], dtype), np.array([-1, 0, 2], dtype))
+    assert quotients.tolist() == [least, 0, -3]
+
+
+def test_a_bad_index_names_its_operator_and_the_next_run_is_clean():
+    table, indices = View(Tensor.constant(np.float32([5, 6, 7])), (), ()), Tensor((21,), I32)
+    value = e.lookup(table, e.checked(e.load(indices), 3, operator=12))
+    runner = CpuBackend(Tuning()).compile(graph_of([assign(Tensor((21,), F32), value)])).load(Control())
+    with pytest.raises(RangeFault) as fault:
+        run_runner(runner, [[0] * 20 + [-1]])
+    assert fault.value.operator == 12
+    assert run_runner(runner, [[2] * 21])[0].tolist() == [7] * 21
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused():
+    with pytest.raises(ConfigError, match=ISAS[0]):
+        CpuBackend(Tuning("altivec"))

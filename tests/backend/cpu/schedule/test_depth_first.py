@@ -1,0 +1,41 @@
+"""Streamed chains give the right values, and the same bytes however threads share their bands."""
+
+import numpy as np
+import pytest
+
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.runtime.records import Task
+from neurun.ir.tensor import F32, I8
+from neurun.plan.backend import Control, Tuning
+from tests.backend.cpu.chains import random_chain
+from tests.support.interpreter import interpret
+from tests.support.models import assert_same, random_array
+from tests.support.primitives import graph_of, run_runner
+
+
+def run_in_every_way(segment, inputs):
+    results = [run_runner(segment.load(Control(threads)), inputs) for threads in (1, 5)]
+    results.append(segment.load(Control(2)).apply(inputs))
+    # Each step's tasks backwards, so that no band finds anything that the one before it left.
+    steps, tasks = segment.image.tables[:2]
+    tasks[:, Task.RESUMING_CALL] = tasks[:, Task.FIRST_CALL]
+    tasks[:] = np.concatenate([part[::-1] for part in np.split(tasks, steps[1:-1])])
+    return [*results, run_runner(segment.load(Control(1)), inputs)]
+
+
+@pytest.mark.parametrize("dtype", [F32, I8])
+def test_random_chains(dtype):
+    names = set()
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        chain = random_chain(rng, dtype)
+        graph = graph_of(chain)
+        inputs = [random_array(rng, graph.inputs[0].shape, dtype)]
+        segments = [CpuBackend(Tuning(threads=count)).compile(graph) for count in (1, 2 + seed % 4)]
+
+        results = [outputs for segment in segments for outputs in run_in_every_way(segment, inputs)]
+
+        assert_same(results[0], [interpret(chain, {graph.inputs[0]: inputs[0]})[graph.outputs[0]]], 2e-5)
+        assert len({outputs[0].tobytes() for outputs in results}) == 1, f"seed {seed}"
+        names.update(kernel.name for segment in segments for kernel in segment.kernels)
+    assert "carry rows" in names
