@@ -37,3 +37,11 @@ class RunError(NeurunError):
 
 class CancelledError(RunError):
     """A run was stopped before it finished."""
+
+
+class RangeFault(Exception):
+    """A kernel met an index or a divisor that it cannot use."""
+
+    def __init__(self, operator: int) -> None:
+        super().__init__(operator)
+        self.operator = operator

@@ -8,7 +8,7 @@ import numpy as np
 
 from neurun.analysis.trace import Arrays
 from neurun.compiler.graph.folding import run_node
-from neurun.errors import RunError
+from neurun.errors import RangeFault, RunError
 from neurun.ir.expr import ELEMENTARY, Expr
 from neurun.ir.graph import Node
 from neurun.ir.interpreter import accumulate, terms_of
@@ -16,7 +16,6 @@ from neurun.ir.primitives import Contraction, Primitive, Sliding
 from neurun.ir.tensor import F32, NotConstantError
 from neurun.ops.base.formula import Values, perform
 from neurun.ops.base.operator import NoLoweringError
-from neurun.plan.backend import RangeFault
 
 _EXACT_ON_WHOLE = frozenset({"add", "sub", "mul", "fma", "reduce_add", "reduce_mul", "accumulator"})
 _ROUNDED = _EXACT_ON_WHOLE | ELEMENTARY | {"div", "sqrt"}

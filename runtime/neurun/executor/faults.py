@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from neurun.errors import ConfigError, LimitError, NeurunError, RunError
-from neurun.plan.backend import RangeFault
+from neurun.errors import ConfigError, LimitError, NeurunError, RangeFault, RunError
 from neurun.records import Placed
 from neurun.system import is_out_of_memory, out_of_memory
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from neurun.errors import RangeFault
 from neurun.ir.expr import REDUCTIONS, Expr, walk
 from neurun.ir.tensor import F64, I32, I64, Tensor
 from neurun.ir.view import POSITIONS, View
-from neurun.plan.backend import RangeFault
 
 Disturb = Callable[[Expr, list[np.ndarray], np.ndarray], np.ndarray]
 """Given a node, its arguments' values and its own, it gives the value to go on with."""

@@ -47,14 +47,6 @@ class KernelInfo(NamedTuple):
     flops: int
 
 
-class RangeFault(Exception):
-    """A kernel met an index or a divisor that it cannot use."""
-
-    def __init__(self, operator: int) -> None:
-        super().__init__(operator)
-        self.operator = operator
-
-
 class StaleSegmentError(RunError):
     """A driver refused to load a segment's code. Compiling it again may help."""
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from neurun.errors import RangeFault
 from neurun.ir.tensor import BOOL, F16, F32, I8, I16, I32, I64, STRING, U8, Quantization, Tensor
 from neurun.ops.movement import gather as ops
-from neurun.plan.backend import RangeFault
 from tests.support.agreement import agreed, refused
 from tests.support.models import constant, random_array, run_lowered, single_op_model, tensor
 

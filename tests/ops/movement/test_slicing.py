@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from neurun.errors import RangeFault
 from neurun.ir.tensor import BOOL, F32, I8, I32, I64, STRING
 from neurun.ops.base.operator import OperandError
 from neurun.ops.movement import slicing as ops
-from neurun.plan.backend import RangeFault
 from tests.support.agreement import agreed, refused
 from tests.support.models import run_lowered, single_op_model, tensor
 

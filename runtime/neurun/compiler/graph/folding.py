@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from neurun.errors import LimitError, ModelError, NeurunError, RunError, UnsupportedError
+from neurun.errors import LimitError, ModelError, NeurunError, RangeFault, RunError, UnsupportedError
 from neurun.ir.graph import Node
 from neurun.ir.tensor import ABSENT, NotConstantError
 from neurun.limits import check_shape
 from neurun.ops.base.operator import OperandError, require
-from neurun.plan.backend import RangeFault
 from neurun.system import MIB, require_room
 
 

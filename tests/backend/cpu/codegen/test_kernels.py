@@ -7,13 +7,13 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.target import host_isas
-from neurun.errors import ConfigError
+from neurun.errors import ConfigError, RangeFault
 from neurun.formulas import floating as formulas
 from neurun.ir import expr as e
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I32, I64, Tensor
 from neurun.ir.view import View
-from neurun.plan.backend import Control, RangeFault, Tuning
+from neurun.plan.backend import Control, Tuning
 from tests.support.primitives import GENERATORS, check, graph_of, run_runner
 
 ISAS = [isa.name + suffix for isa in host_isas() for suffix in ("", "-base")[: 1 + bool(isa.extras)]]

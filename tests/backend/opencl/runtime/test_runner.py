@@ -11,12 +11,12 @@ from neurun.backend.opencl.assembly import Assembly
 from neurun.backend.opencl.codegen import launches
 from neurun.backend.opencl.passes.schedule import independent_groups
 from neurun.backend.opencl.runtime import device
-from neurun.errors import ConfigError, LimitError
+from neurun.errors import ConfigError, LimitError, RangeFault
 from neurun.ir.expr import accumulator, checked, load, lookup
 from neurun.ir.primitives import Contraction, Reduction, Slide, assign, store
 from neurun.ir.tensor import F32, I32, I64, Tensor
 from neurun.ir.view import View
-from neurun.plan.backend import Control, RangeFault
+from neurun.plan.backend import Control
 from tests.support.opencl import check, edges, loaded, opencl_backend
 
 BOTH_WAYS = pytest.mark.parametrize("chained", [False, True])

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.runtime.device import open_device
-from neurun.errors import RunError
-from neurun.plan.backend import Control, KernelInfo, RangeFault, Runner, Segment, StaleSegmentError
+from neurun.errors import RangeFault, RunError
+from neurun.plan.backend import Control, KernelInfo, Runner, Segment, StaleSegmentError
 
 if TYPE_CHECKING:
     import pyopencl
