@@ -143,7 +143,7 @@ class Choices(NamedTuple):
 
 def _accurate(table: np.ndarray, problem: Problem) -> np.ndarray:
     """The tilings whose running sums are short enough, with more splits than usual if it takes that."""
-    while not (short := Tiling(*table.T).additions(problem) <= MAX_ADDITIONS).any():
+    while not np.any(short := Tiling(*table.T).additions(problem) <= MAX_ADDITIONS):
         tilings = Tiling(*table.T)
         table = np.column_stack(tilings._replace(splits=tilings.splits * SPLITS[-1]))
     return table[short]
