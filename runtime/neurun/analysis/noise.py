@@ -101,7 +101,7 @@ class NoisyRun:
         errors += np.copysign(0.5, errors)
         errors *= self._sign * share
         # An infinite error would turn an infinite result into NaN.
-        errors = errors * np.fmin(magnitude, np.finfo(result.dtype).max)
+        errors = errors * np.minimum(magnitude, np.finfo(result.dtype).max)
         if exact:
             errors = np.where((magnitude < _LARGEST_WHOLE) & (result == np.rint(result)), 0, errors)
         return np.asarray(result + errors, result.dtype)
@@ -127,4 +127,5 @@ def _magnitude(op: str, args: Arrays, result: np.ndarray) -> np.ndarray:
 
 
 def _is_whole(array: np.ndarray) -> bool:
-    return array.dtype.kind != "f" or np.array_equal(array, np.rint(array), equal_nan=True)
+    parts = (array.flat[:64], array)  # The first few nearly always decide.
+    return array.dtype.kind != "f" or not any((np.abs(part - np.rint(part)) > 0).any() for part in parts)
