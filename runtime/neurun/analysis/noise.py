@@ -20,6 +20,8 @@ from neurun.ops.base.operator import NoLoweringError
 _EXACT_ON_WHOLE = frozenset({"add", "sub", "mul", "fma", "reduce_add", "reduce_mul", "accumulator"})
 _ROUNDED = _EXACT_ON_WHOLE | ELEMENTARY | {"div", "sqrt"}
 _LARGEST_WHOLE = 2**24
+# One flipped step sets off others in later layers. Trials must flip enough of them to show how far that goes.
+_HYBRID_SHARE = 1e-5
 
 
 class Noise(NamedTuple):
@@ -58,14 +60,16 @@ class NoisyRun:
         values = dict(zip(node.inputs, arrays, strict=True))
         values |= {each: np.zeros(each.shape, each.dtype) for each in node.outputs}
         whole = bool(self._sign) and all(map(_is_whole, arrays))
+        hybrid = any(isinstance(each, Contraction) and each.source.dtype.kind == "i" for each in primitives)
+        operations = _HYBRID_SHARE if hybrid else self._noise.operations
         try:
             for primitive in primitives:
-                self._perform(primitive, values, whole)
+                self._perform(primitive, values, whole, operations)
         except RangeFault as error:
             raise RunError(f"{node}: an index or a divisor is out of range") from error
         return [values[each] for each in node.outputs]
 
-    def _perform(self, primitive: Primitive, values: Values, whole: bool) -> None:
+    def _perform(self, primitive: Primitive, values: Values, whole: bool, operations: float) -> None:
         from_data: set[Expr] = set()  # The rest, such as a resize's coordinates, is the same everywhere.
 
         def disturb(expr: Expr, args: Arrays, result: np.ndarray) -> np.ndarray:
@@ -78,7 +82,7 @@ class NoisyRun:
             if expr.op == "reduce_add":
                 terms = np.abs(args[0]).sum(getattr(primitive, "axes", ()), keepdims=True)
                 return self._moved(result, terms, self._noise.sums, exact)
-            share = self._noise.sums if expr.op == "reduce_mul" else self._noise.operations
+            share = self._noise.sums if expr.op == "reduce_mul" else operations
             return self._moved(result, _magnitude(expr.op, args, result), share, exact)
 
         sums = self._sums(primitive, values, whole) if isinstance(primitive, Sliding) else None
