@@ -11,7 +11,7 @@ from neurun.backend.cpu.codegen.epilogue import finish_rows, stored_rows
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.codegen.microkernel import Blocking, TileWriter
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.site import locate
+from neurun.backend.cpu.codegen.evaluation import locate
 from neurun.backend.cpu.codegen.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_depth
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import power_of_two
-from neurun.backend.cpu.codegen.site import Site
+from neurun.backend.cpu.codegen.evaluation import Site
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
 from neurun.backend.cpu.primitives import Product, Stencil, ungated

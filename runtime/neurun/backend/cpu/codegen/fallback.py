@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.products import ProductKernel
-from neurun.backend.cpu.codegen.site import Site
+from neurun.backend.cpu.codegen.evaluation import Site
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import Product, gate_of
 from neurun.backend.cpu.target import Isa

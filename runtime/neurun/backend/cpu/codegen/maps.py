@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, nest, regrouped, store_views
-from neurun.backend.cpu.codegen.site import MAX_SHUFFLED_STRIDE, Site
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Isa

@@ -14,7 +14,7 @@ from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.codegen.packing import last_step_start
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.site import Site, load_strided, locate
+from neurun.backend.cpu.codegen.evaluation import Site, load_strided, locate
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Product

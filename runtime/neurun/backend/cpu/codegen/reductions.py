@@ -5,7 +5,7 @@ from __future__ import annotations
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
-from neurun.backend.cpu.codegen.site import MAX_SHUFFLED_STRIDE, Site
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.primitives import ScaledRows, TileCheck
 from neurun.backend.cpu.target import Isa
 from neurun.ir.primitives import Reduction

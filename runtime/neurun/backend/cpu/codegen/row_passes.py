@@ -8,7 +8,7 @@ from functools import reduce
 
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
-from neurun.backend.cpu.codegen.site import Site, locate
+from neurun.backend.cpu.codegen.evaluation import Site, locate
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import REDUCTIONS, Expr, walk

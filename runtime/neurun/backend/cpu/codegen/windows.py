@@ -13,7 +13,7 @@ from neurun.backend.cpu.codegen.dots import multiply_pairs
 from neurun.backend.cpu.codegen.epilogue import finish_tile, peel_bias
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, even_step, power_of_two
-from neurun.backend.cpu.codegen.site import Site, locate
+from neurun.backend.cpu.codegen.evaluation import Site, locate
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Stencil
 from neurun.backend.cpu.runtime.records import CACHE_LINE
@@ -126,8 +126,8 @@ class WindowKernel(Kernel[Stencil]):
             return np.zeros((len(first), len(ends)), int), np.tile(ends, (len(first), 1))
         first, last = first.copy(), last.copy()
         for axis, slide in zip((DOWN, ACROSS), self.primitive.slides, strict=True):
-            first[:, axis] = first[:, axis] * slide.stride - slide.before
-            last[:, axis] = last[:, axis] * slide.stride - slide.before + slide.reach(1) - 1
+            first[:, axis] = first[:, axis] * slide.stride - slide.leading_pad
+            last[:, axis] = last[:, axis] * slide.stride - slide.leading_pad + slide.reach(1) - 1
         return np.clip(first, 0, ends), np.clip(last, 0, ends)
 
     def emit(self, frame: Frame) -> None:
@@ -151,7 +151,7 @@ class WindowKernel(Kernel[Stencil]):
         )
 
         def form(left: int) -> tuple[int, range]:
-            width, start = min(self._width, total - left), left * across.stride - across.before
+            width, start = min(self._width, total - left), left * across.stride - across.leading_pad
             return width, range(max(0, -start), min(across.reach(width), available - start))
 
         for (width, inside), members in groupby(range(0, total, self._width), form):
@@ -210,16 +210,16 @@ class WindowKernel(Kernel[Stencil]):
         window, down, across = self.primitive, self._down, self._across
         source, step = window.source, window.source.strides[ACROSS]
         *batch, top, left, channel = origin
-        y = frame.f.alike(top * down.stride)[0] + (offset - down.before)
+        y = frame.f.alike(top * down.stride)[0] + (offset - down.leading_pad)
         line = locate(frame.pointer(source), source.strides, [*batch, y, left * across.stride, channel]).at(
-            -across.before * step
+            -across.leading_pad * step
         )
-        if not down.before and down.reach(window.shape[DOWN]) <= source.shape[DOWN]:
+        if not down.leading_pad and down.reach(window.shape[DOWN]) <= source.shape[DOWN]:
             return line
         if (
             isinstance(offset, int)
             and 0
-            <= offset - down.before
+            <= offset - down.leading_pad
             < source.shape[DOWN] - (window.shape[DOWN] - self._height) * down.stride
         ):
             return line
