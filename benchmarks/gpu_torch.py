@@ -38,7 +38,7 @@ class Translation:
     def __init__(self, graph: Graph, style: Style, dtype: torch.dtype, device: str) -> None:
         self.graph, self.style, self.dtype, self.device = graph, style, dtype, device
         self.layout = torch.channels_last if style.channels_last else torch.contiguous_format
-        self.makers = {node.output: node for node in graph.nodes}
+        self.producers = {node.output: node for node in graph.nodes}
         self.constants: dict[Tensor, torch.Tensor] = {}
         self.values: dict[Tensor, torch.Tensor] = {}
 
@@ -55,7 +55,7 @@ class Translation:
         if tensor.data is not None:
             return self._constant(tensor)
         if tensor not in self.values:
-            node = self.makers[tensor]
+            node = self.producers[tensor]
             patterns = (match(node) for match in (self._normalisation, self._attention, self._operator))
             value = next(value for value in patterns if value is not None)
             activation = getattr(node.op, "fused_activation_function", None)
@@ -77,7 +77,7 @@ class Translation:
     def _behind(self, node: Node | None, *path: tuple[int, str]) -> Node | None:
         """Follows (input position, name of the operator that makes it) steps back through the graph."""
         for position, name in path:
-            node = self.makers.get(node.inputs[position]) if node and position < len(node.inputs) else None
+            node = self.producers.get(node.inputs[position]) if node and position < len(node.inputs) else None
             node = node if node and node.op.name == name else None
         return node
 
@@ -158,13 +158,13 @@ class Translation:
         op: Any = node.op
         source, filters = node.inputs[:2]
         weights = self._constant(filters, (0, 3, 1, 2) if op.name == "CONV_2D" else (3, 0, 1, 2))
-        slides, outputs = op.slide(source.shape[1:3], filters.shape[1:3])
-        before = [slide.before for slide in slides]
+        geometries, outputs = op.geometry(source.shape[1:3], filters.shape[1:3])
+        before = [geometry.leading_pad for geometry in geometries]
         if (pad := self._behind(node, (0, "PAD"))) and not pad.inputs[1].value[[0, 3]].any():
             source, before = pad.inputs[0], (pad.inputs[1].value[1:3, 0] + before).tolist()
         # PyTorch pads both sides alike. Where the far side needs more, pad by a stride and drop an output.
-        axes = zip(slides, outputs, before, source.shape[1:3], strict=True)
-        extra = [int(slide.reach(count) - near - extent > near) for slide, count, near, extent in axes]
+        axes = zip(geometries, outputs, before, source.shape[1:3], strict=True)
+        extra = [int(geometry.reach(count) - near - extent > near) for geometry, count, near, extent in axes]
         padding = [near + more * stride for near, more, stride in zip(before, extra, op.strides, strict=True)]
         groups = source.shape[3] // weights.shape[1]
         bias = self._optional(node, 2)
@@ -177,17 +177,17 @@ class Translation:
         op: Any = node.op
         _, filters, source = node.inputs[:3]
         height, width = node.output.shape[1:3]
-        (down, across), _ = op.slide((height, width), filters.shape[1:3])
+        (down, across), _ = op.geometry((height, width), filters.shape[1:3])
         weights = self._constant(filters, (3, 0, 1, 2))
         result = functional.conv_transpose2d(
             self._image(source), weights, self._optional(node, 3), op.strides
         )
-        return result.narrow(2, down.before, height).narrow(3, across.before, width)
+        return result.narrow(2, down.leading_pad, height).narrow(3, across.leading_pad, width)
 
     def _pool(self, node: Node) -> torch.Tensor:
         op: Any = node.op
         taps, image = (op.filter_height, op.filter_width), self._image(node.inputs[0])
-        padding = [slide.before for slide in op.slide(node.inputs[0].shape[1:3], taps)[0]]
+        padding = [geometry.leading_pad for geometry in op.geometry(node.inputs[0].shape[1:3], taps)[0]]
         ceil = op.padding.name == "SAME"
         if op.name == "MAX_POOL_2D":
             return functional.max_pool2d(image, taps, op.strides, padding, ceil_mode=ceil)

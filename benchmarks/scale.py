@@ -59,9 +59,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.circle")
             # Made elsewhere, since a child starts with its parent's peak memory.
-            maker = Process(target=save, args=(path, blocks, width))
-            maker.start()
-            maker.join()
+            producer = Process(target=save, args=(path, blocks, width))
+            producer.start()
+            producer.join()
             for cache in ("cold", "warm"):
                 print(f"| {' | '.join([name, cache, *measure(path)])} |", flush=True)
 

@@ -127,8 +127,8 @@ def decoder_step(net: Net, bits: int, width: int = 1024, layers: int = 4, contex
 
     def rotate(x: Tensor) -> Tensor:
         first, second = net.split(x, 2)
-        turned = net.concat(net.op("NEG", second), first)
-        return net.op("ADD", net.op("MUL", x, cos), net.op("MUL", turned, sin))
+        transposed = net.concat(net.op("NEG", second), first)
+        return net.op("ADD", net.op("MUL", x, cos), net.op("MUL", transposed, sin))
 
     for _ in range(layers):
         normed = net.rms_norm(x)

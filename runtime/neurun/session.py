@@ -164,7 +164,7 @@ class Session:
             self._keys = sorted(inputs, key=lambda key: positions.get(key, key))
         if not diagnostics.watches_runs:
             self._shortcut = instance.shortcut
-        if instance.places_late:
+        if instance.defers_placement:
             self._summarize(instance)
         return outputs
 
@@ -197,7 +197,7 @@ class Session:
         instance = self._instance(shapes, expose=False)
         if instance is not self._current:
             self._current, self._shapes, self._shortcut = instance, shapes, None
-            if not instance.places_late:
+            if not instance.defers_placement:
                 self._summarize(instance)
         return instance
 

@@ -140,9 +140,11 @@ def joined_images(count):
     net, parts = Net(), []
     image = net.input((1, 4, 4, 15))
     for index in range(count):
-        turned = net("TRANSPOSE", net("ADD", image, np.float32(index)), [0, 2, 1, 3])
+        transposed = net("TRANSPOSE", net("ADD", image, np.float32(index)), [0, 2, 1, 3])
         parts.append(
-            net("MAX_POOL_2D", turned, filter_width=2, filter_height=2, **SAME) if index % 2 else turned
+            net("MAX_POOL_2D", transposed, filter_width=2, filter_height=2, **SAME)
+            if index % 2
+            else transposed
         )
     flat = net("RESHAPE", net("CONCATENATION", *parts), [1, count * 4, 3, 20])
     return net.model(net("CONV_2D", flat, normal(4, 1, 1, 20), normal(4), **SAME | {"stride_h": 2}))

@@ -5,7 +5,7 @@ import numpy as np
 from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
 from neurun.ir import expr as e
 from neurun.ir.graph import Graph, Node
-from neurun.ir.primitives import Contraction, Map, Reduction, Slide, Window, store
+from neurun.ir.primitives import Contraction, Map, Reduction, Window, WindowGeometry, store
 from neurun.ir.tensor import BOOL, F32, F64, I8, I16, I32, I64, U8, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.operator import Operator
@@ -112,16 +112,18 @@ def _requantized(rng, total, channels):
 
 
 def _geometry(rng, largest_taps):
-    slides, inputs, outputs = [], [], []
+    geometries, inputs, outputs = [], [], []
     for _ in range(pick(rng, [1, 2, 2, 2, 3])):
         taps, dilation = int(rng.integers(1, largest_taps + 1)), pick(rng, [1, 1, 1, 2])
-        slide = Slide(taps, pick(rng, [1, 1, 2, 3]), dilation, int(rng.integers(0, taps)) * (dilation == 1))
-        count = int(rng.integers(1, 20 if len(slides) < 2 else 3))
+        geometry = WindowGeometry(
+            taps, pick(rng, [1, 1, 2, 3]), dilation, int(rng.integers(0, taps)) * (dilation == 1)
+        )
+        count = int(rng.integers(1, 20 if len(geometries) < 2 else 3))
         after = int(rng.integers(0, taps)) * (dilation == 1)
-        slides.append(slide)
-        inputs.append(max(1, slide.reach(count) - slide.before - after))
+        geometries.append(geometry)
+        inputs.append(max(1, geometry.reach(count) - geometry.leading_pad - after))
         outputs.append(count)
-    return tuple(slides), inputs, outputs
+    return tuple(geometries), inputs, outputs
 
 
 def _finished(rng, shape, dtype):
@@ -136,25 +138,27 @@ def _finished(rng, shape, dtype):
 
 
 def random_window(rng):
-    slides, inputs, outputs = _geometry(rng, 5)
+    geometries, inputs, outputs = _geometry(rng, 5)
     batch, channels, dtype = int(rng.integers(1, 3)), pick(rng, SIZES), pick(rng, [F32, F32, I8, U8, I16])
     source, shape = scrambled(rng, (batch, *inputs, channels), dtype), (batch, *outputs, channels)
     sums, zero = (F32, 0) if dtype == F32 else (I32, int(rng.integers(0, 100)))
     if rng.random() < 0.3:
-        return [Window(shape, store(Tensor(shape, sums), e.accumulator(sums)), source, slides, sums, "max")]
-    taps = (*(slide.taps for slide in slides), channels)
+        return [
+            Window(shape, store(Tensor(shape, sums), e.accumulator(sums)), source, geometries, sums, "max")
+        ]
+    taps = (*(geometry.taps for geometry in geometries), channels)
     weights = pick(rng, [None, *[constant(rng, taps, F32 if dtype == F32 else I8)] * 3])
     return [
-        Window(shape, _finished(rng, shape, sums), source, slides, sums, "add", weights, source_zero=zero)
+        Window(shape, _finished(rng, shape, sums), source, geometries, sums, "add", weights, source_zero=zero)
     ]
 
 
 def random_contraction(rng):
-    slides, inputs, outputs = _geometry(rng, 3)
+    geometries, inputs, outputs = _geometry(rng, 3)
     batch, depth, channels = int(rng.integers(1, 3)), pick(rng, SIZES), pick(rng, SIZES)
     dtype = pick(rng, [F32, F32, F32, I8, I8, U8, I16])
     source, shape = scrambled(rng, (batch, *inputs, depth), dtype), (batch, *outputs, channels)
-    size = (pick(rng, [1, batch]), *(slide.taps for slide in slides), depth, channels)
+    size = (pick(rng, [1, batch]), *(geometry.taps for geometry in geometries), depth, channels)
     weights = pick(rng, [constant, constant, scrambled])(rng, size, F32 if dtype == F32 else I8)
     if dtype == U8 and weights.tensor.data is not None:
         offsets = rng.integers(-100, 100, channels).astype(I16)
@@ -162,7 +166,9 @@ def random_contraction(rng):
     sums = {F32: F32, I16: pick(rng, [I32, I64])}.get(dtype, I32)
     zero = int(rng.integers(0, 100)) * (dtype.itemsize == 1)
     weights = weights.broadcast_to((batch, *size[1:]))
-    return [Contraction(shape, _finished(rng, shape, sums), source, slides, sums, weights, source_zero=zero)]
+    return [
+        Contraction(shape, _finished(rng, shape, sums), source, geometries, sums, weights, source_zero=zero)
+    ]
 
 
 def random_narrow_product(rng):
@@ -174,7 +180,9 @@ def random_narrow_product(rng):
     dtype, sums, scales = pick(rng, [(F32, F32, table), (I8, F32, table), (I8, I32, None)])
     source, shape = View.of(Tensor((rows, depth), dtype)), (rows, channels)
     arranged = weights.transpose((1, 0)).insert_axis(0)
-    return [Contraction(shape, _finished(rng, shape, sums), source, (Slide(),), sums, arranged, scales)]
+    return [
+        Contraction(shape, _finished(rng, shape, sums), source, (WindowGeometry(),), sums, arranged, scales)
+    ]
 
 
 GENERATORS = [random_map, random_reduction, random_window, random_contraction, random_narrow_product]
@@ -183,11 +191,13 @@ GENERATORS = [random_map, random_reduction, random_window, random_contraction, r
 def convolution(source, weights, stride=1, groups=False, finish=lambda total: total, dilation=1):
     """SAME padding. Weights are an array of (taps, taps, depth, channels), with no depth if `groups`."""
     taps = zip(weights.shape[:2], source.shape[1:3], strict=True)
-    slides = tuple(Slide(count, stride, dilation, (count - 1) // 2 * dilation) for count, _ in taps)
+    geometries = tuple(
+        WindowGeometry(count, stride, dilation, (count - 1) // 2 * dilation) for count, _ in taps
+    )
     shape = (source.shape[0], *(-(-extent // stride) for extent in source.shape[1:3]), weights.shape[-1])
     view, sums = View.of(Tensor.constant(weights)), F32 if source.dtype == F32 else I32
     value = finish(e.accumulator(sums))
     stores = store(Tensor(shape, value.dtype), value)
     if groups:
-        return Window(shape, stores, View.of(source), slides, sums, "add", view)
-    return Contraction(shape, stores, View.of(source), slides, sums, view.insert_axis(0, shape[0]))
+        return Window(shape, stores, View.of(source), geometries, sums, "add", view)
+    return Contraction(shape, stores, View.of(source), geometries, sums, view.insert_axis(0, shape[0]))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from neurun.backend.table import create_backend, list_backends
-from neurun.compiler.graph.linked import GLUE, Deferred, Nesting, Unsized, all_nodes
+from neurun.compiler.graph.linked import GLUE, Deferred, DynamicTensor, Nesting, all_nodes
 from neurun.compiler.placement.placer import REFERENCE
 from neurun.compiler.primitives.lowering import lower
 from neurun.ir.graph import Model, Node
@@ -88,7 +88,7 @@ def _missing(models: Sequence[Model]) -> list[Refusal]:
 
 
 def _is_sized(node: Node) -> bool:
-    return not any(isinstance(tensor, Unsized) for tensor in node.outputs)
+    return not any(isinstance(tensor, DynamicTensor) for tensor in node.outputs)
 
 
 def _products(node: Node) -> Iterator[Sliding]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.analysis.trace import Arrays, Step, Tracer
-from neurun.compiler.graph.linked import Unsized, written
+from neurun.compiler.graph.linked import DynamicTensor, written
 from neurun.compiler.placement.partition import cut
 from neurun.compiler.placement.placer import REFERENCE
 from neurun.config import OP_PREFIX
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 def stands_alone(node: Node) -> bool:
     """Whether a model file could hold it, with fixed shapes. Linking adds nodes that none could."""
     declared = type(node.op) is OPERATORS.get(node.op.name)
-    return declared and not any(isinstance(tensor, Unsized) for tensor in node.outputs)
+    return declared and not any(isinstance(tensor, DynamicTensor) for tensor in node.outputs)
 
 
 def grouped(steps: Sequence[Step], kernels: Iterable[Sequence[int]]) -> list[list[Step]]:

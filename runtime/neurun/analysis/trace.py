@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.compiler.graph.folding import numpy_settings, run_eagerly, run_node
-from neurun.compiler.graph.linked import Branch, Deferred, Nesting, Unsized
+from neurun.compiler.graph.linked import Branch, Deferred, DynamicTensor, Nesting
 from neurun.compiler.graph.specialize import specialize
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
@@ -62,7 +62,7 @@ class Tracer:
 
     def _node(self, node: Node, arrays: Arrays, keep: bool) -> Arrays:
         before = [x.copy() if each.variable else x for each, x in zip(node.inputs, arrays, strict=True)]
-        run = run_eagerly if any(isinstance(each, Unsized) for each in node.outputs) else self._run
+        run = run_eagerly if any(isinstance(each, DynamicTensor) for each in node.outputs) else self._run
         step = Step(node, before, run(node, arrays))
         if keep:
             self.steps.append(step)

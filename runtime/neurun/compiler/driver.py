@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from neurun.compiler.graph.link import entry_outputs, link
-from neurun.compiler.graph.linked import Deferred, Unsized, all_nodes
+from neurun.compiler.graph.linked import Deferred, DynamicTensor, all_nodes
 from neurun.compiler.graph.ranges import input_ranges
 from neurun.compiler.graph.specialize import specialize
 from neurun.compiler.placement.placer import Placer
@@ -88,7 +88,7 @@ class Driver:
         intermediates = self._linked.intermediates[: len(graph.outputs) - len(self._linked.graph.outputs)]
         return Prepared(
             planner.plan(graph),
-            [None if isinstance(tensor, Unsized) else tensor.shape for tensor in graph.outputs],
+            [None if isinstance(tensor, DynamicTensor) else tensor.shape for tensor in graph.outputs],
             self._undecided(graph, planner.placer),
             [origin for _, origin in self._linked.operators],
             input_ranges(graph),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neurun.compiler.graph.folding import numpy_settings
-from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, Unsized, all_nodes, written
+from neurun.compiler.graph.linked import Branch, Deferred, DynamicTensor, Loop, Nesting, all_nodes, written
 from neurun.compiler.graph.specialize import specialize
 from neurun.compiler.placement.partition import cut_apart, dependencies, partition
 from neurun.compiler.placement.placer import REFERENCE, Decision, Placer
@@ -50,11 +50,13 @@ def peak_bytes(graph: Graph) -> int:
 
 
 def _known_bytes(tensor: Tensor) -> int:
-    return 0 if tensor.data is not None or isinstance(tensor, Unsized) else tensor.nbytes
+    return 0 if tensor.data is not None or isinstance(tensor, DynamicTensor) else tensor.nbytes
 
 
 def _is_static(node: Node) -> bool:
-    return not isinstance(node.op, Nesting) and not any(isinstance(each, Unsized) for each in node.outputs)
+    return not isinstance(node.op, Nesting) and not any(
+        isinstance(each, DynamicTensor) for each in node.outputs
+    )
 
 
 def _is_light(graph: Graph) -> bool:
@@ -84,8 +86,8 @@ class Planner:
         check_bytes("running the model", peak_bytes(static))
         requests = self.placer.requests
         # Sizes that are spelled out change as seldom as the shapes of inputs do.
-        lasting = requests.chosen or len(static.inputs) < len(shapes)
-        may_skip = not requests.strict and (in_loop or not lasting)
+        is_binding = requests.chosen or len(static.inputs) < len(shapes)
+        may_skip = not requests.strict and (in_loop or not is_binding)
         return self.plan(static, in_loop, light=may_skip and _is_light(static))
 
     @numpy_settings()  # Extreme scales and weights may overflow while they are lowered and packed.

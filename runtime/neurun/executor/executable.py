@@ -71,16 +71,16 @@ class Executable:
         self.plan = plan
         self.context = context
         self.actions = [_ACTIONS[step.kind](step, context) for step in plan.steps]
-        lasting: dict[int, bool] = {}
+        in_place: dict[int, bool] = {}
         writers: dict[int, Action] = {}
         for action in self.actions:
-            lasting.update(zip(action.step.outputs, action.lasting(), strict=True))
+            in_place.update(zip(action.step.outputs, action.in_place(), strict=True))
             writers.update(dict.fromkeys(action.step.outputs, action))
         # The results that may be arguments, or views of them. A segment has arrays of its own.
         self.passed_on = [
             at for at, slot in enumerate(plan.outputs) if not isinstance(writers.get(slot), SegmentAction)
         ]
-        self.lasting = [lasting.get(slot, False) for slot in plan.outputs]
+        self.in_place = [in_place.get(slot, False) for slot in plan.outputs]
 
     def run(self, arguments: Values) -> Values:
         values = arguments + self.plan.slots[len(arguments) :]
@@ -94,9 +94,9 @@ class Executable:
     def kept(self, results: Values, arguments: Values, start: int = 0) -> Values:
         """The results from `start` on, made safe to pass to the next run in the places of `arguments`."""
         return [
-            result if lasting or result is argument else result.copy()
-            for result, argument, lasting in zip(
-                results[start:], arguments, self.lasting[start:], strict=False
+            result if in_place or result is argument else result.copy()
+            for result, argument, in_place in zip(
+                results[start:], arguments, self.in_place[start:], strict=False
             )
         ]
 
@@ -132,7 +132,7 @@ class Action:
     def compute(self, arguments: Values) -> Values:
         raise NotImplementedError
 
-    def lasting(self) -> list[bool]:
+    def in_place(self) -> list[bool]:
         """Which outputs are variables that are updated where they lie, and so need no copy between runs."""
         return [False] * len(self.step.outputs)
 
@@ -186,7 +186,7 @@ class SegmentAction(Action):
             ended, copied = called + spans[-1][1], sum(result.nbytes for _, result in self.results)
             timeline.append(KernelTiming(TRANSFER, backend, (), 0, ended, max(ended, returned), copied))
 
-    def lasting(self) -> list[bool]:
+    def in_place(self) -> list[bool]:
         return [self._fed.get(slot) is result for slot, result in self.results]
 
 

@@ -34,7 +34,7 @@ class Instance:
 
             kind = dataflow.Dataflow if executor == "Dataflow" else dataflow.Parallel
         self.executable = kind(prepared.plan, context)
-        self.places_late = any(
+        self.defers_placement = any(
             step.kind == "deferred" for member in self.executable.family() for step in member.plan.steps
         )
         self._is_new = True

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neurun.ir.expr import Expr, Operand, constant, erf, fma, maximum, minimum, rough_exp, select, tanh
+from neurun.ir.expr import Expr, Operand, constant, erf, fast_exp, fma, maximum, minimum, select, tanh
 from neurun.ir.tensor import F32, F64, I32, Quantization
 
 
@@ -27,7 +27,7 @@ def total(terms: list[Expr]) -> Expr:
 
 
 def logistic(value: Expr) -> Expr:
-    return 1 / (rough_exp(-value) + 1)
+    return 1 / (fast_exp(-value) + 1)
 
 
 def hard_swish(value: Expr) -> Expr:

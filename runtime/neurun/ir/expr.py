@@ -211,7 +211,7 @@ floor, ceil, round_even, sqrt = map(_unary, ("floor", "ceil", "round_even", "sqr
 exp, log, tanh, erf, sin, cos = map(_unary, ("exp", "log", "tanh", "erf", "sin", "cos"))
 
 
-def rough_exp(operand: Expr) -> Expr:
+def fast_exp(operand: Expr) -> Expr:
     """An exponential that may be as far off as rounding its operand once more would put it."""
     return Expr("exp", operand.dtype, (operand,), "rough")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.primitives import Contraction, Slide, Sliding
+from neurun.ir.primitives import Contraction, Sliding, WindowGeometry
 from neurun.ir.tensor import F64, I64, Tensor
 from neurun.ir.view import View
 
@@ -40,7 +40,7 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
     rank = primitive.batch_rank
     batch = (slice(None),) * rank
     for tap in np.ndindex(primitive.taps):
-        spans = map(_overlap, primitive.slides, tap, total.shape[rank:], source.shape[rank:])
+        spans = map(_overlap, primitive.geometries, tap, total.shape[rank:], source.shape[rank:])
         written, read = zip(*spans, strict=True)
         part, terms = total[batch + written], source[batch + read]
         if not part.size:
@@ -54,9 +54,11 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
     return (total if primitive.dtype.kind == "f" else total.astype(I64)).astype(primitive.dtype, copy=False)
 
 
-def _overlap(slide: Slide, tap: int, outputs: int, extent: int) -> tuple[slice, slice]:
+def _overlap(geometry: WindowGeometry, tap: int, outputs: int, extent: int) -> tuple[slice, slice]:
     """The outputs for which this tap lies inside the source, and the positions that they read."""
-    shift = tap * slide.dilation - slide.before
-    first = max(-(shift // slide.stride), 0)
-    end = max(min(-((shift - extent) // slide.stride), outputs), first)
-    return slice(first, end), slice(first * slide.stride + shift, end * slide.stride + shift, slide.stride)
+    shift = tap * geometry.dilation - geometry.leading_pad
+    first = max(-(shift // geometry.stride), 0)
+    end = max(min(-((shift - extent) // geometry.stride), outputs), first)
+    return slice(first, end), slice(
+        first * geometry.stride + shift, end * geometry.stride + shift, geometry.stride
+    )

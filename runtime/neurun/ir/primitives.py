@@ -108,13 +108,13 @@ class Reduction(Primitive):
     axes: tuple[int, ...]
 
 
-class Slide(NamedTuple):
-    """Tap `t` of output position `p` reads source position `p * stride + t * dilation - before`."""
+class WindowGeometry(NamedTuple):
+    """Tap `t` of output position `p` reads source position `p * stride + t * dilation - leading_pad`."""
 
     taps: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0
+    leading_pad: int = 0
 
     def reach(self, outputs: int) -> int:
         """How many source positions, padding included, this many outputs cover."""
@@ -129,17 +129,17 @@ class Sliding(Primitive):
     """
 
     source: View  # (*batch, *source's spatial, source's channels)
-    slides: tuple[Slide, ...]
+    geometries: tuple[WindowGeometry, ...]
     dtype: np.dtype  # Of the accumulator: float32, int32 or int64.
     source_zero: int = field(default=0, kw_only=True)  # Subtracted from each source element.
 
     @property
     def batch_rank(self) -> int:
-        return len(self.shape) - len(self.slides) - 1
+        return len(self.shape) - len(self.geometries) - 1
 
     @property
     def taps(self) -> Shape:
-        return tuple(slide.taps for slide in self.slides)
+        return tuple(geometry.taps for geometry in self.geometries)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,8 +158,8 @@ class Window(Sliding):
 class Contraction(Sliding):
     """Convolution and matrix product: sums source times weights over the taps and the source's channels.
 
-    A matrix product has one default `Slide`, for its rows. Groups are a batch axis. Weights have no zero
-    point: subtract it first, into int16. With float32 sums, constant weights may be of any narrower
+    A matrix product has one default `WindowGeometry`, for its rows. Groups are a batch axis. Weights have no
+    zero point: subtract it first, into int16. With float32 sums, constant weights may be of any narrower
     type, and `scales` multiplies them, a row for each equal block of the depth; the source may then be int8.
     """
 

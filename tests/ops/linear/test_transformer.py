@@ -12,7 +12,7 @@ LENGTH, HEADS, DEPTH = 5, 3, 6
 WIDTH = HEADS * DEPTH
 
 
-def turned(values, angles):
+def transposed(values, angles):
     """Rotary embedding as a product of complex numbers, whose parts are the two halves of the last axis."""
     real, imaginary = np.split(values, 2, -1)
     product = (real + 1j * imaginary) * np.exp(1j * angles)
@@ -31,7 +31,7 @@ def test_rope_turns_each_position_by_its_own_angles(backend, mode):
     order = np.arange(34).reshape(2, 17).T.ravel() if mode else np.arange(34)
     model = single_op_model(Rope(mode=mode), tensor(x.shape), *(each[..., order] for each in tables(angles)))
     actual = Session(model, backend=backend, strict=True).run([x[..., order]])
-    assert_same(actual, [turned(x, angles).astype(F32)[..., order]], 1e-6)
+    assert_same(actual, [transposed(x, angles).astype(F32)[..., order]], 1e-6)
 
 
 def test_rope_refuses_a_table_of_another_length():
@@ -54,7 +54,7 @@ def test_decoding_step_by_step_equals_causal_attention(backend, variable, cached
     weights = [random_array(rng, (WIDTH, WIDTH)) / 4 for _ in range(4)]
     tokens, angles = random_array(rng, (LENGTH, WIDTH)), random_array(rng, (LENGTH, 1, DEPTH // 2))
     queries, keys, values = ((tokens @ each.T).reshape(LENGTH, HEADS, DEPTH) for each in weights[:3])
-    queries, keys = turned(queries, angles), turned(keys, angles)
+    queries, keys = transposed(queries, angles), transposed(keys, angles)
     masks = np.triu(np.full((LENGTH, LENGTH), -np.inf, F32), 1)
     shares = np.exp(np.einsum("qhd,khd->hqk", queries, keys) / np.sqrt(DEPTH) + masks)
     mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(2, keepdims=True), values)

@@ -17,7 +17,7 @@ from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
-from neurun.backend.cpu.passes.prologues import mere_sources, with_prologues
+from neurun.backend.cpu.passes.prologues import single_use_inputs, with_prologues
 from neurun.backend.cpu.passes.reductions import split_reduction
 from neurun.backend.cpu.passes.repeats import Repeats
 from neurun.backend.cpu.passes.scaling import pair_words, scale_product
@@ -98,7 +98,7 @@ def _kernels(program: Program, isa: Isa, code: MachineCode) -> Iterator[Kernel]:
         program.primitives(),
         lambda one: [kernel_of(each, isa) for each in rewritten([one], LOWERING_PASSES, isa)],
     )
-    sources = mere_sources(program)
+    sources = single_use_inputs(program)
     kernels = (kernel for primitive in program.drain() for kernel in repeats.kernels(primitive))
     for kernel in with_prologues(kernels, sources):
         # A product awaits the schedule, which decides its prefetching.

@@ -18,7 +18,7 @@ GLUE = -1
 """The index of a node that the model does not list."""
 
 
-class Unsized(Tensor):
+class DynamicTensor(Tensor):
     """Its shape is known only during the run. `shape` keeps what the model stored."""
 
     __slots__ = ()

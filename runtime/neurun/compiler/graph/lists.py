@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun.compiler.graph.linked import Unsized, same_quantization
+from neurun.compiler.graph.linked import DynamicTensor, same_quantization
 from neurun.formulas.floating import clamp
 from neurun.ir.expr import load, lookup, position, select
 from neurun.ir.graph import Node
@@ -145,7 +145,12 @@ class Lists:
 
     def _terms(self, tensor: Tensor, depth: int) -> list[Term] | None:
         """The elements of a short integer tensor."""
-        if tensor.dtype.kind != "i" or tensor.quantization or isinstance(tensor, Unsized) or tensor.size > 16:
+        if (
+            tensor.dtype.kind != "i"
+            or tensor.quantization
+            or isinstance(tensor, DynamicTensor)
+            or tensor.size > 16
+        ):
             return None
         if tensor.data is not None:
             return [(None, value) for value in tensor.data.ravel().tolist()]
@@ -169,7 +174,7 @@ def _is_row(row: Tensor, rows: Tensor, node: Node) -> bool:
     return (
         rows.rank > 0
         and row.shape == (1, *rows.shape[1:])
-        and not any(isinstance(each, Unsized) or each.variable for each in (row, rows))
+        and not any(isinstance(each, DynamicTensor) or each.variable for each in (row, rows))
         and all(
             each.dtype == rows.dtype and same_quantization(each, rows)
             for each in (*node.inputs[:2], node.output)

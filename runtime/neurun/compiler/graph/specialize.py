@@ -1,7 +1,7 @@
 """Makes a copy of a graph for given input shapes, with all that is known before the run worked out.
 
-Shapes are inferred, constants folded, decided branches inlined, short counted loops unrolled and unused
-nodes dropped. A node whose output shape depends on data gets `Unsized` outputs, and all that follows from
+Shapes are inferred, constants folded, decided branches inlined, short counted loops unrolled and unused nodes
+dropped. A node whose output shape depends on data gets `DynamicTensor` outputs, and all that follows from
 those goes into `Deferred` nodes at the end, which are specialised in turn during the run.
 """
 
@@ -12,7 +12,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun.compiler.graph.folding import check_operands, infer_node, numpy_settings, run_node
-from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, Unsized, all_nodes, blank, written
+from neurun.compiler.graph.linked import (
+    Branch,
+    Deferred,
+    DynamicTensor,
+    Loop,
+    Nesting,
+    all_nodes,
+    blank,
+    written,
+)
 from neurun.compiler.graph.lists import Lists
 from neurun.compiler.graph.trip_counts import count_steps
 from neurun.compiler.placement.partition import cut_apart
@@ -67,8 +76,8 @@ class _Builder:
     def __init__(self, effort: _Effort) -> None:
         self._effort = effort
         self._nodes: list[Node] = []
-        self._late: list[Node] = []
-        self._late_variables: set[Tensor] = set()
+        self._deferred_nodes: list[Node] = []
+        self._deferred_variables: set[Tensor] = set()
         self._sizes: set[Tensor] = set()
         self._lists = Lists()
 
@@ -76,8 +85,10 @@ class _Builder:
         """Constant arguments are folded in, and are not among the result's inputs."""
         outputs = self._inline(graph, arguments)
         nodes = self._nodes
-        late = _pruned(self._late, outputs)
-        parts = [late[start : start + DEFERRED_NODES] for start in range(0, len(late), DEFERRED_NODES)]
+        deferred = _pruned(self._deferred_nodes, outputs)
+        parts = [
+            deferred[start : start + DEFERRED_NODES] for start in range(0, len(deferred), DEFERRED_NODES)
+        ]
         for part in cut_apart(parts, outputs):
             sizes = tuple(at for at, tensor in enumerate(part.inputs) if tensor in self._sizes)
             nodes.append(Node(Deferred(part, sizes), part.inputs, part.outputs, part.nodes[0].index))
@@ -103,9 +114,9 @@ class _Builder:
             check_operands(node)
             self._lists.rewrite(node)
             inputs = node.inputs
-        if any(isinstance(tensor, Unsized) or tensor in self._late_variables for tensor in inputs):
-            self._late_variables.update(tensor for tensor in inputs if tensor.variable)
-            self._late.append(node)
+        if any(isinstance(tensor, DynamicTensor) or tensor in self._deferred_variables for tensor in inputs):
+            self._deferred_variables.update(tensor for tensor in inputs if tensor.variable)
+            self._deferred_nodes.append(node)
             return _unsize(node)
         if isinstance(node.op, Nesting):
             if inputs[0].size != 1:
@@ -118,7 +129,7 @@ class _Builder:
         except NotConstantError as error:
             if node.op.name in _WORTH_A_PLAN and not any(tensor.variable for tensor in inputs):
                 self._sizes.add(error.tensor)
-                self._late.append(node)
+                self._deferred_nodes.append(node)
             else:
                 self._nodes.append(node)
             return _unsize(node)
@@ -157,7 +168,7 @@ class _Builder:
             ]
             built.append(_Builder(self._effort).build(graph, inner))
         outputs = [
-            blank(declared, first.shape, Tensor if _same_shape(first, second) else Unsized)
+            blank(declared, first.shape, Tensor if _same_shape(first, second) else DynamicTensor)
             for declared, first, second in zip(node.outputs, built[0].outputs, built[1].outputs, strict=True)
         ]
         passed = [tensor for tensor in arguments if tensor.data is None]
@@ -166,8 +177,8 @@ class _Builder:
 
     def _unrolled(self, step: Graph, start: list[Tensor]) -> list[Tensor] | None:
         """A loop whose count is known and whose values keep their shapes runs as straight code."""
-        effort, mark, late = self._effort, len(self._nodes), len(self._late)
-        late_variables = set(self._late_variables)
+        effort, mark, deferred = self._effort, len(self._nodes), len(self._deferred_nodes)
+        deferred_variables = set(self._deferred_variables)
         values = start
         while (condition := values[0].data) is not None:
             if not condition.item():
@@ -176,10 +187,10 @@ class _Builder:
                 break
             effort.unrolled += len(step.nodes) + 1
             values = self._inline(step, values)
-            if len(self._late) > late or not all(map(_same_shape, values, start)):
+            if len(self._deferred_nodes) > deferred or not all(map(_same_shape, values, start)):
                 break
-        del self._nodes[mark:], self._late[late:]
-        self._late_variables = late_variables
+        del self._nodes[mark:], self._deferred_nodes[deferred:]
+        self._deferred_variables = deferred_variables
         return None
 
     def _rolled(self, node: Node, step: Graph) -> list[Tensor]:
@@ -196,13 +207,13 @@ class _Builder:
             changing = [
                 position
                 for position in carried
-                if not isinstance(inner[position], Unsized)
+                if not isinstance(inner[position], DynamicTensor)
                 and not _same_shape(inner[position], built.outputs[position])
             ]
             if not changing:
                 break
             for position in changing:
-                inner[position] = blank(inner[position], kind=Unsized)
+                inner[position] = blank(inner[position], kind=DynamicTensor)
         built.outputs = [built.outputs[position] for position in carried]
         inputs = [node.inputs[position] for position in carried]
         built, inputs = self._in_blocks(built, inputs)
@@ -219,7 +230,7 @@ class _Builder:
         """
         length = min(BLOCK_STEPS, BLOCK_NODES // (len(step.nodes) + 1))
         tensors = step.inputs + [tensor for node in step.nodes for tensor in node.outputs]
-        if length < 2 or any(isinstance(tensor, Unsized) or tensor.variable for tensor in tensors):
+        if length < 2 or any(isinstance(tensor, DynamicTensor) or tensor.variable for tensor in tensors):
             return step, start
         if self._effort.counted == COUNTED_LOOPS or any(isinstance(node.op, Nesting) for node in step.nodes):
             return step, start
@@ -237,12 +248,16 @@ class _Builder:
 
 
 def _same_shape(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and not isinstance(first, Unsized) and not isinstance(second, Unsized)
+    return (
+        first.shape == second.shape
+        and not isinstance(first, DynamicTensor)
+        and not isinstance(second, DynamicTensor)
+    )
 
 
 def _unsize(node: Node) -> list[Tensor]:
     for tensor in node.outputs:
-        tensor.__class__ = Unsized  # In place, since the tensor may already be known by its identity.
+        tensor.__class__ = DynamicTensor  # In place, since the tensor may already be known by its identity.
     return node.outputs
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from neurun.compiler.graph.folding import run_node
-from neurun.compiler.graph.linked import Nesting, Unsized
+from neurun.compiler.graph.linked import DynamicTensor, Nesting
 from neurun.compiling import check_cancelled
 from neurun.errors import RunError
 from neurun.ir.graph import Graph
@@ -28,7 +28,7 @@ def count_steps(step: Graph, start: Sequence[Tensor]) -> int | None:
             continue
         needed.add(tensor)
         node = producers.get(tensor)
-        if isinstance(tensor, Unsized) or tensor.variable or tensor.size > MAX_ELEMENTS:
+        if isinstance(tensor, DynamicTensor) or tensor.variable or tensor.size > MAX_ELEMENTS:
             return None
         if node and node.op.pure and not isinstance(node.op, Nesting):
             waiting += node.inputs

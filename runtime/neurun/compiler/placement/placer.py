@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from difflib import get_close_matches
 
-from neurun.compiler.graph.linked import GLUE, Unsized
+from neurun.compiler.graph.linked import GLUE, DynamicTensor
 from neurun.config import OP_PREFIX
 from neurun.errors import ConfigError
 from neurun.ir.graph import Node
@@ -89,7 +89,7 @@ class Placer:
         return self.demand(index, name) or self._order[0]
 
     def refusal(self, backend: str, node: Node) -> str | None:
-        if backend != REFERENCE and any(isinstance(tensor, Unsized) for tensor in node.outputs):
+        if backend != REFERENCE and any(isinstance(tensor, DynamicTensor) for tensor in node.outputs):
             return "the shape of its output depends on data"
         return self._backends[backend].refusal(node)
 

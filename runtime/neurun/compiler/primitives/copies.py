@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.primitives import Contraction, Map, Primitive, Sliding, Window
 from neurun.ir.view import POSITIONS, View, dense_strides
@@ -77,7 +77,7 @@ def _forward(program: Program, slot: int, source: View) -> None:
     for reader in list(program.readers[target.tensor]):
         if program.can_delay(slot, reader):
             with suppress(NotAffineError):
-                program[reader] = credited(moved(program[reader], target, source), copy)
+                program[reader] = with_provenance(moved(program[reader], target, source), copy)
 
 
 def _adopt_source_order(program: Program, slot: int) -> None:
@@ -121,10 +121,11 @@ def fold_padding(program: Program) -> None:
             continue
         # Zeros that the model wrote are terms, and an infinite weight makes them NaN.
         if (before := _margins(reader, interior)) is not None and has_finite_weights(reader):
-            slides = tuple(
-                s._replace(before=s.before + n) for s, n in zip(reader.slides, before, strict=True)
+            geometries = tuple(
+                s._replace(leading_pad=s.leading_pad + n)
+                for s, n in zip(reader.geometries, before, strict=True)
             )
-            program[slot] = credited(replace(reader, source=source, slides=slides), copies[0])
+            program[slot] = with_provenance(replace(reader, source=source, geometries=geometries), copies[0])
     program.drop_unused()
 
 
@@ -162,12 +163,12 @@ def write_in_place(program: Program) -> None:
         if (source := copied_view(copy)) is None:
             continue
         tensor, target = source.tensor, copy.stores[0].view
-        maker = program.last_writer(tensor)
-        if tensor in program.external or tensor is target.tensor or not 0 <= maker <= slot:
+        producer = program.last_writer(tensor)
+        if tensor in program.external or tensor is target.tensor or not 0 <= producer <= slot:
             continue
         if not source.size == source.distinct == tensor.size or not program.is_written_once(target.tensor):
             continue
         with suppress(NotAffineError):
             move_tensor(program, source, target, but=slot)
             del program[slot]
-            program[maker] = credited(program[maker], copy)
+            program[producer] = with_provenance(program[producer], copy)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.expr import Expr, rewrite
 from neurun.ir.primitives import Map, Primitive, Reduction, Sliding, Store
@@ -20,21 +20,25 @@ Merge = Callable[[Primitive, Primitive], Primitive | None]
 
 def fuse_maps(program: Program) -> None:
     """Chains of elementwise work become one map."""
-    _merge_all(program, lambda maker, user: pull(maker, user) if type(maker) is type(user) is Map else None)
+    _merge_all(
+        program, lambda producer, user: pull(producer, user) if type(producer) is type(user) is Map else None
+    )
 
 
 def fuse_epilogues(program: Program) -> None:
     """Elementwise work on the result of a convolution, product or pool happens while it is in registers."""
-    _merge_all(program, lambda maker, user: _push(maker, user) if isinstance(maker, Sliding) else None)
+    _merge_all(
+        program, lambda producer, user: _push(producer, user) if isinstance(producer, Sliding) else None
+    )
 
 
 def fuse_rows(program: Program) -> None:
     """Reductions and maps over the same rows become one kernel: any spelling of a norm or a softmax."""
 
-    def merge(maker: Primitive, user: Primitive) -> Primitive | None:
-        if isinstance(maker, Sliding) or isinstance(user, Sliding):
+    def merge(producer: Primitive, user: Primitive) -> Primitive | None:
+        if isinstance(producer, Sliding) or isinstance(user, Sliding):
             return None
-        return (_push(maker, user) if isinstance(maker, Reduction) else None) or pull(maker, user)
+        return (_push(producer, user) if isinstance(producer, Reduction) else None) or pull(producer, user)
 
     # The second sweep meets maps whose readers the first one has joined.
     for _ in range(2):
@@ -49,20 +53,22 @@ def _merge_all(program: Program, merge: Merge, backwards: bool = True) -> None:
 
 def _merge_one(program: Program, slot: int, merge: Merge) -> bool:
     user = program[slot]
-    makers = {program.producer(view.tensor) for view in user.reads()}
-    for source in sorted((maker for maker in makers if maker is not None and maker < slot), reverse=True):
-        maker = program[source]
-        if len(maker.stores) != 1 or program.readers[maker.stores[0].view.tensor] != {slot}:
+    producers = {program.producer(view.tensor) for view in user.reads()}
+    for source in sorted(
+        (producer for producer in producers if producer is not None and producer < slot), reverse=True
+    ):
+        producer = program[source]
+        if len(producer.stores) != 1 or program.readers[producer.stores[0].view.tensor] != {slot}:
             continue
-        if _length(maker) + _length(user) > MAX_EXPRESSION or not program.can_delay(source, slot):
+        if _length(producer) + _length(user) > MAX_EXPRESSION or not program.can_delay(source, slot):
             continue
         try:
-            merged = merge(maker, user)
+            merged = merge(producer, user)
         except NotAffineError:
             continue
         if merged is not None:
             del program[source]
-            program[slot] = credited(credited(merged, maker), user)
+            program[slot] = with_provenance(with_provenance(merged, producer), user)
             return True
     return False
 
@@ -87,9 +93,9 @@ def _carried(value: Expr, outer: View, inner: View) -> Expr:
     return rewrite([value], lambda expr: expr.with_view(lambda view: follow(outer, inner, view)))[0]
 
 
-def _push(maker: Primitive, user: Primitive) -> Primitive | None:
+def _push(producer: Primitive, user: Primitive) -> Primitive | None:
     """Moves a map that uses each of the maker's results once into the maker's loops."""
-    ((made, result),) = maker.stores
+    ((made, result),) = producer.stores
     loads = _loads(user, made)
     if (
         not isinstance(user, Map)
@@ -104,24 +110,24 @@ def _push(maker: Primitive, user: Primitive) -> Primitive | None:
         return expr.with_view(lambda view: follow(made, loads[0], view))
 
     targets = [follow(made, loads[0], view) for view in user.writes()]
-    if isinstance(maker, Sliding) and any(made.strides[-1] == 1 != view.strides[-1] for view in targets):
+    if isinstance(producer, Sliding) and any(made.strides[-1] == 1 != view.strides[-1] for view in targets):
         return None
     values = rewrite((value for _, value in user.stores), rule)
-    return replace(maker, stores=tuple(map(Store, targets, values)))
+    return replace(producer, stores=tuple(map(Store, targets, values)))
 
 
-def pull(maker: Primitive, user: Primitive) -> Primitive | None:
+def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     """Computes the maker's results where they are loaded, unless that would repeat work."""
-    ((made, result),) = maker.stores
+    ((made, result),) = producer.stores
     loads = _loads(user, made)
     if not loads:
         return None
     axes = user.axes if isinstance(user, Reduction) else ()
-    if isinstance(maker, Reduction):
+    if isinstance(producer, Reduction):
         axes = axes or tuple(axis for axis, (n, step) in enumerate(loads[0].axes) if n > 1 and not step)
-        if not _same_rows(maker, user, axes, loads):
+        if not _same_rows(producer, user, axes, loads):
             return None
-        inner, outers = _with_columns(made, maker.axes), [_with_columns(view, axes) for view in loads]
+        inner, outers = _with_columns(made, producer.axes), [_with_columns(view, axes) for view in loads]
     else:
         inner, outers = made, loads
     if sum(_evaluations(view, axes) for view in loads) > made.distinct:
@@ -144,16 +150,16 @@ def _evaluations(view: View, axes: tuple[int, ...]) -> int:
     return view.size // (math.prod(view.shape[axis] for axis in axes) if _is_per_row(view, axes) else 1)
 
 
-def _same_rows(maker: Reduction, user: Primitive, axes: tuple[int, ...], loads: list[View]) -> bool:
-    length = math.prod(maker.shape[axis] for axis in maker.axes)
+def _same_rows(producer: Reduction, user: Primitive, axes: tuple[int, ...], loads: list[View]) -> bool:
+    length = math.prod(producer.shape[axis] for axis in producer.axes)
     if length == 1 or length != math.prod(user.shape[axis] for axis in axes):
         return False
-    if not _is_per_row(maker.stores[0].view, maker.axes) or not all(
+    if not _is_per_row(producer.stores[0].view, producer.axes) or not all(
         _is_per_row(view, axes) for view in loads
     ):
         return False
-    widest = max(maker.reads(), key=lambda view: view.distinct, default=loads[0])
-    return widest.size <= MAX_STRIDED_ROWS or any(widest.strides[axis] == 1 for axis in maker.axes)
+    widest = max(producer.reads(), key=lambda view: view.distinct, default=loads[0])
+    return widest.size <= MAX_STRIDED_ROWS or any(widest.strides[axis] == 1 for axis in producer.axes)
 
 
 def _with_columns(view: View, axes: tuple[int, ...]) -> View:

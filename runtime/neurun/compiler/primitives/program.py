@@ -17,7 +17,7 @@ P = TypeVar("P", bound=Primitive)
 MAX_CREDITED = 1024  # Operators that one kernel names. Bounds the work on an endless chain of reshapes.
 
 
-def credited(primitive: P, other: Primitive) -> P:
+def with_provenance(primitive: P, other: Primitive) -> P:
     """The primitive, noting that it now does some of the other's work."""
     if len(primitive.operators) + len(other.operators) > MAX_CREDITED:
         return primitive

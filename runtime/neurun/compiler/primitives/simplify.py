@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.compiler.primitives.copies import move_tensor
-from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.formulas.fixed_point import tabulated
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import ELEMENTARY, REDUCTIONS, Expr, constant, walk
@@ -93,4 +93,4 @@ def share_results(program: Program) -> None:
                 zip(results, (view.tensor for view in program[first].writes()), strict=True)
             ).items():
                 move_tensor(program, View.of(old), View.of(new))
-            program[first] = credited(program[first], primitive)
+            program[first] = with_provenance(program[first], primitive)

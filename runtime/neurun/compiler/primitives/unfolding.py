@@ -25,13 +25,14 @@ def padded(
 ) -> tuple[list[Primitive], S]:
     """Writes the source's padding out, so that every tap exists. `write_in_place` then spares the copy."""
     source, first = primitive.source, primitive.batch_rank
-    spatial = range(first, first + len(primitive.slides))
+    spatial = range(first, first + len(primitive.geometries))
     reaches = reaches or [
-        slide.reach(primitive.shape[axis]) for axis, slide in zip(spatial, primitive.slides, strict=True)
+        geometry.reach(primitive.shape[axis])
+        for axis, geometry in zip(spatial, primitive.geometries, strict=True)
     ]
     margins = [
-        (s.before, max(0, n - s.before - source.shape[axis]))
-        for axis, s, n in zip(spatial, primitive.slides, reaches, strict=True)
+        (s.leading_pad, max(0, n - s.leading_pad - source.shape[axis]))
+        for axis, s, n in zip(spatial, primitive.geometries, reaches, strict=True)
     ]
     if not any(before or after for before, after in margins):
         return [], primitive
@@ -44,17 +45,17 @@ def padded(
         borders = (inner.along(axis, slice(before)), inner.along(axis, slice(shape[axis] - after, None)))
         steps += [assign(border, scalar(fill, source.dtype)) for border in borders if border.size]
         inner = inner.along(axis, slice(before, shape[axis] - after))
-    slides = tuple(slide._replace(before=0) for slide in primitive.slides)
-    return [*steps, assign(inner, source)], replace(primitive, source=whole, slides=slides)
+    geometries = tuple(geometry._replace(leading_pad=0) for geometry in primitive.geometries)
+    return [*steps, assign(inner, source)], replace(primitive, source=whole, geometries=geometries)
 
 
 def unfolded(primitive: Sliding) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
     """How a source with no padding moves along the output's axes, channels aside, and along the taps."""
     first, strides = primitive.batch_rank, primitive.source.strides
-    pairs = list(zip(primitive.slides, strides[first:-1], strict=True))
-    moves = [*strides[:first], *(slide.stride * step for slide, step in pairs)]
+    pairs = list(zip(primitive.geometries, strides[first:-1], strict=True))
+    moves = [*strides[:first], *(geometry.stride * step for geometry, step in pairs)]
     return list(zip(primitive.shape, moves, strict=False)), [
-        (slide.taps, slide.dilation * step) for slide, step in pairs
+        (geometry.taps, geometry.dilation * step) for geometry, step in pairs
     ]
 
 
@@ -79,7 +80,7 @@ def as_reduction(primitive: Sliding, inside: Expr | None = None) -> Reduction:
     channels, weights = primitive.source.axes[-1], primitive.operands.get("weights")
     if isinstance(primitive, Contraction):
         summed, channels, weights = [*summed, channels], (1, 0), primitive.weights
-        for _ in primitive.slides:
+        for _ in primitive.geometries:
             weights = weights.insert_axis(primitive.batch_rank)
     source = primitive.source.with_axes([*outer, *summed, channels])
     term = load(source).cast(primitive.dtype) - primitive.source_zero

@@ -9,7 +9,7 @@ from dataclasses import replace
 from neurun.compiler.primitives.copies import move_tensor
 from neurun.compiler.primitives.program import Program
 from neurun.compiler.primitives.reindex import NotAffineError
-from neurun.ir.primitives import Slide, Sliding
+from neurun.ir.primitives import Sliding, WindowGeometry
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
@@ -22,23 +22,29 @@ def _thinned(view: View, first: int, steps: list[int]) -> View:
 
 def _with_strided_source(primitive: Sliding) -> Sliding:
     """An axis with one tap and a stride reads only some positions, so its view can say which."""
-    steps = [slide.stride if slide.taps == 1 and not slide.before else 1 for slide in primitive.slides]
-    slides = tuple(
-        Slide() if step > 1 else slide for slide, step in zip(primitive.slides, steps, strict=True)
+    steps = [
+        geometry.stride if geometry.taps == 1 and not geometry.leading_pad else 1
+        for geometry in primitive.geometries
+    ]
+    geometries = tuple(
+        WindowGeometry() if step > 1 else geometry
+        for geometry, step in zip(primitive.geometries, steps, strict=True)
     )
-    return replace(primitive, source=_thinned(primitive.source, primitive.batch_rank, steps), slides=slides)
+    return replace(
+        primitive, source=_thinned(primitive.source, primitive.batch_rank, steps), geometries=geometries
+    )
 
 
 def skip_unread_pixels(program: Program) -> None:
     """A convolution whose readers all take each n-th pixel, as strided shortcuts do, makes only those."""
     for slot in program.slots(backwards=True):
-        maker = program[slot]
-        if not isinstance(maker, Sliding):
+        producer = program[slot]
+        if not isinstance(producer, Sliding):
             continue
-        if any(slide.taps == 1 < slide.stride for slide in maker.slides):
-            program[slot] = maker = _with_strided_source(maker)
-        made, first = maker.stores[0].view, maker.batch_rank
-        if len(maker.stores) > 1 or program.producer(made.tensor) != slot:
+        if any(geometry.taps == 1 < geometry.stride for geometry in producer.geometries):
+            program[slot] = producer = _with_strided_source(producer)
+        made, first = producer.stores[0].view, producer.batch_rank
+        if len(producer.stores) > 1 or program.producer(made.tensor) != slot:
             continue
         uses = [
             view
@@ -50,22 +56,23 @@ def skip_unread_pixels(program: Program) -> None:
             continue
         steps = [
             math.gcd(*(view.strides[axis] for view in uses)) // (made.strides[axis] or 1) or 1
-            for axis in range(first, first + len(maker.slides))
+            for axis in range(first, first + len(producer.geometries))
         ]
         if max(steps) > 1:
             with suppress(NotAffineError):
-                _thin(program, slot, maker, steps)
+                _thin(program, slot, producer, steps)
 
 
-def _thin(program: Program, slot: int, maker: Sliding, steps: list[int]) -> None:
-    kept = _thinned(maker.stores[0].view, maker.batch_rank, steps)
+def _thin(program: Program, slot: int, producer: Sliding, steps: list[int]) -> None:
+    kept = _thinned(producer.stores[0].view, producer.batch_rank, steps)
     smaller = View.of(Tensor(kept.shape, kept.dtype))
     move_tensor(program, kept, smaller, but=slot)
-    slides = tuple(
-        slide._replace(stride=slide.stride * step) for slide, step in zip(maker.slides, steps, strict=True)
+    geometries = tuple(
+        geometry._replace(stride=geometry.stride * step)
+        for geometry, step in zip(producer.geometries, steps, strict=True)
     )
-    thinner = maker.reindexed(
-        lambda view: smaller if view.tensor is kept.tensor else _thinned(view, maker.batch_rank, steps),
-        slides=slides,
+    thinner = producer.reindexed(
+        lambda view: smaller if view.tensor is kept.tensor else _thinned(view, producer.batch_rank, steps),
+        geometries=geometries,
     )
     program[slot] = _with_strided_source(thinner)

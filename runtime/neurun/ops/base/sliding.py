@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from neurun.ir.primitives import Slide
+from neurun.ir.primitives import WindowGeometry
 from neurun.ir.tensor import Shape
 from neurun.ops.base.common import Activation, Padding
 from neurun.ops.base.operator import NoLoweringError, Operator, option, require
@@ -37,59 +37,66 @@ class Windowed(Operator):
         needed = max((-(-extent // stride) - 1) * stride + span - extent, 0)
         return needed // 2, needed - needed // 2
 
-    def slide(self, extents: Shape, taps: Shape) -> tuple[tuple[Slide, ...], Shape]:
+    def geometry(self, extents: Shape, taps: Shape) -> tuple[tuple[WindowGeometry, ...], Shape]:
         """The slide along each spatial axis, and how many positions it has."""
         for name, values in ("strides", self.strides), ("dilations", self.dilations), ("window sizes", taps):
             require(min(values) > 0, f"its {name} {list(values)} must be positive")
-        slides, counts = [], []
+        geometries, counts = [], []
         for axis, (extent, stride) in enumerate(zip(extents, self.strides, strict=True)):
             span = (taps[axis] - 1) * self.dilations[axis] + 1
             before, after = self.margins(axis, extent, span)
-            slides.append(Slide(taps[axis], stride, self.dilations[axis], before))
+            geometries.append(WindowGeometry(taps[axis], stride, self.dilations[axis], before))
             counts.append(max((before + extent + after - span) // stride + 1, 0))
-        return tuple(slides), tuple(counts)
+        return tuple(geometries), tuple(counts)
 
     def positions(self, extents: Shape, taps: Shape) -> Shape:
-        _, counts = self.slide(extents, taps)
+        _, counts = self.geometry(extents, taps)
         require(all(counts) or not all(extents), f"its {list(taps)} window does not fit in {list(extents)}")
         return counts
 
 
-def overlap(slide: Slide, tap: int, outputs: int, extent: int) -> tuple[slice, slice] | None:
+def overlap(geometry: WindowGeometry, tap: int, outputs: int, extent: int) -> tuple[slice, slice] | None:
     """The outputs for which one tap lies inside the source, and the positions that it reads there."""
-    start = tap * slide.dilation - slide.before
-    first, last = max(-(start // slide.stride), 0), min((extent - 1 - start) // slide.stride, outputs - 1)
+    start = tap * geometry.dilation - geometry.leading_pad
+    first, last = (
+        max(-(start // geometry.stride), 0),
+        min((extent - 1 - start) // geometry.stride, outputs - 1),
+    )
     if first > last:
         return None
     return slice(first, last + 1), slice(
-        start + first * slide.stride, start + last * slide.stride + 1, slide.stride
+        start + first * geometry.stride, start + last * geometry.stride + 1, geometry.stride
     )
 
 
 def overlaps(
-    slides: Sequence[Slide], outputs: Shape, extents: Shape
+    geometries: Sequence[WindowGeometry], outputs: Shape, extents: Shape
 ) -> Iterator[tuple[Shape, Region, Region]]:
     """Each tap that meets the source, with both sides of its `overlap` as indices into whole tensors."""
     axes = [
-        [(tap, *parts) for tap in range(slide.taps) if (parts := overlap(slide, tap, count, extent))]
-        for slide, count, extent in zip(slides, outputs, extents, strict=True)
+        [(tap, *parts) for tap in range(geometry.taps) if (parts := overlap(geometry, tap, count, extent))]
+        for geometry, count, extent in zip(geometries, outputs, extents, strict=True)
     ]
     for choice in itertools.product(*axes):
         tap, written, read = zip(*choice, strict=True)
         yield tap, (slice(None), *written), (slice(None), *read)
 
 
-def check_reach(slides: Sequence[Slide], outputs: Shape, extents: Shape) -> None:
+def check_reach(geometries: Sequence[WindowGeometry], outputs: Shape, extents: Shape) -> None:
     """Backends may copy the source with its padding, which a huge dilation would make huge too."""
-    for slide, count, extent in zip(slides, outputs, extents, strict=True):
-        if max(slide.reach(count), slide.stride, slide.dilation) > 4 * (extent + count + slide.taps) + 256:
+    for geometry, count, extent in zip(geometries, outputs, extents, strict=True):
+        if (
+            max(geometry.reach(count), geometry.stride, geometry.dilation)
+            > 4 * (extent + count + geometry.taps) + 256
+        ):
             raise NoLoweringError("its window lies mostly in the padding")
 
 
-def margins_of(slides: Sequence[Slide], outputs: Shape, extents: Shape) -> list[tuple[int, int]]:
+def margins_of(geometries: Sequence[WindowGeometry], outputs: Shape, extents: Shape) -> list[tuple[int, int]]:
     """The padding that the windows reach into, for each axis of the whole source."""
-    sizes = zip(slides, outputs, extents, strict=True)
+    sizes = zip(geometries, outputs, extents, strict=True)
     spatial = [
-        (slide.before, max(slide.reach(count) - slide.before - extent, 0)) for slide, count, extent in sizes
+        (geometry.leading_pad, max(geometry.reach(count) - geometry.leading_pad - extent, 0))
+        for geometry, count, extent in sizes
     ]
     return [(0, 0), *spatial, (0, 0)]

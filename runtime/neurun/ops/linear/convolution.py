@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.ir.expr import load
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Contraction, Primitive, Slide, Window, assign
+from neurun.ir.primitives import Contraction, Primitive, Window, WindowGeometry, assign
 from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import REALS, Activation, require_rank, require_real
@@ -46,9 +46,9 @@ class Convolution(Windowed, Linear, inputs=(2, 3), optional=(2,), types=REALS):
         )
         return source.shape, self.arrange(View.of(weights)).shape
 
-    def slides_of(self, node: Node, product: Product) -> tuple[Slide, ...]:
-        slides, _ = self.slide(node.inputs[0].shape[1:-1], product.weights.shape[:-2])
-        return tuple(each._replace(before=0) for each in slides) if product.row_zero else slides
+    def geometries_of(self, node: Node, product: Product) -> tuple[WindowGeometry, ...]:
+        geometries, _ = self.geometry(node.inputs[0].shape[1:-1], product.weights.shape[:-2])
+        return tuple(each._replace(leading_pad=0) for each in geometries) if product.row_zero else geometries
 
 
 class GroupedConvolution(Convolution):
@@ -67,7 +67,9 @@ class GroupedConvolution(Convolution):
             return product
         # The zero point is known only during the run, so the padding has to be written out.
         source = product.source.tensor
-        margins = margins_of(*self.slide(source.shape[1:-1], product.weights.shape[:-2]), source.shape[1:-1])
+        margins = margins_of(
+            *self.geometry(source.shape[1:-1], product.weights.shape[:-2]), source.shape[1:-1]
+        )
         if not any(map(any, margins)):
             return product
         padded = Tensor(padded_shape(source.shape, margins), source.dtype)
@@ -79,7 +81,7 @@ class GroupedConvolution(Convolution):
         depth, channels = weights.shape[-2:]
         groups = source.shape[-1] // depth if depth else 1
         for tap, written, read in overlaps(
-            self.slides_of(node, product), sums.shape[1:-1], source.shape[1:-1]
+            self.geometries_of(node, product), sums.shape[1:-1], source.shape[1:-1]
         ):
             part = sums[written]
             rows = source[read].reshape(part.size // channels, groups, depth).swapaxes(0, 1)
@@ -88,11 +90,11 @@ class GroupedConvolution(Convolution):
         return sums
 
     def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
-        source, weights, slides = product.source, product.weights, self.slides_of(node, product)
-        check_reach(slides, product.output.shape[1:-1], source.shape[1:-1])
+        source, weights, geometries = product.source, product.weights, self.geometries_of(node, product)
+        check_reach(geometries, product.output.shape[1:-1], source.shape[1:-1])
         groups = source.shape[-1] // weights.shape[-2]
         if groups > 1 and weights.shape[-2] == 1:
-            return _depthwise(product, weights.at(-2, 0), slides)
+            return _depthwise(product, weights.at(-2, 0), geometries)
 
         def grouped(view: View) -> View:
             rank = len(view.shape)
@@ -104,10 +106,12 @@ class GroupedConvolution(Convolution):
             grouped(weights).insert_axis(int(groups > 1), source.shape[0]),
         )
         shape, zero = stores[0].view.shape, product.source_zero
-        return [Contraction(shape, stores, grouped(source), slides, product.dtype, weights, source_zero=zero)]
+        return [
+            Contraction(shape, stores, grouped(source), geometries, product.dtype, weights, source_zero=zero)
+        ]
 
 
-def _depthwise(product: Product, weights: View, slides: tuple[Slide, ...]) -> list[Primitive]:
+def _depthwise(product: Product, weights: View, geometries: tuple[WindowGeometry, ...]) -> list[Primitive]:
     source, steps = product.source, []
     multiplier = weights.shape[-1] // source.shape[-1]
     if multiplier > 1:
@@ -117,7 +121,9 @@ def _depthwise(product: Product, weights: View, slides: tuple[Slide, ...]) -> li
         ]
         source = View.of(repeated)
     shape, zero = product.output.shape, product.source_zero
-    window = Window(shape, product.stores(), source, slides, product.dtype, "add", weights, source_zero=zero)
+    window = Window(
+        shape, product.stores(), source, geometries, product.dtype, "add", weights, source_zero=zero
+    )
     return [*steps, window]
 
 
@@ -163,7 +169,7 @@ class DepthwiseConv2D(GroupedConvolution, name="DEPTHWISE_CONV_2D", code=4, tag=
         sums = np.zeros(product.output.shape, source.dtype)
         source = source.repeat(sums.shape[-1] // source.shape[-1], -1)
         for tap, written, read in overlaps(
-            self.slides_of(node, product), sums.shape[1:-1], source.shape[1:-1]
+            self.geometries_of(node, product), sums.shape[1:-1], source.shape[1:-1]
         ):
             sums[written] += source[read] * weights[tap]
         return sums

@@ -13,7 +13,7 @@ import numpy as np
 
 from neurun.ir.expr import accumulator, load, scalar
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Contraction, Primitive, Slide, assign, store
+from neurun.ir.primitives import Contraction, Primitive, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I16, I32, I64, U8, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import (
@@ -46,7 +46,7 @@ class MatrixProduct(Linear):
             shape,
             product.stores(),
             source,
-            (Slide(),),
+            (WindowGeometry(),),
             product.dtype,
             weights.insert_axis(len(shape) - 2),
             product.scales,
@@ -248,6 +248,8 @@ class Einsum(Operator, name="Einsum", inputs=2, types=(*FLOATS, I32, I64)):
         left, right = (View.of(temporary(view.shape, load(view), steps), shape) for view, shape in inputs)
         result = Tensor(shape, F32)
         steps.append(
-            Contraction(shape, store(result, accumulator(F32)), left, (Slide(),), F32, right.insert_axis(1))
+            Contraction(
+                shape, store(result, accumulator(F32)), left, (WindowGeometry(),), F32, right.insert_axis(1)
+            )
         )
         return [*steps, assign(target, View.of(result, target.shape))]

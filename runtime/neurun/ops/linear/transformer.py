@@ -8,9 +8,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from neurun.ir.expr import accumulator, checked, load, position, rough_exp, select
+from neurun.ir.expr import accumulator, checked, fast_exp, load, position, select
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Slide, assign, store
+from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.operator import Operator, option, require
@@ -30,9 +30,9 @@ class RopeMode(IntEnum):
 
 def _rotated(mode: RopeMode, x: np.ndarray, sin: np.ndarray, cos: np.ndarray) -> np.ndarray:
     first, second = mode.pairs(x.shape[-1])
-    turned = np.empty_like(x)
-    turned[..., first], turned[..., second] = -x[..., second], x[..., first]
-    return x * cos + turned * sin
+    transposed = np.empty_like(x)
+    transposed[..., first], transposed[..., second] = -x[..., second], x[..., first]
+    return x * cos + transposed * sin
 
 
 def _rotation(mode: RopeMode, target: View, source: View, sin: View, cos: View) -> Map:
@@ -122,30 +122,30 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
     def lower(self, node: Node) -> Iterator[Primitive]:
         source, *weights, cos, sin, mask, keys, values, place = node.inputs
         (heads, depth), span = keys.shape[2:], self._span(node)
-        projected, turned = (View.of(Tensor((count, heads, depth), F32)) for count in (3, 2))
+        projected, transposed = (View.of(Tensor((count, heads, depth), F32)) for count in (3, 2))
         for index, each in enumerate(weights[:3]):
             target = View.of(projected.tensor, (3, heads * depth)).at(0, index)
             yield product(rows(source), each, store(target, accumulator(F32)))
         tables = (View.of(table, (depth,)) for table in (sin, cos))
-        yield _rotation(RopeMode.GPT_NEOX, turned, projected.along(0, slice(2)), *tables)
+        yield _rotation(RopeMode.GPT_NEOX, transposed, projected.along(0, slice(2)), *tables)
 
         row = checked(load(View.of(place, ())), span, node.index).cast(I32)
         caches = []
-        for cache, new in ((keys, turned.at(0, 1)), (values, projected.at(0, 2))):
+        for cache, new in ((keys, transposed.at(0, 1)), (values, projected.at(0, 2))):
             updated = cache if cache.variable else Tensor(cache.shape, F32)
             yield assign(updated, select(position(cache.shape, 1).equals(row), load(new), load(cache)))
             caches.append(View.of(updated).at(0, 0).along(0, slice(span)).transpose((1, 0, 2)))
 
         scores, shares = (View.of(Tensor((heads, span), F32)) for _ in range(2))
-        products = load(caches[0]) * load(turned.at(0, 0).insert_axis(1))
+        products = load(caches[0]) * load(transposed.at(0, 0).insert_axis(1))
         hiding = View.of(mask, (mask.size, 1)).along(0, slice(span))
         score = products.reduce("add") * (1 / math.sqrt(depth)) + load(hiding)
         yield Reduction(caches[0].shape, store(scores.insert_axis(2), score), (2,))
-        share = rough_exp(load(scores) - load(scores).reduce("max"))
+        share = fast_exp(load(scores) - load(scores).reduce("max"))
         yield Reduction(scores.shape, store(shares, share / share.reduce("add")), (1,))
         mixed = Tensor((heads, 1, depth), F32)
         stores = store(mixed, accumulator(F32))
         yield Contraction(
-            mixed.shape, stores, shares.insert_axis(1), (Slide(),), F32, caches[1].insert_axis(1)
+            mixed.shape, stores, shares.insert_axis(1), (WindowGeometry(),), F32, caches[1].insert_axis(1)
         )
         yield product(View.of(mixed, (1, mixed.size)), weights[3], store(rows(node.output), accumulator(F32)))

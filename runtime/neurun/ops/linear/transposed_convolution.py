@@ -11,7 +11,7 @@ import numpy as np
 
 from neurun.ir.expr import Expr, rewrite, scalar
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Contraction, Primitive, Slide, assign
+from neurun.ir.primitives import Contraction, Primitive, WindowGeometry, assign
 from neurun.ir.tensor import Shape
 from neurun.ir.view import View
 from neurun.ops.base.common import Activation, integers
@@ -30,10 +30,10 @@ class Phase(NamedTuple):
     outputs: slice
     taps: slice
     source: slice
-    slide: Slide
+    geometry: WindowGeometry
 
 
-def _phases(forward: Slide, outputs: int, extent: int) -> Iterator[Phase]:
+def _phases(forward: WindowGeometry, outputs: int, extent: int) -> Iterator[Phase]:
     """Source position `i` reaches output `i * stride + tap * dilation - before`."""
     taps, stride, dilation, before = forward
     period = stride // math.gcd(stride, dilation)
@@ -41,9 +41,9 @@ def _phases(forward: Slide, outputs: int, extent: int) -> Iterator[Phase]:
         used = [tap for tap in range(taps) if (phase + before - tap * dilation) % stride == 0]
         last = used[-1] if used else 0
         start = (phase + before - last * dilation) // stride
-        slide = Slide(len(used), 1, dilation * period // stride, max(-start, 0))
+        geometry = WindowGeometry(len(used), 1, dilation * period // stride, max(-start, 0))
         yield Phase(
-            slice(phase, None, stride), slice(last, None, -period), slice(max(start, 0), extent), slide
+            slice(phase, None, stride), slice(last, None, -period), slice(max(start, 0), extent), geometry
         )
 
 
@@ -65,7 +65,7 @@ class Transposed(Convolution):
         require(
             source[-1] == weights[-2], f"{node.inputs[self.main]} does not fit the weights {node.inputs[1]}"
         )
-        self.slide(source[1:-1], weights[:-2])
+        self.geometry(source[1:-1], weights[:-2])
         shape = self.output_shape(node)
         require(
             len(shape) == len(source) and min(shape) >= 0 and shape[-1] == weights[-1],
@@ -73,43 +73,45 @@ class Transposed(Convolution):
         )
         return [(source[0], *shape[1:])]
 
-    def slides_of(self, node: Node, product: Product) -> tuple[Slide, ...]:
+    def geometries_of(self, node: Node, product: Product) -> tuple[WindowGeometry, ...]:
         """Those of the convolution that this one transposes."""
-        return self.slide(node.output.shape[1:-1], product.weights.shape[:-2])[0]
+        return self.geometry(node.output.shape[1:-1], product.weights.shape[:-2])[0]
 
     def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
         sums = np.zeros(product.output.shape, source.dtype)
         for tap, read, written in overlaps(
-            self.slides_of(node, product), source.shape[1:-1], sums.shape[1:-1]
+            self.geometries_of(node, product), source.shape[1:-1], sums.shape[1:-1]
         ):
             sums[written] += np.tensordot(source[read], weights[tap], 1)
         return sums
 
     def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
-        slides, outputs = self.slides_of(node, product), product.output.shape[1:-1]
+        geometries, outputs = self.geometries_of(node, product), product.output.shape[1:-1]
         if (
-            math.prod(min(slide.stride, count) for slide, count in zip(slides, outputs, strict=True))
+            math.prod(
+                min(geometry.stride, count) for geometry, count in zip(geometries, outputs, strict=True)
+            )
             > MAX_PHASES
         ):
             raise NoLoweringError("its strides are too long")
-        axes = map(_phases, slides, outputs, product.source.shape[1:-1])
+        axes = map(_phases, geometries, outputs, product.source.shape[1:-1])
         return [_convolve(product, *zip(*phases, strict=True)) for phases in itertools.product(*axes)]
 
 
-def _convolve(product: Product, outputs: Any, taps: Any, inputs: Any, slides: Any) -> Primitive:
+def _convolve(product: Product, outputs: Any, taps: Any, inputs: Any, geometries: Any) -> Primitive:
     stores = product.stores(lambda view: _cut(view, 1, outputs))
     ((target, result),) = stores
     source = _cut(product.source, 1, inputs)
-    if not source.size or not all(slide.taps for slide in slides):
+    if not source.size or not all(geometry.taps for geometry in geometries):
 
         def without_sum(expr: Expr) -> Expr:
             return scalar(0, expr.dtype) if expr.op == "accumulator" else expr
 
         return assign(target, rewrite([result], without_sum)[0])
-    check_reach(slides, target.shape[1:-1], source.shape[1:-1])
+    check_reach(geometries, target.shape[1:-1], source.shape[1:-1])
     weights = _cut(product.weights, 0, taps).insert_axis(0, source.shape[0])
     return Contraction(
-        target.shape, stores, source, slides, product.dtype, weights, source_zero=product.source_zero
+        target.shape, stores, source, geometries, product.dtype, weights, source_zero=product.source_zero
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from neurun.compiling import check_cancelled
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, accumulator, constant, load
-from neurun.ir.primitives import Contraction, Primitive, Slide, Store, assign, store
+from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, F64, I8, I32, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import quantization_of
@@ -41,7 +41,7 @@ def product(
     """Rows of `source` times weights of (channels, depth). The stores see the result as the accumulator."""
     columns = View.of(weights).transpose((1, 0)).insert_axis(0)
     shape = (source.shape[0], weights.shape[0])
-    return Contraction(shape, stores, source, (Slide(),), dtype, columns, source_zero=zero)
+    return Contraction(shape, stores, source, (WindowGeometry(),), dtype, columns, source_zero=zero)
 
 
 def rows(tensor: Tensor) -> View:
@@ -87,11 +87,7 @@ class Program:
         ]
 
     def recur(
-        self,
-        step: Callable[[View, View, View], list[Primitive]],
-        inputs: View,
-        initial: View,
-        outputs: View,
+        self, step: Callable[[View, View, View], list[Primitive]], inputs: View, initial: View, outputs: View
     ) -> View:
         """Repeats `step(input, previous output, output)` along axis 0, and gives the last output.
 

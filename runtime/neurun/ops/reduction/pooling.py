@@ -13,7 +13,7 @@ from neurun.formulas.floating import parameter
 from neurun.ir.evaluate import evaluate, reduction_identity
 from neurun.ir.expr import Expr, accumulator, load, select, sqrt
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Primitive, Slide, Window, store
+from neurun.ir.primitives import Primitive, Window, WindowGeometry, store
 from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import (
@@ -53,24 +53,24 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
         batch, height, width, channels = source.shape
         return [(batch, *self.positions((height, width), self.taps), channels)]
 
-    def slides_of(self, node: Node) -> tuple[Slide, ...]:
+    def geometries_of(self, node: Node) -> tuple[WindowGeometry, ...]:
         """Without the taps that only ever meet padding, since a window may be far larger than its source."""
         extents = node.inputs[0].shape[1:3]
         trimmed = []
-        for slide, count, extent in zip(*self.slide(extents, self.taps), extents, strict=True):
-            before = min(slide.before, (count - 1) * slide.stride)
-            taps = max(min(slide.taps - slide.before, extent) + before, 1)
-            trimmed.append(slide._replace(taps=taps, before=before))
+        for geometry, count, extent in zip(*self.geometry(extents, self.taps), extents, strict=True):
+            before = min(geometry.leading_pad, (count - 1) * geometry.stride)
+            taps = max(min(geometry.taps - geometry.leading_pad, extent) + before, 1)
+            trimmed.append(geometry._replace(taps=taps, leading_pad=before))
         return tuple(trimmed)
 
     def counts(self, node: Node) -> np.ndarray:
         """How many elements lie in each window, as (height, width, 1)."""
         sides = []
-        for slide, count, extent in zip(
-            self.slides_of(node), node.output.shape[1:], node.inputs[0].shape[1:], strict=False
+        for geometry, count, extent in zip(
+            self.geometries_of(node), node.output.shape[1:], node.inputs[0].shape[1:], strict=False
         ):
-            starts = np.arange(count) * slide.stride - slide.before
-            sides.append(np.maximum(np.minimum(starts + slide.taps, extent) - np.maximum(starts, 0), 1))
+            starts = np.arange(count) * geometry.stride - geometry.leading_pad
+            sides.append(np.maximum(np.minimum(starts + geometry.taps, extent) - np.maximum(starts, 0), 1))
         return functools.reduce(np.multiply.outer, sides)[..., None]
 
     def term(self, source: Tensor) -> Expr:
@@ -81,16 +81,19 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
         raise NotImplementedError
 
     def window(self, node: Node, steps: list[Primitive]) -> Window:
-        source, slides = node.inputs[0], self.slides_of(node)
+        source, geometries = node.inputs[0], self.geometries_of(node)
         term = self.term(source)
         if term.op != "load":
             source = temporary(source.shape, term, steps)
         dtype = term.dtype
         if dtype.kind != "f":
-            fits = self.combine == "max" or slides[0].taps * slides[1].taps << (8 * dtype.itemsize) < 2**31
+            fits = (
+                self.combine == "max"
+                or geometries[0].taps * geometries[1].taps << (8 * dtype.itemsize) < 2**31
+            )
             dtype = I32 if fits else I64
         stores = store(node.output, self.finish(node, accumulator(dtype)))
-        return Window(node.output.shape, stores, View.of(source), slides, dtype, self.combine)
+        return Window(node.output.shape, stores, View.of(source), geometries, dtype, self.combine)
 
     def reference(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
         node, values = bind(node, arrays)
@@ -100,12 +103,12 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
         window = self.window(node, steps)
         result = contents(window.source.tensor, perform(steps, values))
         working = F64 if window.dtype.kind == "f" and self.combine == "add" else window.dtype
-        for axis, slide in enumerate(window.slides, 1):
+        for axis, geometry in enumerate(window.geometries, 1):
             source = result.swapaxes(0, axis)
             shape = (window.shape[axis], *source.shape[1:])
             result = np.full(shape, reduction_identity(self.combine, working))
             for parts in filter(
-                None, (overlap(slide, tap, shape[0], len(source)) for tap in range(slide.taps))
+                None, (overlap(geometry, tap, shape[0], len(source)) for tap in range(geometry.taps))
             ):
                 written = result[parts[0]]
                 (np.add if self.combine == "add" else np.fmax)(written, source[parts[1]], out=written)
@@ -117,7 +120,7 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
         window = self.window(node, steps)
         if window.dtype == F64:
             raise NoLoweringError("generated kernels do not pool float64")
-        check_reach(window.slides, window.shape[1:3], window.source.shape[1:3])
+        check_reach(window.geometries, window.shape[1:3], window.source.shape[1:3])
         return [*steps, window]
 
     def keeps_steps(self, node: Node) -> bool:

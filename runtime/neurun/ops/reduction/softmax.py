@@ -21,7 +21,7 @@ from neurun.formulas.integer_math import (
     scaled,
 )
 from neurun.ir.evaluate import evaluate
-from neurun.ir.expr import Expr, constant, load, log, maximum, minimum, rough_exp, select
+from neurun.ir.expr import Expr, constant, fast_exp, load, log, maximum, minimum, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, Reduction, store
 from neurun.ir.tensor import F32, F64, I16, I32, I64, Quantization, Shape, Tensor
@@ -80,7 +80,7 @@ class Softmax(Exponential, name="SOFTMAX", code=25, tag=9):
     beta: float = option(0, "float32", default=0.0)
 
     def formula(self, gap: Expr) -> Expr:
-        power = rough_exp(gap)
+        power = fast_exp(gap)
         return power * (1 / power.reduce("add"))
 
     def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
@@ -151,7 +151,7 @@ def _log_softmax8(gap: Expr, step: float, count: int, output: Tensor) -> Expr:
 
 class LogSoftmax(Exponential, name="LOG_SOFTMAX", code=50, tag=36):
     def formula(self, gap: Expr) -> Expr:
-        return gap - log(rough_exp(gap).reduce("add"))
+        return gap - log(fast_exp(gap).reduce("add"))
 
     def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
         step, count = scale_of(source), source.shape[-1]

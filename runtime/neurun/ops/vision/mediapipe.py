@@ -102,13 +102,13 @@ class MaxPoolingWithArgmax2D(IndexedPool, name="MaxPoolingWithArgmax2D", outputs
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, (values, indices) = node.inputs[0], node.outputs
-        slides, counts = self.slide(source.shape[1:3], self.checked_taps(node))
-        if any(map(any, margins := margins_of(slides, counts, source.shape[1:3]))):
+        geometries, counts = self.geometry(source.shape[1:3], self.checked_taps(node))
+        if any(map(any, margins := margins_of(geometries, counts, source.shape[1:3]))):
             padded = Tensor(padded_shape(source.shape, margins), F32)
             yield from pad(source, padded, margins, scalar(-np.inf, F32))
-            source, slides = padded, tuple(each._replace(before=0) for each in slides)
+            source, geometries = padded, tuple(each._replace(leading_pad=0) for each in geometries)
         best, index = scalar(np.finfo(F32).min, F32), scalar(0.1, F32)
-        for (row, column), _, read in overlaps(slides, counts, source.shape[1:3]):
+        for (row, column), _, read in overlaps(geometries, counts, source.shape[1:3]):
             candidate = load(_part(source, read))
             index = select(candidate > best, row * self.filter_width + column + 0.1, index)
             best = maximum(best, candidate)
@@ -121,7 +121,7 @@ class MaxUnpooling2D(IndexedPool, name="MaxUnpooling2D", inputs=2):
     def infer(self, node: Node) -> list[Shape]:
         (rows, columns), (source, indices) = self.checked_taps(node), node.inputs
         require(indices.shape == source.shape, f"{source} and {indices} must have one shape")
-        self.slide(source.shape[1:3], (rows, columns))
+        self.geometry(source.shape[1:3], (rows, columns))
         batch, height, width, channels = source.shape
         return [(batch, height * rows, width * columns, channels)]
 
@@ -141,10 +141,10 @@ class MaxUnpooling2D(IndexedPool, name="MaxUnpooling2D", inputs=2):
             yield assign(target, select(_whole(index).equals(tap), value, 0))
             return
         yield assign(output, scalar(0, F32))
-        slides, _ = self.slide(output.shape[1:3], taps)
+        geometries, _ = self.geometry(output.shape[1:3], taps)
         # Where windows overlap, the later source element wins, and it has the earlier tap.
         for (row, column), read, written in reversed(
-            list(overlaps(slides, source.shape[1:3], output.shape[1:3]))
+            list(overlaps(geometries, source.shape[1:3], output.shape[1:3]))
         ):
             chosen = _whole(load(_part(indices, read))).equals(row * self.filter_width + column)
             yield assign(

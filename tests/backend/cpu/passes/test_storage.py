@@ -9,7 +9,7 @@ from neurun.backend.cpu.target import AVX512, NEON
 from neurun.compiler.primitives.program import Program
 from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
 from neurun.ir.expr import accumulator, load, lookup, maximum
-from neurun.ir.primitives import Contraction, Slide, Window, assign, store
+from neurun.ir.primitives import Contraction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I8, I16, I32, U8, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Tuning
@@ -60,7 +60,7 @@ def test_every_kind_of_reader_sees_through_a_flip(dtype, low):
             pooled,
             store(Tensor(pooled, I32), accumulator(I32)),
             View.of(middle),
-            (Slide(3, 2, 1, 1),) * 2,
+            (WindowGeometry(3, 2, 1, 1),) * 2,
             I32,
             "max",
         ),
@@ -78,7 +78,7 @@ def test_bytes_that_meet_weights_made_during_the_run_are_not_flipped():
         (81, 5),
         store(Tensor((81, 5), I32), accumulator(I32)),
         View.of(middle, (81, 80)),
-        (Slide(),),
+        (WindowGeometry(),),
         I32,
         weights,
     )

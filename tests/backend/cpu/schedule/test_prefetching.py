@@ -26,25 +26,25 @@ def units_of(steps):
     )
 
 
-def fetched_stretches(monkeypatch, primitives, threads):
-    stretches = []
+def fetched_spans(monkeypatch, primitives, threads):
+    spans = []
 
     def plan_fetching(steps, threads):
         before = units_of(steps)
         lookahead.plan_fetching(steps, threads)
         assert units_of(steps) == before
-        stretches.extend(call.ahead for call in calls_of(steps) if call.ahead)
+        spans.extend(call.ahead for call in calls_of(steps) if call.ahead)
 
     monkeypatch.setattr(compiler, "plan_fetching", plan_fetching)
     CpuBackend(Tuning(threads=threads)).compile(graph_of(primitives))
-    assert all(0 <= start < start + size <= tensor.nbytes for tensor, start, size in stretches)
-    return stretches
+    assert all(0 <= start < start + size <= tensor.nbytes for tensor, start, size in spans)
+    return spans
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_chain_fetches_most_of_its_input_and_output(monkeypatch, threads):
     weights = random_array(np.random.default_rng(0), (3, 3, 32, 32), F32)
     conv = convolution(Tensor((1, 150, 150, 32), F32), weights)
-    stretches = fetched_stretches(monkeypatch, [conv], threads)
+    spans = fetched_spans(monkeypatch, [conv], threads)
     for tensor in (conv.source.tensor, conv.stores[0].view.tensor):
-        assert 0.6 < sum(each.size for each in stretches if each.tensor is tensor) / tensor.nbytes <= 1
+        assert 0.6 < sum(each.size for each in spans if each.tensor is tensor) / tensor.nbytes <= 1

@@ -5,7 +5,7 @@ import pytest
 
 from neurun.backend.opencl.passes.tiling import Problem, choose_tiling
 from neurun.ir.expr import accumulator, load
-from neurun.ir.primitives import Contraction, Reduction, Slide, Window, store
+from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, store
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View
 from tests.support.opencl import loaded, opencl_backend, tensor_core_backend
@@ -27,9 +27,11 @@ def layer(backend, shape, weights, fed=False):
     source, output = Tensor(shape, F32), Tensor((*shape[:-1], len(weights)), F32)
     weights = np.moveaxis(np.asarray(weights, F32), 0, -1)
     held = Tensor(weights.shape, F32) if fed else Tensor.constant(weights)
-    slides = tuple(Slide(taps, before=(taps - 1) // 2) for taps in weights.shape[:-2]) or (Slide(),)
+    geometries = tuple(WindowGeometry(taps, leading_pad=(taps - 1) // 2) for taps in weights.shape[:-2]) or (
+        WindowGeometry(),
+    )
     stores, view = store(output, accumulator(F32)), View.of(held).insert_axis(0)
-    product = Contraction(output.shape, stores, View.of(source), slides, F32, view)
+    product = Contraction(output.shape, stores, View.of(source), geometries, F32, view)
     return loaded_function(backend, product, {held: weights})
 
 
@@ -125,7 +127,9 @@ def test_a_long_window_and_a_long_row_stay_within_the_bound():
     source, output = View.of(Tensor((1, taps, 1), F32)), Tensor((1, 1, 1), F32)
     ones = View.of(Tensor.constant(np.ones((taps, 1), F32)))
     for primitive in (
-        Window(output.shape, store(output, accumulator(F32)), source, (Slide(taps),), F32, weights=ones),
+        Window(
+            output.shape, store(output, accumulator(F32)), source, (WindowGeometry(taps),), F32, weights=ones
+        ),
         Reduction(source.shape, store(output, load(source).reduce("add")), (1,)),
     ):
         run, _ = loaded_function(backend, primitive, {})

@@ -8,7 +8,7 @@ from neurun.backend.opencl.passes.tiling import Tiling
 from neurun.backend.opencl.target import Target
 from neurun.ir import expr as ex
 from neurun.ir.expr import accumulator, constant, load
-from neurun.ir.primitives import Contraction, Reduction, Slide, Window, assign, store
+from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import BOOL, F16, F32, I8, I16, I32, I64, U8, Tensor
 from neurun.ir.view import View
 from tests.support.models import random_array
@@ -43,23 +43,25 @@ def test_maps_over_strided_views(rng):
     assert check(opencl_backend(slots=2), primitives, rng, tolerance=0) == ["map"] * len(primitives)
 
 
-def window(source, slides, outputs, dtype=F32, **fields):
+def window(source, geometries, outputs, dtype=F32, **fields):
     shape = (source.shape[0], *outputs, source.shape[-1])
     return Window(
-        shape, store(fresh(*shape, dtype=dtype), accumulator(dtype)), source, slides, dtype, **fields
+        shape, store(fresh(*shape, dtype=dtype), accumulator(dtype)), source, geometries, dtype, **fields
     )
 
 
 @pytest.mark.parametrize("changes", DEVICES)
 def test_windows(rng, changes):
-    same, strided = Slide(3, before=1), Slide(3, 2, 2, 1)
+    same, strided = WindowGeometry(3, leading_pad=1), WindowGeometry(3, 2, 2, 1)
     small = fresh(1, 9, 9, 5, dtype=U8)
     primitives = [
         window(fresh(2, 9, 8, 24), (same, same), (9, 8), weights=fixed(rng, 3, 3, 24)),
         window(small, (strided, same), (4, 9), I32, weights=fixed(rng, 3, 3, 5, dtype=I16), source_zero=99),
         window(fresh(1, 7, 7, 4, dtype=I8), (strided, strided), (3, 3), I32, combine="max"),
         window(fresh(1, 17, 17, 8), (same, same), (17, 17)),
-        window(fresh(1, 10, 8, 3), (Slide(9), Slide(7, before=2)), (2, 6), combine="max"),
+        window(
+            fresh(1, 10, 8, 3), (WindowGeometry(9), WindowGeometry(7, leading_pad=2)), (2, 6), combine="max"
+        ),
     ]
     assert check(opencl_backend(**changes), primitives, rng) == ["depthwise"] * 2 + [
         "max pool",
@@ -104,20 +106,20 @@ def test_rows_that_only_fill_a_tile_still_look_up_inside_the_table(rng):
     check(opencl_backend(), [Reduction((3, 10), store(fresh(3, 10), gaps), (1,))], rng)
 
 
-def product(source, weights, slides=(Slide(),), outputs=None, dtype=F32, **fields):  # noqa: B008
-    batch = source.shape[: -len(slides) - 1]
+def product(source, weights, geometries=(WindowGeometry(),), outputs=None, dtype=F32, **fields):  # noqa: B008
+    batch = source.shape[: -len(geometries) - 1]
     shape = (*batch, *(outputs or source.shape[-2:-1]), weights.shape[-1])
-    weights = weights.broadcast_to((*batch, *(slide.taps for slide in slides), *weights.shape[-2:]))
+    weights = weights.broadcast_to((*batch, *(geometry.taps for geometry in geometries), *weights.shape[-2:]))
     result = (
         accumulator(dtype) + constant(np.arange(shape[-1], dtype=dtype)) + load(fresh(*shape, dtype=dtype))
     )
     return Contraction(
-        shape, store(fresh(*shape, dtype=dtype), result), source, slides, dtype, weights, **fields
+        shape, store(fresh(*shape, dtype=dtype), result), source, geometries, dtype, weights, **fields
     )
 
 
 def float_products(rng):
-    same, strided = Slide(3, before=1), Slide(3, 2, 2, 1)
+    same, strided = WindowGeometry(3, leading_pad=1), WindowGeometry(3, 2, 2, 1)
     return [
         product(fresh(2, 7, 5, 12), fixed(rng, 3, 3, 12, 20), (same, same), (7, 5)),
         product(fresh(1, 9, 8, 3), fixed(rng, 3, 3, 3, 5), (strided, same), (4, 8)),
@@ -128,7 +130,7 @@ def float_products(rng):
 
 @pytest.mark.parametrize("changes", DEVICES)
 def test_contractions(rng, changes):
-    same = Slide(3, before=1)
+    same = WindowGeometry(3, leading_pad=1)
     quantised = fresh(1, 6, 6, 8, dtype=U8)
     primitives = [
         *float_products(rng),
@@ -165,12 +167,12 @@ def test_split_products_keep_infinities_and_a_large_mean(rng, monkeypatch):
 
 
 def test_bytes_on_tensor_cores(rng, monkeypatch):
-    slides = (Slide(3, before=1),) * 2
+    geometries = (WindowGeometry(3, leading_pad=1),) * 2
     primitives = [
         product(
             fresh(1, 6, 5, depth, dtype=dtype),
             fixed(rng, 3, 3, depth, 12, dtype=I8),
-            slides,
+            geometries,
             (6, 5),
             I32,
             source_zero=zero,

@@ -13,7 +13,7 @@ from neurun.backend.opencl.passes.schedule import independent_groups
 from neurun.backend.opencl.runtime import device
 from neurun.errors import ConfigError, LimitError, RangeFault
 from neurun.ir.expr import accumulator, checked, load, lookup
-from neurun.ir.primitives import Contraction, Reduction, Slide, assign, store
+from neurun.ir.primitives import Contraction, Reduction, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I32, I64, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Control
@@ -55,7 +55,7 @@ def test_a_chain_runs_dependent_stages_in_one_launch(rng):
     primitives = [
         assign(joined.along(1, slice(8)), load(x) * 2),
         assign(joined.along(1, slice(8, 16)), load(x) + 1),
-        Contraction((90, 8), store(mixed, accumulator(F32)), joined, (Slide(),), F32, weights),
+        Contraction((90, 8), store(mixed, accumulator(F32)), joined, (WindowGeometry(),), F32, weights),
         Reduction((90, 8), store(total, load(mixed).reduce("max")), (0,)),
     ]
     assembly = Assembly(edges(primitives), primitives, backend.target)

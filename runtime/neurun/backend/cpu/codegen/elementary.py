@@ -129,7 +129,7 @@ def _is(expr: Expr, op: str, *constants: float | None) -> bool:
     return expr.op == op and all(n is None or (x.op == "const" and x.value == F32.type(n)) for x, n in pairs)
 
 
-def shorten(expr: Expr, isa: Isa) -> Expr:
+def peephole(expr: Expr, isa: Isa) -> Expr:
     """A rule for `rewrite`, before `expand`: activations and softmax have cheaper forms than their parts."""
     if expr.dtype != F32:
         return expr

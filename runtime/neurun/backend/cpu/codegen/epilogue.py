@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from neurun.backend.cpu.codegen.evaluation import EvaluationPoint
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import power_of_two
-from neurun.backend.cpu.codegen.evaluation import Site
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
 from neurun.backend.cpu.primitives import Product, Stencil, ungated
@@ -86,5 +86,5 @@ def finish_rows(
             active = min(count * lanes, width - done * lanes)
             total = joined(vectors[done : done + count]).resized(power_of_two(active))
             shift = [*[0] * (len(origin) - 2), row, done * lanes]
-            Site(frame, origin, shift, active, dict.fromkeys(leaves, total)).perform(stores)
+            EvaluationPoint(frame, origin, shift, active, dict.fromkeys(leaves, total)).perform(stores)
             done += count

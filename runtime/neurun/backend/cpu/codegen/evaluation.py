@@ -71,7 +71,7 @@ def _words_from_registers(table: Pointer, indices: Value) -> Value:
     return found[0].bitcast(table.dtype)
 
 
-class Site:
+class EvaluationPoint:
     """A value that is the same in all lanes stays a scalar until it meets a vector."""
 
     def __init__(
@@ -107,7 +107,9 @@ class Site:
             shared, condition, value = expr.args
             self.compute([shared])
             for _ in self.frame.f.when(self.value(condition)):
-                self.store(view, Site(self.frame, *self.positions, self.active, self.known).value(value))
+                self.store(
+                    view, EvaluationPoint(self.frame, *self.positions, self.active, self.known).value(value)
+                )
 
     def pointer(self, view: View) -> Pointer:
         return locate(self.frame.pointer(view), view.strides, *self.positions)
@@ -118,7 +120,7 @@ class Site:
         pointer, stride = self.pointer(view), view.strides[-1]
         return load_strided(pointer, stride, self.lanes, self.active) if stride else pointer.load()
 
-    def load_turned(self, view: View, count: int) -> list[Value]:
+    def load_transposed(self, view: View, count: int) -> list[Value]:
         """What `load` gives here and at the next positions along the view's contiguous axis."""
         width, pointer = power_of_two(count), self.pointer(view)
         rows = [

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from neurun.backend.cpu.codegen.evaluation import EvaluationPoint
 from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.products import ProductKernel
-from neurun.backend.cpu.codegen.evaluation import Site
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import Product, gate_of
 from neurun.backend.cpu.target import Isa
@@ -25,7 +25,7 @@ class FallbackKernel(ProductKernel):
     def _is_open(self, frame: Frame, row_unit: Index) -> Value:
         gate = gate_of(self.primitive)
         assert gate is not None
-        return Site(frame, self.rows.origin(row_unit), [], 1).value(gate)
+        return EvaluationPoint(frame, self.rows.origin(row_unit), [], 1).value(gate)
 
     def _row_units(self, frame: Frame) -> Iterator[Index]:
         for unit in frame.row_units():

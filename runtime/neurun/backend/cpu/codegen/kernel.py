@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from neurun.backend.cpu.codegen.arithmetic import narrowings
-from neurun.backend.cpu.codegen.elementary import expand, shorten
+from neurun.backend.cpu.codegen.elementary import expand, peephole
 from neurun.backend.cpu.codegen.loops import Grid
 from neurun.backend.cpu.codegen.signs import fold_flips
 from neurun.backend.cpu.llvm.builder import Function
@@ -37,7 +37,7 @@ _OPERATION_CYCLES = {
 }
 
 
-class Reach(NamedTuple):
+class AccessRange(NamedTuple):
     """For each unit of rows, the addresses [low, high) in a tensor that one view touches."""
 
     tensor: Tensor
@@ -62,7 +62,7 @@ class Kernel(ABC, Generic[P]):
 
     def __init__(self, primitive: P, isa: Isa) -> None:
         if any(expr.op in ("exp", "erf") for expr in primitive.expressions()):
-            primitive = primitive.with_values(partial(shorten, isa=isa))
+            primitive = primitive.with_values(partial(peephole, isa=isa))
         self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), isa)))
         self.isa = isa
         self.flops = primitive.flops
@@ -133,27 +133,27 @@ class Kernel(ABC, Generic[P]):
             [last, np.tile(extra, (len(last), 1)).astype(int) - 1]
         )
 
-    def reaches(self) -> tuple[list[Reach], list[Reach]]:
+    def access_ranges(self) -> tuple[list[AccessRange], list[AccessRange]]:
         """What each unit of rows reads, constants aside, and what it writes."""
         box = self.rows.boxes()
 
-        def reach(view: View, first: np.ndarray, last: np.ndarray) -> Reach:
+        def access(view: View, first: np.ndarray, last: np.ndarray) -> AccessRange:
             ends = first * view.strides, last * view.strides
-            return Reach(
+            return AccessRange(
                 view.tensor,
                 view.offset + np.minimum(*ends).sum(1),
                 view.offset + np.maximum(*ends).sum(1) + 1,
             )
 
         operands = [view for view in self.primitive.operands.values() if view.tensor.data is None]
-        reads = [reach(view, *self.source_box(*box, view)) for view in operands]
+        reads = [access(view, *self.source_box(*box, view)) for view in operands]
         for expr in self.primitive.expressions():
             if isinstance(view := expr.value, View) and view.tensor.data is None:
-                whole = Reach(
+                whole = AccessRange(
                     view.tensor, np.zeros(self.rows.count, int), np.full(self.rows.count, view.tensor.size)
                 )
-                reads.append(whole if expr.op == "lookup" else reach(view, *box))
-        return reads, [reach(view, *box) for view in self.primitive.writes()]
+                reads.append(whole if expr.op == "lookup" else access(view, *box))
+        return reads, [access(view, *box) for view in self.primitive.writes()]
 
 
 class Frame:

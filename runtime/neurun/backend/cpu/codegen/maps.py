@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, EvaluationPoint
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, nest, regrouped, store_views
-from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Isa
@@ -46,7 +46,7 @@ class MapKernel(Kernel[Map]):
         self.name = getattr(primitive, "label", plain)
         self.lanes = vector_lanes(self)
         shape = self.primitive.shape
-        if self._turned_loads():
+        if self._transposed_loads():
             self.lanes = isa.lanes
             self.rows = Grid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
             return
@@ -63,7 +63,7 @@ class MapKernel(Kernel[Map]):
     def _span(self, axis: int) -> int:
         return self.primitive.shape[axis] * abs(self.primitive.stores[0].view.strides[axis])
 
-    def _turned_loads(self) -> list[Expr]:
+    def _transposed_loads(self) -> list[Expr]:
         """Loads that run along another axis than the stores do. They are read in squares and transposed."""
         loads = [
             e
@@ -77,11 +77,13 @@ class MapKernel(Kernel[Map]):
         return [expr for expr in loads if expr.value.strides[self._across] == 1]
 
     def emit(self, frame: Frame) -> None:
-        turned = self._turned_loads()
+        transposed = self._transposed_loads()
         for unit in frame.row_units():
             origin = self.rows.origin(unit)
-            for site in self._squares(frame, origin, turned) if turned else self._sites(frame, origin):
-                site.perform(ungated(self.primitive))
+            for point in (
+                self._squares(frame, origin, transposed) if transposed else self._points(frame, origin)
+            ):
+                point.perform(ungated(self.primitive))
 
     def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
         whole = length - length % self.lanes
@@ -90,7 +92,7 @@ class MapKernel(Kernel[Map]):
         if whole < length:
             yield whole, length - whole
 
-    def _sites(self, frame: Frame, origin: list[Index]) -> Iterator[Site]:
+    def _points(self, frame: Frame, origin: list[Index]) -> Iterator[EvaluationPoint]:
         f, shape, cut = frame.f, self.primitive.shape, self._cut
         outer: list[Index] = [0] * cut
         if cut == len(shape) - 1:
@@ -104,13 +106,13 @@ class MapKernel(Kernel[Map]):
 
     def _along_row(
         self, frame: Frame, origin: list[Index], shift: list[Index], length: int
-    ) -> Iterator[Site]:
-        head = Site(frame, origin, shift, 1)
+    ) -> Iterator[EvaluationPoint]:
+        head = EvaluationPoint(frame, origin, shift, 1)
         gate = gate_of(self.primitive)
         for _ in frame.f.when(True if gate is None else head.value(gate)):
             head.compute(self._constant_in_row())
             for start, active in self._vectors(frame, length):
-                yield Site(frame, origin, [*shift, start], active, head.known)
+                yield EvaluationPoint(frame, origin, [*shift, start], active, head.known)
 
     def _constant_in_row(self) -> list[Expr]:
         """What need not be computed again for each vector, and is safe to compute regardless."""
@@ -123,13 +125,13 @@ class MapKernel(Kernel[Map]):
                 found[expr] = None
         return list(found)
 
-    def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[Site]:
+    def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[EvaluationPoint]:
         rank, across = len(self.primitive.shape), self._across
         for height in self.rows.sizes(frame.f, across, origin[across]):
             for start, active in self._vectors(frame, self.primitive.shape[-1]):
-                corner = Site(frame, origin, [*[0] * (rank - 1), start], active)
-                turned = {expr: corner.load_turned(expr.value, height) for expr in loads}
+                corner = EvaluationPoint(frame, origin, [*[0] * (rank - 1), start], active)
+                transposed = {expr: corner.load_transposed(expr.value, height) for expr in loads}
                 for row in range(height):
                     shift: list[Index] = [row if axis == across else 0 for axis in range(rank - 1)]
-                    known = {expr: rows[row] for expr, rows in turned.items()}
-                    yield Site(frame, origin, [*shift, start], active, known)
+                    known = {expr: rows[row] for expr, rows in transposed.items()}
+                    yield EvaluationPoint(frame, origin, [*shift, start], active, known)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.dots import Dot, with_signedness
 from neurun.backend.cpu.codegen.epilogue import finish_tile
+from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, load_strided, locate
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.codegen.packing import last_step_start
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.evaluation import Site, load_strided, locate
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Product
@@ -28,19 +28,19 @@ class Blocking(NamedTuple):
     dot: Dot
     depth: Shape
     lanes: int
-    fold: int
+    split_k: int
     packed: bool
     tiles: int = 0  # Row tiles in a typical call; 0 if the weights are not prefetched.
 
     @property
     def across(self) -> int:
         """Columns in a vector."""
-        return self.lanes // self.fold
+        return self.lanes // self.split_k
 
     @property
     def unit(self) -> int:
         """Elements of the depth in a step."""
-        return self.dot.group * self.fold
+        return self.dot.group * self.split_k
 
     @property
     def steps(self) -> int:
@@ -128,18 +128,18 @@ class TileWriter:
     def _zeros(self) -> Value:
         return self.f.constant(0, self.product.dtype, self.blocking.lanes)
 
-    def site(self, row: Index, vector: int) -> Site:
+    def point(self, row: Index, vector: int) -> EvaluationPoint:
         start = vector * self.blocking.lanes
         shift = [*[0] * (len(self.origin) - 2), row, start]
-        return Site(self.frame, self.origin, shift, min(self.blocking.lanes, self.width - start))
+        return EvaluationPoint(self.frame, self.origin, shift, min(self.blocking.lanes, self.width - start))
 
     def by_column(self, view: View, row: Index, vector: int) -> Value:
-        value = self.site(row, vector).load(view)
+        value = self.point(row, vector).load(view)
         return value.spread(self.blocking.lanes) if value.lanes == 1 else value.resized(self.blocking.lanes)
 
     @property
     def starts_from_bias(self) -> bool:
-        return self.blocking.fold == 1
+        return self.blocking.split_k == 1
 
     def initial(self, row: int, vector: int) -> Value:
         bias = self.product.bias
@@ -148,7 +148,7 @@ class TileWriter:
     def finished(self, row: Index, vectors: list[Value]) -> list[Value]:
         """Adds the lanes that share a column, and a bias that the sums could not start from."""
         lanes, bias = self.blocking.lanes, self.product.bias
-        for _ in range(self.blocking.fold.bit_length() - 1):
+        for _ in range(self.blocking.split_k.bit_length() - 1):
             pairs = [(vectors[n], vectors[min(n + 1, len(vectors) - 1)]) for n in range(0, len(vectors), 2)]
             vectors = [
                 a.pick(range(0, 2 * lanes, 2), b) + a.pick(range(1, 2 * lanes, 2), b) for a, b in pairs
@@ -236,7 +236,9 @@ class TileWriter:
             return source.load(unit, real).spread(self.length)
         # As 32-bit words, a broadcast is a single load.
         words = (
-            source.of(I32).load(self.blocking.fold) if real == unit else source.load(unit, real).bitcast(I32)
+            source.of(I32).load(self.blocking.split_k)
+            if real == unit
+            else source.load(unit, real).bitcast(I32)
         )
         return with_signedness(dot, words.spread(self.blocking.lanes).bitcast(source.dtype))
 
@@ -277,7 +279,7 @@ class PairedTile(TileWriter):
         if product.dtype != F32 or product.transformed or not product.row_terms:
             return super()._run(sums, taps, run, prefetch)
         terms = reduce(
-            Value.__add__, (self.site(row, 0).load(product.row_terms) for row in range(self.height))
+            Value.__add__, (self.point(row, 0).load(product.row_terms) for row in range(self.height))
         )
         for trusted in self.f.branches(terms.equals(terms), sums):
             self._trusted = trusted
@@ -288,7 +290,7 @@ class PairedTile(TileWriter):
         by_row, by_column = self.product.row_terms, self.product.column_terms
         if not (by_row and by_column and self._is_paired(row, vector)):
             return self._zeros
-        return self.by_column(by_column, 0, vector) - self.site(row, 0).load(by_row)
+        return self.by_column(by_column, 0, vector) - self.point(row, 0).load(by_row)
 
     @property
     def source_step(self) -> int:

@@ -40,7 +40,7 @@ def problem_of(product: Product, isa: Isa) -> Problem:
         product.depth[-1],
         isa.vector_bytes // product.dtype.itemsize,
         dot.group,
-        can_fold=product.weights.tensor.data is not None
+        can_split_k=product.weights.tensor.data is not None
         and source.strides[-1] == 1
         and not (paired or product.scales),
         aliased=source.strides[len(outer)] * source.dtype.itemsize % 4096 == 0,
@@ -98,12 +98,12 @@ class ProductKernel(Kernel[Product]):
         )
         if offsets is not None or self._writer is NibbleTile:
             problem = problem._replace(
-                can_fold=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
+                can_split_k=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
             )
         tile = choose_tile(problem, isa)
         if tile.on_matrix_unit:
             self._writer, dot = MatrixTile, dot._replace(source=product.source.dtype)
-        self._blocking = Blocking(dot, product.depth, problem.lanes, tile.fold, packed)
+        self._blocking = Blocking(dot, product.depth, problem.lanes, tile.split_k, packed)
         # Outer axes that choose among constant weights count as columns, so that each weight is read once.
         reused = packed and self.likelihood == 1
         batch = [axis for axis in range(rank - 2) if reused and product.weights.strides[axis]]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, EvaluationPoint
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
-from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, Site
 from neurun.backend.cpu.primitives import ScaledRows, TileCheck
 from neurun.backend.cpu.target import Isa
 from neurun.ir.primitives import Reduction
@@ -82,7 +82,7 @@ class ReductionKernel(Kernel[Reduction]):
                     passes.emit(
                         frame,
                         [
-                            Site(frame, origin, shift, min(spacing, size - start))
+                            EvaluationPoint(frame, origin, shift, min(spacing, size - start))
                             for start, shift in shifts.items()
                         ],
                     )

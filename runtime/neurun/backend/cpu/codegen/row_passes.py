@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterator
 from functools import reduce
 
+from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, locate
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
-from neurun.backend.cpu.codegen.evaluation import Site, locate
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import REDUCTIONS, Expr, walk
@@ -39,12 +39,12 @@ def _identity(reduction: Expr) -> float:
     return reduction_identity(reduction.op.removeprefix("reduce_"), reduction.dtype).item()
 
 
-def _accumulate(site: Site, reduction: Expr, total: Value) -> Value:
-    f, term = site.frame.f, reduction.args[0]
+def _accumulate(point: EvaluationPoint, reduction: Expr, total: Value) -> Value:
+    f, term = point.frame.f, reduction.args[0]
     sums_products = reduction.op == "reduce_add" and term.op == "mul" and term.dtype.kind == "f"
-    if sums_products and site.active == total.lanes:
-        return f.generic("fmuladd", *map(site.value, term.args), total)
-    value = site.masked(site.value(term), _identity(reduction))
+    if sums_products and point.active == total.lanes:
+        return f.generic("fmuladd", *map(point.value, term.args), total)
+    value = point.masked(point.value(term), _identity(reduction))
     if value.lanes < total.lanes:
         filler = f.constant(_identity(reduction), value.dtype, value.lanes)
         value = value.pick([min(lane, value.lanes) for lane in range(total.lanes)], filler)
@@ -76,7 +76,7 @@ class RowPasses:
     def _moves(self, view: View) -> bool:
         return any(view.strides[axis] for axis in self._axes)
 
-    def emit(self, frame: Frame, heads: list[Site]) -> None:
+    def emit(self, frame: Frame, heads: list[EvaluationPoint]) -> None:
         waiting, self._saved = self.element_stores, {}
         for level in range(self.count):
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
@@ -84,12 +84,14 @@ class RowPasses:
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op in REDUCTIONS]
             self._reduce(frame, heads, reductions, ready)
         if waiting:
-            for _, _, site in self._sweep(frame, heads, [each.value for each in waiting], None):
-                site.perform(waiting)
+            for _, _, point in self._sweep(frame, heads, [each.value for each in waiting], None):
+                point.perform(waiting)
         for head in heads:
             head.perform(self._row_stores)
 
-    def _reduce(self, frame: Frame, heads: list[Site], reductions: list[Expr], stores: list[Store]) -> None:
+    def _reduce(
+        self, frame: Frame, heads: list[EvaluationPoint], reductions: list[Expr], stores: list[Store]
+    ) -> None:
         """One pass, which also performs the stores whose values are known by now."""
         f, terms = frame.f, [reduction.args[0] for reduction in reductions]
         room = (self.row_length + self._lanes) * len(heads)
@@ -97,13 +99,13 @@ class RowPasses:
         width = heads[0].lanes if self.by_columns else min(self._lanes, power_of_two(self._shape[-1]))
         sums = [f.constant(_identity(each), each.dtype, width) for each in reductions] * CHAINS
         chains: list[set[int]] = [set() for _ in heads]
-        for number, chain, site in self._sweep(frame, heads, terms + [each.value for each in stores], sums):
-            site.perform(stores)
+        for number, chain, point in self._sweep(frame, heads, terms + [each.value for each in stores], sums):
+            point.perform(stores)
             chains[number].add(chain)
             for place, reduction in enumerate(reductions, chain * len(reductions)):
-                sums[place] = _accumulate(site, reduction, sums[place])
+                sums[place] = _accumulate(point, reduction, sums[place])
             for term, pointer in saving.items():
-                self._slot(site, number, pointer).store(site.value(term).spread(site.lanes))
+                self._slot(point, number, pointer).store(point.value(term).spread(point.lanes))
         self._saved |= saving
         for place, reduction in enumerate(reductions):
             for head, own in zip(heads, chains, strict=True):
@@ -119,13 +121,13 @@ class RowPasses:
         costly = sum(expr in self._varying for expr in walk([term])) > COSTLY_OPERATIONS
         return costly and users > 1 and not self.by_columns and self.row_length <= MAX_KEPT_ROW
 
-    def _slot(self, site: Site, head: int, rows: Pointer) -> Pointer:
+    def _slot(self, point: EvaluationPoint, head: int, rows: Pointer) -> Pointer:
         strides = [0] * self._axes[0] + list(dense_strides(self._shape[self._axes[0] :]))
-        return locate(rows.at(head * (self.row_length + self._lanes)), strides, *site.positions)
+        return locate(rows.at(head * (self.row_length + self._lanes)), strides, *point.positions)
 
     def _sweep(
-        self, frame: Frame, heads: list[Site], roots: list[Expr], carry: list[Value] | None
-    ) -> Iterator[tuple[int, int, Site]]:
+        self, frame: Frame, heads: list[EvaluationPoint], roots: list[Expr], carry: list[Value] | None
+    ) -> Iterator[tuple[int, int, EvaluationPoint]]:
         """Visits the rows once. With each site come its head's number and its chain of sums."""
         first, last = self._axes[0], self._axes[-1]
         for head in heads:
@@ -134,19 +136,21 @@ class RowPasses:
         stretch = step * (CHAINS // len(heads) if self._unrolls else 1)
         whole = length - length % stretch
 
-        def sites(outer: list[Index], start: Index, count: int) -> Iterator[tuple[int, int, Site]]:
+        def points(
+            outer: list[Index], start: Index, count: int
+        ) -> Iterator[tuple[int, int, EvaluationPoint]]:
             for turn, offset in enumerate(range(0, count, step)):
                 for number, head in enumerate(heads):
                     origin, shift = head.positions
                     corner = [*origin[:last], start, *origin[last + 1 :]]
                     moved = [*shift[:first], *outer, offset, *shift[last + 1 :]]
                     active = head.active if self.by_columns else min(step, count - offset)
-                    site = Site(frame, corner, moved, active, head.known)
+                    point = EvaluationPoint(frame, corner, moved, active, head.known)
                     for term, pointer in self._saved.items():
-                        site.known[term] = self._slot(site, number, pointer).load(site.lanes)
-                    yield number, turn * len(heads) + number, site
+                        point.known[term] = self._slot(point, number, pointer).load(point.lanes)
+                    yield number, turn * len(heads) + number, point
 
         for outer in nest(frame.f, self._shape[first:last], carry):
             for start in frame.f.loop(whole, step=stretch, carry=carry):
-                yield from sites(outer, start, stretch)
-            yield from sites(outer, whole, length - whole)
+                yield from points(outer, start, stretch)
+            yield from points(outer, whole, length - whole)

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     run: int  # ...of this many elements.
     lanes: int
     group: int  # Elements of the depth that one lane takes at once.
-    can_fold: bool = False
+    can_split_k: bool = False
     aliased: bool = False
     paired: bool = False
     spare_registers: int = 0
@@ -45,11 +45,11 @@ class Problem(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """With a `fold` above 1, that many neighbouring lanes share a column and divide its depth."""
+    """With a `split_k` above 1, that many neighbouring lanes share a column and divide its depth."""
 
     rows: int
     columns: int
-    fold: int
+    split_k: int
     cycles: float
     on_matrix_unit: bool = False
 
@@ -59,8 +59,8 @@ def _parts(extent: int, step: int) -> list[tuple[int, int]]:
     return [(size, count) for size, count in ((step, extent // step), (extent % step, 1)) if size and count]
 
 
-def _tile_cycles(problem: Problem, isa: Isa, rows: int, vectors: int, fold: int) -> float:
-    steps = problem.runs * ceil_div(problem.run, problem.group * fold)
+def _tile_cycles(problem: Problem, isa: Isa, rows: int, vectors: int, split_k: int) -> float:
+    steps = problem.runs * ceil_div(problem.run, problem.group * split_k)
     arithmetic = rows * vectors / (2.8 if problem.paired else 2)
     loads = (rows + vectors) / LOADS_PER_CYCLE
     panel = vectors * isa.vector_bytes * steps
@@ -69,12 +69,12 @@ def _tile_cycles(problem: Problem, isa: Isa, rows: int, vectors: int, fold: int)
         refill /= ceil_div(problem.rows, rows)
     waiting = LATENCY * (1.2 if problem.paired else 1.05)
     step = max(arithmetic, loads, refill, waiting) + 0.12 * loads + 0.1 * refill
-    return steps * step + TILE_CYCLES + rows * (1 + vectors * math.log2(fold))
+    return steps * step + TILE_CYCLES + rows * (1 + vectors * math.log2(split_k))
 
 
-def _priced(problem: Problem, isa: Isa, rows: int, columns: int, fold: int) -> Tile:
+def _priced(problem: Problem, isa: Isa, rows: int, columns: int, split_k: int) -> Tile:
     parts = [
-        down * along * _tile_cycles(problem, isa, height, ceil_div(width * fold, problem.lanes), fold)
+        down * along * _tile_cycles(problem, isa, height, ceil_div(width * split_k, problem.lanes), split_k)
         for height, down in _parts(problem.rows, rows)
         for width, along in _parts(problem.columns, columns)
     ]
@@ -84,7 +84,7 @@ def _priced(problem: Problem, isa: Isa, rows: int, columns: int, fold: int) -> T
         cycles *= (
             1 + (_imbalance(problem.columns, columns) if by_columns else _imbalance(problem.rows, rows)) / 2
         )
-    return Tile(rows, columns, fold, cycles + (len(parts) - 1) * (VARIANT_CYCLES + cycles / 400))
+    return Tile(rows, columns, split_k, cycles + (len(parts) - 1) * (VARIANT_CYCLES + cycles / 400))
 
 
 def _imbalance(extent: int, step: int) -> float:
@@ -109,20 +109,20 @@ def _matrix_tile(problem: Problem) -> Tile:
 
 @lru_cache(4096)
 def choose_tile(problem: Problem, isa: Isa) -> Tile:
-    folds = [
+    splits = [
         1 << n for n in range(problem.lanes.bit_length()) if (1 << n) * problem.group <= problem.run or not n
     ]
     held = 2 if problem.paired else 1
     has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in isa.extras
     candidates = [_matrix_tile(problem)] if has_unit and matrix_depth(problem.run) else []
-    for fold in folds if problem.can_fold else [1]:
-        across = problem.lanes // fold
+    for split_k in splits if problem.can_split_k else [1]:
+        across = problem.lanes // split_k
         for vectors in range(1, min(ceil_div(problem.columns, across), isa.registers // 4) + 1):
             columns = min(vectors * across, problem.columns)
             free = isa.registers - problem.spare_registers - held * (vectors + 1) - 2 * problem.paired
             most = min(max(1, free // (vectors * problem.sums_per_vector)), problem.rows)
             most = min(most, MAX_ALIASED_ROWS if problem.aliased else MAX_ROWS)
             candidates += [
-                _priced(problem, isa, rows, columns, fold) for rows in range(most // 2 + 1, most + 1)
+                _priced(problem, isa, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)
             ]
     return min(candidates, key=lambda tile: tile.cycles)

@@ -11,9 +11,9 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import multiply_pairs
 from neurun.backend.cpu.codegen.epilogue import finish_tile, peel_bias
+from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, locate
 from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, even_step, power_of_two
-from neurun.backend.cpu.codegen.evaluation import Site, locate
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Stencil
 from neurun.backend.cpu.runtime.records import CACHE_LINE
@@ -39,12 +39,12 @@ def suits_stencil(window: Window) -> bool:
         and (weights.dtype.kind != "f" or weights.strides[-1] not in (0, 1))
     ):
         return False
-    slides = math.prod(window.shape[window.batch_rank : -1]) > 1 or weights is not None
+    geometries = math.prod(window.shape[window.batch_rank : -1]) > 1 or weights is not None
     return (
-        len(window.slides) == 2
+        len(window.geometries) == 2
         and window.taps[1] <= MAX_TAPS_ACROSS
         and window.source.strides[-1] == 1
-        and slides
+        and geometries
     )
 
 
@@ -63,7 +63,7 @@ class WindowKernel(Kernel[Stencil]):
         self.name = (
             "depthwise" if window.weights else "max pool" if window.combine == "max" else "average pool"
         )
-        self._down, self._across = window.slides
+        self._down, self._across = window.geometries
         self._pairs = False
         self._unrolled = math.prod(window.taps) <= MAX_UNROLLED_TAPS
         self._vector = min(isa.lanes, window.shape[-1])
@@ -125,9 +125,9 @@ class WindowKernel(Kernel[Stencil]):
         if view is not self.primitive.source:
             return np.zeros((len(first), len(ends)), int), np.tile(ends, (len(first), 1))
         first, last = first.copy(), last.copy()
-        for axis, slide in zip((DOWN, ACROSS), self.primitive.slides, strict=True):
-            first[:, axis] = first[:, axis] * slide.stride - slide.leading_pad
-            last[:, axis] = last[:, axis] * slide.stride - slide.leading_pad + slide.reach(1) - 1
+        for axis, geometry in zip((DOWN, ACROSS), self.primitive.geometries, strict=True):
+            first[:, axis] = first[:, axis] * geometry.stride - geometry.leading_pad
+            last[:, axis] = last[:, axis] * geometry.stride - geometry.leading_pad + geometry.reach(1) - 1
         return np.clip(first, 0, ends), np.clip(last, 0, ends)
 
     def emit(self, frame: Frame) -> None:
@@ -161,12 +161,12 @@ class WindowKernel(Kernel[Stencil]):
 
     def _tile(self, frame: Frame, origin: list[Index], width: int, inside: range) -> None:
         f, window, across = frame.f, self.primitive, self._across
-        site = Site(frame, origin, [], self._vector)
+        point = EvaluationPoint(frame, origin, [], self._vector)
         identity = f.constant(reduction_identity(window.combine, window.dtype).item(), window.dtype)
-        sums = [(site.load(window.bias) if window.bias else identity).spread(site.lanes)] * (
+        sums = [(point.load(window.bias) if window.bias else identity).spread(point.lanes)] * (
             self._height * width
         )
-        blank = f.constant(window.blank.tensor.value[0], window.source.dtype, site.lanes)
+        blank = f.constant(window.blank.tensor.value[0], window.source.dtype, point.lanes)
         users: dict[int, list[tuple[int, int]]] = {}
         for x, tap in np.ndindex(width, across.taps):
             users.setdefault(x * across.stride + tap * across.dilation, []).append((x, tap))
@@ -179,7 +179,7 @@ class WindowKernel(Kernel[Stencil]):
                 for start in starts if self._prefetches and column in inside else ():
                     start.of(U8).at(PREFETCHED_LINE * CACHE_LINE).prefetch(nearest=True)
                 pixel = self._pixel(
-                    [start.load(site.lanes, site.active) if column in inside else blank for start in starts]
+                    [start.load(point.lanes, point.active) if column in inside else blank for start in starts]
                 )
                 for row, weight_row in band.uses:
                     for x, tap in users[column]:

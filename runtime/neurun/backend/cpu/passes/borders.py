@@ -9,18 +9,18 @@ from operator import and_
 import numpy as np
 
 from neurun.compiler.primitives.copies import has_finite_weights
-from neurun.compiler.primitives.program import credited
+from neurun.compiler.primitives.program import with_provenance
 from neurun.compiler.primitives.unfolding import as_reduction, padded
 from neurun.ir.expr import Expr, load
-from neurun.ir.primitives import Contraction, Primitive, Slide, Sliding
+from neurun.ir.primitives import Contraction, Primitive, Sliding, WindowGeometry
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View, ceil_div
 
 
-def _interior(slide: Slide, outputs: int, extent: int) -> range:
+def _interior(geometry: WindowGeometry, outputs: int, extent: int) -> range:
     """The positions whose taps all lie inside the source."""
-    first = min(ceil_div(slide.before, slide.stride), outputs)
-    end = (extent + slide.before - slide.reach(1)) // slide.stride + 1
+    first = min(ceil_div(geometry.leading_pad, geometry.stride), outputs)
+    end = (extent + geometry.leading_pad - geometry.reach(1)) // geometry.stride + 1
     return range(first, min(max(end, first), outputs))
 
 
@@ -29,8 +29,8 @@ def split_borders(primitive: Primitive) -> list[Primitive]:
     if not isinstance(primitive, Sliding):
         return [primitive]
     interiors = {
-        axis: _interior(slide, primitive.shape[axis], primitive.source.shape[axis])
-        for axis, slide in enumerate(primitive.slides, primitive.batch_rank)
+        axis: _interior(geometry, primitive.shape[axis], primitive.source.shape[axis])
+        for axis, geometry in enumerate(primitive.geometries, primitive.batch_rank)
     }
     if all(len(each) == primitive.shape[axis] for axis, each in interiors.items()):
         return [primitive]
@@ -47,14 +47,14 @@ def split_borders(primitive: Primitive) -> list[Primitive]:
         box[axis] = interior
     else:
         steps.append(_within(rest, box))
-    return [credited(step, primitive) for step in steps]
+    return [with_provenance(step, primitive) for step in steps]
 
 
 def _within(primitive: Sliding, box: dict[int, range]) -> Sliding:
     """Some of the positions of a primitive with no padding."""
     source = primitive.source
-    for slide, (axis, positions) in zip(primitive.slides, box.items(), strict=True):
-        source = source.along(axis, slice(positions.start * slide.stride, slide.reach(positions.stop)))
+    for geometry, (axis, positions) in zip(primitive.geometries, box.items(), strict=True):
+        source = source.along(axis, slice(positions.start * geometry.stride, geometry.reach(positions.stop)))
 
     def cut(view: View) -> View:
         for axis, positions in box.items():
@@ -66,11 +66,14 @@ def _within(primitive: Sliding, box: dict[int, range]) -> Sliding:
 
 def _inside(primitive: Sliding, box: dict[int, range]) -> Iterator[Expr]:
     """For each spatial axis, whether a position's tap meets the source, on the axes of `as_reduction`."""
-    count = len(primitive.slides)
+    count = len(primitive.geometries)
     rank = len(primitive.shape) + count + isinstance(primitive, Contraction)
-    for slide, (axis, positions) in zip(primitive.slides, box.items(), strict=True):
-        reached = np.arange(positions.start * slide.stride, slide.reach(positions.stop)) - slide.before
+    for geometry, (axis, positions) in zip(primitive.geometries, box.items(), strict=True):
+        reached = (
+            np.arange(positions.start * geometry.stride, geometry.reach(positions.stop))
+            - geometry.leading_pad
+        )
         flags = Tensor.constant((reached >= 0) & (reached < primitive.source.shape[axis]))
         axes = [(1, 0)] * rank
-        axes[axis], axes[axis + count] = (len(positions), slide.stride), (slide.taps, slide.dilation)
+        axes[axis], axes[axis + count] = (len(positions), geometry.stride), (geometry.taps, geometry.dilation)
         yield load(View.of(flags).with_axes(axes))

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from neurun.backend.cpu.passes.sliding import real_weights
-from neurun.compiler.primitives.program import credited
+from neurun.compiler.primitives.program import with_provenance
 from neurun.compiler.primitives.unfolding import as_reduction, padded, reduced_into
 from neurun.ir.expr import accumulator, load
 from neurun.ir.primitives import LONGEST_SUM, Contraction, Primitive, Window, store
@@ -43,7 +43,7 @@ def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
             parts = [*steps, as_reduction(window)]  # `split_reduction` sums it in parts.
         else:
             return [primitive]
-        return [credited(part, primitive) for part in parts]
+        return [with_provenance(part, primitive) for part in parts]
 
     return [part for primitive in primitives for part in split(primitive)]
 
@@ -91,10 +91,10 @@ def _in_parts(product: Contraction) -> list[Primitive]:
 def _partial_sums(product: Contraction, axis: int, start: int, length: int, target: View) -> Contraction:
     """Successive parts of one summed axis, each of this length, along a new last batch axis."""
     first, count = product.batch_rank, target.shape[product.batch_rank]
-    slides, spacing, reach = list(product.slides), 1, length
-    if axis - first < len(slides):
-        slide = slides[axis - first] = slides[axis - first]._replace(taps=length)
-        spacing, reach = slide.dilation, slide.reach(product.shape[axis])
+    geometries, spacing, reach = list(product.geometries), 1, length
+    if axis - first < len(geometries):
+        geometry = geometries[axis - first] = geometries[axis - first]._replace(taps=length)
+        spacing, reach = geometry.dilation, geometry.reach(product.shape[axis])
 
     def batched(view: View, spacing: int, extent: int) -> View:
         axes, stride = view.axes, view.strides[axis]
@@ -103,4 +103,4 @@ def _partial_sums(product: Contraction, axis: int, start: int, length: int, targ
         return view.with_axes(axes, start * spacing * stride)
 
     source, weights = batched(product.source, spacing, reach), batched(product.weights, 1, length)
-    return Contraction(target.shape, store(target, accumulator(F32)), source, tuple(slides), F32, weights)
+    return Contraction(target.shape, store(target, accumulator(F32)), source, tuple(geometries), F32, weights)

@@ -9,13 +9,13 @@ from neurun.backend.cpu.codegen.kernel import Kernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.primitives import ScaledRows
 from neurun.compiler.primitives.fusion import pull
-from neurun.compiler.primitives.program import Program, credited
+from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError
 from neurun.ir.primitives import Contraction, Map
 from neurun.ir.tensor import Tensor
 
 
-def mere_sources(program: Program) -> set[Tensor]:
+def single_use_inputs(program: Program) -> set[Tensor]:
     """The tensors that are made once, and then read only as one contraction's source."""
     return {
         tensor
@@ -25,17 +25,19 @@ def mere_sources(program: Program) -> set[Tensor]:
     }
 
 
-def _joined(maker: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | None:
-    first, second = maker.primitive, user.primitive
+def _joined(producer: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | None:
+    first, second = producer.primitive, user.primitive
     if (
         type(first) is Map
         and isinstance(second, ScaledRows)
         and len(first.stores) == 1
-        and maker.written <= sources
+        and producer.written <= sources
     ):
         with suppress(NotAffineError):
             if both := pull(first, second):
-                return ReductionKernel(credited(credited(ScaledRows(**both.fields), first), second), user.isa)
+                return ReductionKernel(
+                    with_provenance(with_provenance(ScaledRows(**both.fields), first), second), user.isa
+                )
     return None
 
 

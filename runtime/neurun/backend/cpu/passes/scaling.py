@@ -32,18 +32,7 @@ from neurun.backend.cpu.passes.sliding import with_joined_axes
 from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows, gate_of
 from neurun.backend.cpu.target import Isa
 from neurun.formulas.floating import total
-from neurun.ir.expr import (
-    Expr,
-    accumulator,
-    constant,
-    fma,
-    load,
-    maximum,
-    minimum,
-    round_even,
-    select,
-    sqrt,
-)
+from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
 from neurun.ir.primitives import Primitive, Store, store
 from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
 from neurun.ir.view import View, ceil_div
@@ -71,7 +60,12 @@ def _scaled_cycles(problem: Problem, isa: Isa, paired: bool) -> float:
     if not possible or depth > MAX_DEPTH or (rows if problem.runs > 1 else problem.rows) <= FEW_ROWS:
         return math.inf
     scaled = problem._replace(
-        runs=1, run=depth, aliased=False, group=group, paired=paired, can_fold=problem.can_fold and not paired
+        runs=1,
+        run=depth,
+        aliased=False,
+        group=group,
+        paired=paired,
+        can_split_k=problem.can_split_k and not paired,
     )
     if problem.runs > 1:  # Copying the taps out also joins the image's rows.
         scaled = scaled._replace(repeats=1, rows=rows)
@@ -85,7 +79,7 @@ def paired_words_cycles(problem: Problem, isa: Isa) -> float:
     if not (suits and _can_pair(problem, isa, 2)):
         return math.inf
     terms = problem.repeats * problem.rows * (ROW_CYCLES / 2 + problem.run / isa.lanes)
-    return choose_tile(problem._replace(can_fold=False, paired=True), isa).cycles + terms
+    return choose_tile(problem._replace(can_split_k=False, paired=True), isa).cycles + terms
 
 
 def best_cycles(problem: Problem, isa: Isa) -> float:

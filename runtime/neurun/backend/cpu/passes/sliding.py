@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.products import FEW_ROWS
-from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.primitives import Product, WinogradProducts
 from neurun.backend.cpu.target import Isa
 from neurun.compiler.primitives.unfolding import as_reduction, memory_order, padded, unfolded
 from neurun.ir.evaluate import evaluate, reduction_identity
 from neurun.ir.expr import Expr, load
-from neurun.ir.primitives import Contraction, Primitive, Slide, Window, assign
+from neurun.ir.primitives import Contraction, Primitive, Window, WindowGeometry, assign
 from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16, Tensor
 from neurun.ir.view import View
 
@@ -45,14 +45,14 @@ def lower_window(window: Primitive, isa: Isa) -> list[Primitive]:
     """A window that the stencil kernel does not take is a reduction over its taps."""
     if not isinstance(window, Window):
         return [window]
-    if len(window.slides) == 1:
+    if len(window.geometries) == 1:
         axis = window.batch_rank
         weights = window.weights and window.weights.insert_axis(0)
-        slides = (Slide(), *window.slides)
+        geometries = (WindowGeometry(), *window.geometries)
         window = window.reindexed(
             lambda v: v.insert_axis(axis),
             source=window.source.insert_axis(axis),
-            slides=slides,
+            geometries=geometries,
             weights=weights,
         )
     if suits_stencil(window):

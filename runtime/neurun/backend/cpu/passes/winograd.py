@@ -10,12 +10,8 @@ from functools import partial, reduce
 import numpy as np
 
 from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
-from neurun.backend.cpu.passes.sliding import (
-    distinct_weights,
-)
-from neurun.backend.cpu.passes.toom_cook import (
-    WholeFiltering,
-)
+from neurun.backend.cpu.passes.sliding import distinct_weights
+from neurun.backend.cpu.passes.toom_cook import WholeFiltering
 from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tiles, fallback
 from neurun.backend.cpu.passes.winograd_plans import CYCLES_PER_VECTOR, Plan, choose_plans
 from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
@@ -151,11 +147,11 @@ def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
     )
 
     products = _domain(conv.stores[0].view, first, plans, tiles, conv.dtype)
-    weights, slides = _transformed_weights(conv, plans), tuple(plan.slide for plan in plans)
+    weights, geometries = _transformed_weights(conv, plans), tuple(plan.geometry for plan in plans)
     stores = store(products, accumulator(conv.dtype))
     limit = None if conv.dtype == F32 else WholeFiltering.BYTE_LIMIT
     steps.append(
-        WinogradProducts(products.shape, stores, spread, slides, conv.dtype, weights, source_limit=limit)
+        WinogradProducts(products.shape, stores, spread, geometries, conv.dtype, weights, source_limit=limit)
     )
 
     loaded = np.array([load(products.at(0, n)) for n in range(products.shape[0])], object)
@@ -165,7 +161,7 @@ def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
 
 def _tiling(conv: Contraction, plans: Sequence[Plan], in_blocks: bool) -> Tiling:
     """`in_blocks`: the plans are for the convolution after `space_to_depth`."""
-    periods = [slide.stride if in_blocks else 1 for slide in conv.slides]
+    periods = [geometry.stride if in_blocks else 1 for geometry in conv.geometries]
     return Tiling(
         tuple(plan.form.outputs for plan in plans),
         tuple(plan.form.taps * plan.groups * period for plan, period in zip(plans, periods, strict=True)),
@@ -195,14 +191,17 @@ def _in_floats(conv: Contraction, isa: Isa) -> list[Primitive]:
         return [conv]
 
     # A corner's window has the fewest terms.
-    taps = math.prod(max(1, slide.taps - ceil_div(slide.before, slide.dilation)) for slide in conv.slides)
+    taps = math.prod(
+        max(1, geometry.taps - ceil_div(geometry.leading_pad, geometry.dilation))
+        for geometry in conv.geometries
+    )
 
     def is_accurate(plans: Sequence[Plan], in_blocks: bool = False) -> bool:
         least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
         return filters.conditioning.suits(taps * conv.depth, least_terms)
 
     (cycles, plans), in_blocks = choose_plans(conv, isa, is_accurate), False
-    if conv.depth < isa.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.slides):
+    if conv.depth < isa.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
         deeper = space_to_depth(conv)[1]
         deeper_cycles, deeper_plans = choose_plans(deeper, isa, partial(is_accurate, in_blocks=True))
         if deeper_cycles + conv.source.size / conv.depth * CYCLES_PER_VECTOR[0] < cycles:
@@ -215,7 +214,7 @@ def winograd(conv: Primitive, isa: Isa) -> list[Primitive]:
         return [conv]
     if conv.flops < MIN_CYCLES * 4 * isa.lanes or not (conv.source.dtype == F32 or _is_exact(conv)):
         return [conv]
-    spatial = list(zip(conv.slides, conv.shape[conv.batch_rank : -1], strict=True))
+    spatial = list(zip(conv.geometries, conv.shape[conv.batch_rank : -1], strict=True))
     if any(s.dilation > 1 for s, _ in spatial) and all(
         s.stride == 1 and n % s.dilation == 0 for s, n in spatial
     ):

@@ -70,8 +70,8 @@ class Tiling(NamedTuple):
 
     def reaches(self, conv: Contraction) -> list[int]:
         """How much of the padded source the tiles read."""
-        axes = zip(conv.slides, self.taps, self.counts(conv), self.outputs, strict=True)
-        return [slide._replace(taps=taps).reach(count * size) for slide, taps, count, size in axes]
+        axes = zip(conv.geometries, self.taps, self.counts(conv), self.outputs, strict=True)
+        return [geometry._replace(taps=taps).reach(count * size) for geometry, taps, count, size in axes]
 
 
 def _in_tiles(view: View, first: int, counts: Shape, steps: Sequence[int], extents: Sequence[int]) -> View:
@@ -99,7 +99,7 @@ def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
     rank = len(outer)
     planes = View.laid_out((*outer, width, 2), F32, [*range(rank), rank + 1, rank])
     scales = np.maximum(filters.depth_scales, _LEAST_SCALE)
-    scales = scales.reshape(*scales.shape[:-1], *[1] * len(conv.slides), -1)
+    scales = scales.reshape(*scales.shape[:-1], *[1] * len(conv.geometries), -1)
     both = norms([load(conv.source) * constant(scales)])
     stores = tuple(Store(planes.along(-1, slice(n, n + 1)), value) for n, value in enumerate(both))
     return PixelNorms(conv.source.shape, stores, (rank + 1,)), planes
@@ -107,7 +107,7 @@ def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
 
 def _at_each_tap(planes: View, first: int, taps: Shape, conv: Contraction, axes: range) -> list[View]:
     """The view moved to each tap along some axes."""
-    moves = [range(0, taps[n] * conv.slides[n].dilation, conv.slides[n].dilation) for n in axes]
+    moves = [range(0, taps[n] * conv.geometries[n].dilation, conv.geometries[n].dilation) for n in axes]
     steps = [planes.strides[first + n] for n in axes]
     return [planes._replace(offset=planes.offset + int(np.dot(move, steps))) for move in product(*moves)]
 
@@ -123,9 +123,9 @@ def check_tiles(conv: Contraction, filters: Filters, tiling: Tiling) -> tuple[li
 
     The source must be padded to the tiling's `reaches`.
     """
-    first, count, counts = conv.batch_rank, len(conv.slides), tiling.counts(conv)
+    first, count, counts = conv.batch_rank, len(conv.geometries), tiling.counts(conv)
     measure, planes = _pixel_norms(conv, filters)
-    steps, axes, strides = [measure], range(count), [slide.stride for slide in conv.slides]
+    steps, axes, strides = [measure], range(count), [geometry.stride for geometry in conv.geometries]
     all_taps = (conv.taps, tiling.taps)
     if math.prod(conv.taps) > max(MAX_INLINE_TAPS, *conv.taps):
         last, width = first + count - 1, counts[-1] * tiling.outputs[-1]
@@ -171,8 +171,8 @@ def fallback(conv: Contraction, tiling: Tiling, verdicts: View) -> Contraction:
     for n, (extent, stride) in enumerate(verdicts.axes[first:]):
         if not stride and outputs[n] == 1:
             counts[n], outputs[n] = 1, extent
-    spacings = [size * slide.stride for size, slide in zip(outputs, conv.slides, strict=True)]
-    reaches = [slide.reach(size) for size, slide in zip(outputs, conv.slides, strict=True)]
+    spacings = [size * geometry.stride for size, geometry in zip(outputs, conv.geometries, strict=True)]
+    reaches = [geometry.reach(size) for size, geometry in zip(outputs, conv.geometries, strict=True)]
     axes = conv.weights.axes
     tiled = conv.reindexed(
         lambda view: _in_tiles(view, first, tuple(counts), outputs, outputs),

@@ -20,7 +20,7 @@ from neurun.backend.cpu.passes.toom_cook import (
     whole_filtering,
 )
 from neurun.backend.cpu.target import Isa
-from neurun.ir.primitives import Contraction, Slide
+from neurun.ir.primitives import Contraction, WindowGeometry
 from neurun.ir.tensor import F32
 from neurun.ir.view import ceil_div
 
@@ -45,27 +45,27 @@ class Plan(NamedTuple):
         return ceil_div(outputs, self.form.outputs)
 
     @property
-    def slide(self) -> Slide:
-        return Slide(self.groups, self.stride, self.dilation)
+    def geometry(self) -> WindowGeometry:
+        return WindowGeometry(self.groups, self.stride, self.dilation)
 
     def source_tiles(self, outputs: int) -> int:
-        return self.slide.reach(self.tiles(outputs))
+        return self.geometry.reach(self.tiles(outputs))
 
 
-def _plans(slide: Slide, outputs: int, transformable: bool, whole: bool) -> list[Plan]:
-    plans = [Plan(filtering(1, 1), slide.taps, slide.stride, slide.dilation)]
-    if transformable and slide.taps > 1 and slide.stride == slide.dilation == 1:
+def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: bool) -> list[Plan]:
+    plans = [Plan(filtering(1, 1), geometry.taps, geometry.stride, geometry.dilation)]
+    if transformable and geometry.taps > 1 and geometry.stride == geometry.dilation == 1:
         if whole:
-            return plans + [Plan(whole_filtering(size), 1) for size in (2, 4) if slide.taps == 3]
-        sizes = range(2, min(outputs, MAX_POINTS + 1 - slide.taps) + 1)
-        plans += [Plan(filtering(size, slide.taps), 1) for size in sizes]
+            return plans + [Plan(whole_filtering(size), 1) for size in (2, 4) if geometry.taps == 3]
+        sizes = range(2, min(outputs, MAX_POINTS + 1 - geometry.taps) + 1)
+        plans += [Plan(filtering(size, geometry.taps), 1) for size in sizes]
         plans += [
-            Plan(filtering(size, size), ceil_div(slide.taps, size))
-            for size in range(3, min(6, slide.taps - 1))
+            Plan(filtering(size, size), ceil_div(geometry.taps, size))
+            for size in range(3, min(6, geometry.taps - 1))
         ]
-    elif transformable and not whole and slide.dilation == 1 < slide.stride < slide.taps:
-        sizes = range(2, min(outputs, MAX_POINTS + 1 - ceil_div(slide.taps, slide.stride)) + 1)
-        plans += [Plan(strided_filtering(size, slide.taps, slide.stride), 1) for size in sizes]
+    elif transformable and not whole and geometry.dilation == 1 < geometry.stride < geometry.taps:
+        sizes = range(2, min(outputs, MAX_POINTS + 1 - ceil_div(geometry.taps, geometry.stride)) + 1)
+        plans += [Plan(strided_filtering(size, geometry.taps, geometry.stride), 1) for size in sizes]
     return plans
 
 
@@ -115,11 +115,14 @@ def choose_plans(
     """The cycles, and a plan for each axis."""
     # Vectors must not run along a transformed axis.
     vectors = vector_axis(conv.stores[0].view) - conv.batch_rank
-    last = len(conv.slides) - 1
+    last = len(conv.geometries) - 1
     planar = vectors == last
-    spatial = enumerate(zip(conv.slides, conv.shape[conv.batch_rank : -1], strict=True))
+    spatial = enumerate(zip(conv.geometries, conv.shape[conv.batch_rank : -1], strict=True))
     plain, *choices = product(
-        *(_plans(slide, n, last - 1 <= axis != vectors, conv.dtype != F32) for axis, (slide, n) in spatial)
+        *(
+            _plans(geometry, n, last - 1 <= axis != vectors, conv.dtype != F32)
+            for axis, (geometry, n) in spatial
+        )
     )
     allowed = [
         plans

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.codegen.carry import CarryKernel
-from neurun.backend.cpu.codegen.kernel import Kernel, Reach
+from neurun.backend.cpu.codegen.kernel import AccessRange, Kernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.tasks import Call, Step, Task
 from neurun.ir.tensor import Tensor
@@ -35,14 +35,14 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(kernel: Kernel) -> Footprint:
-        return Footprint(kernel, *map(_by_tensor, kernel.reaches()))
+        return Footprint(kernel, *map(_by_tensor, kernel.access_ranges()))
 
 
-def _by_tensor(reaches: Sequence[Reach]) -> dict[Tensor, Progress]:
+def _by_tensor(access_ranges: Sequence[AccessRange]) -> dict[Tensor, Progress]:
     result = {}
-    for tensor in dict.fromkeys(reach.tensor for reach in reaches):
-        low = np.min([reach.low for reach in reaches if reach.tensor is tensor], 0)
-        high = np.max([reach.high for reach in reaches if reach.tensor is tensor], 0)
+    for tensor in dict.fromkeys(access.tensor for access in access_ranges):
+        low = np.min([access.low for access in access_ranges if access.tensor is tensor], 0)
+        high = np.max([access.high for access in access_ranges if access.tensor is tensor], 0)
         ahead, behind = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
         result[tensor] = Progress(np.append(ahead, FAR), np.append(-FAR, behind))
     return result
@@ -54,18 +54,18 @@ class Bands:
     def __init__(self, chain: Sequence[Footprint], private: set[Tensor], count: int) -> None:
         self.chain, self.private, self.count = chain, private, count
         self._links = [
-            (maker, user, made, chain[user].reads[tensor])
-            for maker in range(len(chain))
-            for tensor, made in chain[maker].writes.items()
-            for user in range(maker + 1, len(chain))
+            (producer, user, made, chain[user].reads[tensor])
+            for producer in range(len(chain))
+            for tensor, made in chain[producer].writes.items()
+            for user in range(producer + 1, len(chain))
             if tensor in chain[user].reads
         ]
         self.done = self._divide()
         self.redo = [done.copy() for done in self.done]
-        for maker, user, made, used in self._links[::-1]:
+        for producer, user, made, used in self._links[::-1]:
             idle = self.redo[user] == self.chain[user].kernel.rows.count
             first = np.searchsorted(made.behind[1:], used.ahead[self.redo[user]], "right")
-            self.redo[maker] = np.where(idle, self.redo[maker], np.minimum(self.redo[maker], first))
+            self.redo[producer] = np.where(idle, self.redo[producer], np.minimum(self.redo[producer], first))
         self.windows = {tensor: self._window(tensor) for tensor in self._private_in_order()}
 
     def _private_in_order(self) -> list[Tensor]:
@@ -83,8 +83,8 @@ class Bands:
             feeding = [link for link in self._links if link[1] == place and link[0] in paced]
             if feeding:
                 ready = [
-                    np.searchsorted(used.behind[1:], made.ahead[done[maker]], "right")
-                    for maker, _, made, used in feeding
+                    np.searchsorted(used.behind[1:], made.ahead[done[producer]], "right")
+                    for producer, _, made, used in feeding
                 ]
                 done[place] = np.min(ready, 0)
             elif place == lead or all(link[0] != place for link in self._links):
@@ -94,8 +94,10 @@ class Bands:
             paced.add(place)
         for counts, total in zip(done, units, strict=True):
             counts[0], counts[-1] = 0, total
-        for maker, user, made, used in self._links[::-1]:
-            done[maker] = np.maximum(done[maker], np.searchsorted(made.ahead[:-1], used.behind[done[user]]))
+        for producer, user, made, used in self._links[::-1]:
+            done[producer] = np.maximum(
+                done[producer], np.searchsorted(made.ahead[:-1], used.behind[done[user]])
+            )
         return done
 
     def _window(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -161,8 +163,5 @@ class Bands:
             tasks.append(Task(preparing + calls, len(preparing)))
         carries = any(call.kernel is carry for task in tasks for call in task.calls)
         return Step(
-            kernels + [carry] * carries,
-            tasks,
-            sum(sizes),
-            self.private | {carry.source, carry.target},
+            kernels + [carry] * carries, tasks, sum(sizes), self.private | {carry.source, carry.target}
         )

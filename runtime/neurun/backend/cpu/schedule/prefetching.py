@@ -14,7 +14,7 @@ from neurun.backend.cpu.codegen.kernel import Kernel
 from neurun.backend.cpu.codegen.products import ProductKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.bands import Footprint
-from neurun.backend.cpu.schedule.tasks import Call, Step, Stretch
+from neurun.backend.cpu.schedule.tasks import ByteSpan, Call, Step
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 
@@ -34,35 +34,35 @@ def weight_rate(kernels: Sequence[Kernel]) -> float:
     return CACHE_BYTES_PER_CYCLE if cached else MEMORY_BYTES_PER_CYCLE
 
 
-def _with_stretches(call: Call, stretches: Sequence[Stretch]) -> list[Call]:
+def _with_spans(call: Call, spans: Sequence[ByteSpan]) -> list[Call]:
     """A call fetches one stretch, so it is cut into a part for each."""
-    by_columns = call.columns[1] - call.columns[0] >= len(stretches)
+    by_columns = call.columns[1] - call.columns[0] >= len(spans)
     first, end = call.columns if by_columns else call.rows
-    sizes = list(accumulate((each.size for each in stretches), initial=0))
+    sizes = list(accumulate((each.size for each in spans), initial=0))
     cuts = [first + round((end - first) * size / sizes[-1]) for size in sizes]
     return [
-        call._replace(columns=span, ahead=stretch) if by_columns else call._replace(rows=span, ahead=stretch)
-        for span, stretch in zip(pairwise(cuts), stretches, strict=True)
+        call._replace(columns=span, ahead=fetched) if by_columns else call._replace(rows=span, ahead=fetched)
+        for span, fetched in zip(pairwise(cuts), spans, strict=True)
         if span[0] < span[1]
     ]
 
 
-def _take(wanted: list[Stretch], room: int) -> Iterator[Stretch]:
+def _take(wanted: list[ByteSpan], room: int) -> Iterator[ByteSpan]:
     """Removes up to so many bytes from the end of the list, and of each stretch."""
     while wanted and room >= CACHE_LINE:
         tensor, start, size = wanted.pop()
         left = max(0, size - room)
-        wanted += [Stretch(tensor, start, left)] * (left > 0)
+        wanted += [ByteSpan(tensor, start, left)] * (left > 0)
         room -= size - left
-        yield Stretch(tensor, start + left, size - left)
+        yield ByteSpan(tensor, start + left, size - left)
 
 
-def _newly_touched(call: Call, footprint: Footprint, cold: set[Tensor]) -> Iterator[Stretch]:
+def _newly_touched(call: Call, footprint: Footprint, cold: set[Tensor]) -> Iterator[ByteSpan]:
     first, end = call.rows
     for tensor, (ahead, behind) in [*footprint.reads.items(), *footprint.writes.items()]:
         start, stop = int(max(ahead[0], behind[first])), int(min(behind[end], tensor.size))
         if tensor in cold and start < stop:
-            yield Stretch(tensor, start * tensor.dtype.itemsize, (stop - start) * tensor.dtype.itemsize)
+            yield ByteSpan(tensor, start * tensor.dtype.itemsize, (stop - start) * tensor.dtype.itemsize)
 
 
 def _room(call: Call) -> int:
@@ -86,12 +86,12 @@ def _fetch_for_chain(step: Step, threads: int) -> None:
     certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]
     footprints = {k: Footprint.of(k) for k in certain if any(t in cold for t, _ in k.arguments)}
     for first, end in pairwise(len(step.tasks) * thread // threads for thread in range(threads + 1)):
-        wanted: list[Stretch] = []
+        wanted: list[ByteSpan] = []
         for task in step.tasks[first:end][::-1]:
             for place in reversed(range(task.preparing, len(task.calls))):
                 call = task.calls[place]
-                if stretches := list(_take(wanted, _room(call))):
-                    task.calls[place : place + 1] = _with_stretches(call, stretches)
+                if spans := list(_take(wanted, _room(call))):
+                    task.calls[place : place + 1] = _with_spans(call, spans)
                 if call.kernel in footprints:
                     wanted += _newly_touched(call, footprints[call.kernel], cold)
 

@@ -26,7 +26,7 @@ SHARED_CYCLES_PER_BYTE = 0.2
 STRAYING_SHARE = 0.12  # Of a tensor that is divided by rows, the part that still changes hands.
 
 
-class Stretch(NamedTuple):
+class ByteSpan(NamedTuple):
     """Bytes of a tensor."""
 
     tensor: Tensor
@@ -39,7 +39,7 @@ class Call(NamedTuple):
     rows: tuple[int, int]
     columns: tuple[int, int]
     scratch: Mapping[Tensor, int] = {}  # For tensors kept in scratch memory: where their first byte would be.
-    ahead: Stretch | None = None  # What it prefetches for later calls.
+    ahead: ByteSpan | None = None  # What it prefetches for later calls.
 
 
 class Task(NamedTuple):
@@ -142,7 +142,7 @@ def with_fills(step: Step, fills: list[Kernel]) -> Step:
     """Adds the padding of a step's result to it. Each part goes to the task that writes nearby."""
     tasks = [Task(list(task.calls), task.preparing) for task in step.tasks]
     for fill in fills:
-        ((tensor, low, _),) = fill.reaches()[1]
+        ((tensor, low, _),) = fill.access_ranges()[1]
         owners = np.maximum.accumulate(low) * len(tasks) // tensor.size
         starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
         for start, end in pairwise([*starts, len(owners)]):

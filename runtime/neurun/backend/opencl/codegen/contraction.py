@@ -15,7 +15,7 @@ from itertools import chain
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.engines import HalfEngine, Quad, engine_for
-from neurun.backend.opencl.codegen.kernel import QUAD, Kernel, Site, Task, quad_width
+from neurun.backend.opencl.codegen.kernel import QUAD, EvaluationPoint, Kernel, Task, quad_width
 from neurun.backend.opencl.codegen.maps import has_padding, tap_guard, unroll_limit
 from neurun.backend.opencl.codegen.reduction import accumulated_by, reduction_tasks
 from neurun.backend.opencl.passes.tiling import Problem, Tiling, choose_tiling
@@ -41,7 +41,7 @@ def problem_of(contraction: Contraction, target: Target) -> Problem:
     groups, rows = (math.prod(shape[axis] for axis in axes) for axes in _axes(contraction))
     depth = math.prod(contraction.taps) * contraction.depth
     gathered = source.strides[-1] != 1 or contraction.depth % QUAD != 0
-    padded = any(slide.before > 0 for slide in contraction.slides)
+    padded = any(geometry.leading_pad > 0 for geometry in contraction.geometries)
     engine, dtype = engine_for(contraction, target), contraction.dtype
     return Problem(
         engine.name, groups, rows, shape[-1], depth, dtype.itemsize, gathered, padded, dtype == F32
@@ -133,7 +133,7 @@ class _ProductKernel(Kernel):
         passes = ceil_div(self.height * self.width // lanes, self.target.group)
         unroll = unroll_limit(contraction, lanes, 4)
         early = range(passes if passes <= unroll else 0)
-        early_sites = [site for each in early for site in self._outputs(self.zero + each, lanes)[1]]
+        early_sites = [point for each in early for point in self._outputs(self.zero + each, lanes)[1]]
         rows = [self._source_row(row) for row in self.rows]
 
         with self._rounds(rows, stores, early_sites) as (turn, source, weights):
@@ -155,7 +155,7 @@ class _ProductKernel(Kernel):
                 self._repair()
         self.barrier()
         with self.batches(passes, unroll) as batch:
-            self.store(stores, [site for each in batch for site in self._summed_outputs(each, lanes)])
+            self.store(stores, [point for each in batch for point in self._summed_outputs(each, lanes)])
 
     def _repair(self) -> None:
         """Forms each of this work-item's sums that is not finite again, as a plain sum of its own terms."""
@@ -187,7 +187,7 @@ class _ProductKernel(Kernel):
 
     @contextmanager
     def _rounds(
-        self, rows: list[Index], stores: tuple[Store, ...], sites: list[Site]
+        self, rows: list[Index], stores: tuple[Store, ...], points: list[EvaluationPoint]
     ) -> Iterator[tuple[Index, Operand, Operand]]:
         """The main loop, with each round's source and weights."""
         if not self.problem.engine.loads_ahead:
@@ -196,12 +196,12 @@ class _ProductKernel(Kernel):
                 yield turn, self._load_source(turn, rows), self._load_weights(turn)
             return
         source, constant = self.contraction.source, self.weights.tensor.data is not None
-        self.preload(stores, sites, constant=True)
+        self.preload(stores, points, constant=True)
         early_weights = self._load_weights(self.zero) if constant else []
         self.await_inputs()
         weights_ahead = self._hold(self.weights, early_weights or self._load_weights(self.zero))
         source_ahead = self._hold(source, self._load_source(self.zero, rows))
-        self.preload(stores, sites, constant=False)
+        self.preload(stores, points, constant=False)
         with self.loop(self.rounds) as turn:
             held = self._hold(source, source_ahead), self._hold(self.weights, weights_ahead)
             if self.rounds > 1:
@@ -227,20 +227,22 @@ class _ProductKernel(Kernel):
 
     def _source_places(self, step: Index, depth_lane: Index, row: Index) -> list[tuple[Index, Guard]]:
         contraction, source = self.contraction, self.contraction.source
-        slides = dict(enumerate(contraction.slides, contraction.batch_rank))
+        geometries = dict(enumerate(contraction.geometries, contraction.batch_rank))
         moves = [
-            (extent, source.strides[axis] * (slides[axis].stride if axis in slides else 1))
+            (extent, source.strides[axis] * (geometries[axis].stride if axis in geometries else 1))
             for axis, extent in enumerate(contraction.shape)
         ]
-        depth_axes = [(slide.taps, slide.dilation * source.strides[axis]) for axis, slide in slides.items()]
+        depth_axes = [
+            (geometry.taps, geometry.dilation * source.strides[axis]) for axis, geometry in geometries.items()
+        ]
         depth_axes.append(source.axes[-1])
         origin = self.start(source) + self.group.offset([moves[axis] for axis in self.group_axes])
-        origin += -sum(slide.before * source.strides[axis] for axis, slide in slides.items())
+        origin += -sum(geometry.leading_pad * source.strides[axis] for axis, geometry in geometries.items())
 
         def place(depth: Index, exists: Guard) -> tuple[Index, Guard]:
             position = row.digits([contraction.shape[axis] for axis in self.row_axes])
             taps = depth.digits([extent for extent, _ in depth_axes])[:-1]
-            inside = tap_guard(contraction, position[len(position) - len(slides) :], taps)
+            inside = tap_guard(contraction, position[len(position) - len(geometries) :], taps)
             return origin + row.offset([moves[a] for a in self.row_axes]) + depth.offset(
                 depth_axes
             ), exists + inside
@@ -303,7 +305,7 @@ class _ProductKernel(Kernel):
         place = (part * self.height + row) * self.tiling.pitch(self.problem) + column
         return f"*(local {self._vector(lanes)}*)({sums} + {place})"
 
-    def _outputs(self, turn: Index, lanes: int) -> tuple[tuple[Index, Index], list[Site]]:
+    def _outputs(self, turn: Index, lanes: int) -> tuple[tuple[Index, Index], list[EvaluationPoint]]:
         """Where in the tile this work-item's neighbouring outputs of one pass start, and their sites."""
         per_row = self.width // lanes
         item, in_tile = (turn * self.target.group + self.thread).clamped(self.height * per_row)
@@ -314,11 +316,11 @@ class _ProductKernel(Kernel):
         outer = [(self.group_axes, self.group), (self.row_axes, row)]
         outer += [([last + 1], self.split)] * (self.tiling.splits > 1)
         guard = in_tile + has_row + has_column
-        sites = [Site((*outer, ([last], column * lanes + lane)), guard) for lane in range(lanes)]
-        return (tile_row, tile_column * lanes), sites
+        points = [EvaluationPoint((*outer, ([last], column * lanes + lane)), guard) for lane in range(lanes)]
+        return (tile_row, tile_column * lanes), points
 
-    def _summed_outputs(self, turn: Index, lanes: int) -> list[Site]:
-        (row, column), sites = self._outputs(turn, lanes)
+    def _summed_outputs(self, turn: Index, lanes: int) -> list[EvaluationPoint]:
+        (row, column), points = self._outputs(turn, lanes)
         dtype, totals = self.contraction.dtype, []
         parts = [
             self.declare(self._vector(lanes), self._sums(self.zero + part, row, column, lanes))
@@ -329,4 +331,4 @@ class _ProductKernel(Kernel):
             for other in others:
                 total = self.let(self.ctype(dtype), scalars.combine("add", dtype, total, other, self.target))
             totals.append(total)
-        return [site._replace(accumulator=total) for site, total in zip(sites, totals, strict=True)]
+        return [point._replace(accumulator=total) for point, total in zip(points, totals, strict=True)]

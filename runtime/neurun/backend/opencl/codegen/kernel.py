@@ -45,7 +45,7 @@ Stage = list[Task]
 """Tasks that may run at once."""
 
 
-class Site(NamedTuple):
+class EvaluationPoint(NamedTuple):
     """A position in a primitive's shape: for each group of axes, a row-major index over them."""
 
     parts: tuple[tuple[Sequence[int], Index], ...]
@@ -107,9 +107,9 @@ class Kernel(Code):
         """The address of a view's first element."""
         return self.zero + view.offset % QUAD
 
-    def address(self, view: View, site: Site) -> Index:
+    def address(self, view: View, point: EvaluationPoint) -> Index:
         axes = view.axes
-        return sum((index.offset([axes[a] for a in group]) for group, index in site.parts), self.start(view))
+        return sum((index.offset([axes[a] for a in group]) for group, index in point.parts), self.start(view))
 
     def quad_type(self, dtype: np.dtype) -> str:
         """Halves and bytes stay packed in words, as tensor cores take them."""
@@ -148,45 +148,45 @@ class Kernel(Code):
         elements = ", ".join(f"({ctype})({value})" for value in values)
         return f"as_{self.quad_type(dtype)}(({ctype}4)({elements}))"
 
-    def preload(self, stores: Sequence[Store], sites: Sequence[Site], constant: bool) -> None:
+    def preload(self, stores: Sequence[Store], points: Sequence[EvaluationPoint], constant: bool) -> None:
         """Starts the loads that stores will need, of constants or of the rest, well before their use."""
         for expr in walk(value for _, value in stores):
             if expr.op == "load" and (expr.value.tensor.data is not None) == constant:
-                for site in sites:
-                    self.value(expr, site)
+                for point in points:
+                    self.value(expr, point)
 
-    def value(self, root: Expr, site: Site) -> str:
-        names = dict(site.known)
-        for expr in walk([root], site.known):
-            text = self._operation(expr, [names[arg] for arg in expr.args], site)
+    def value(self, root: Expr, point: EvaluationPoint) -> str:
+        names = dict(point.known)
+        for expr in walk([root], point.known):
+            text = self._operation(expr, [names[arg] for arg in expr.args], point)
             names[expr] = self.let(self.ctype(expr.dtype), text)
         return names[root]
 
-    def _operation(self, expr: Expr, args: list[str], site: Site) -> str:
+    def _operation(self, expr: Expr, args: list[str], point: EvaluationPoint) -> str:
         view = expr.value
         match expr.op:
             case "accumulator":
-                return site.accumulator
+                return point.accumulator
             case "load" if view.tensor is POSITIONS:
-                return str(self.address(view, site) + view.offset // QUAD * QUAD)
+                return str(self.address(view, point) + view.offset // QUAD * QUAD)
             case "load":
-                return self.load(view, self.address(view, site))
+                return self.load(view, self.address(view, point))
             case "lookup":
-                return self.load(view, self.address(view, site) + Index(self, {args[0]: 1}))
+                return self.load(view, self.address(view, point) + Index(self, {args[0]: 1}))
             case "checked":
                 limit, operator = expr.value
                 inside = scalars.is_below(args[0], expr.dtype, limit)
                 return f"checked({inside}, FAULT, {self._argument(operator)}) ? {args[0]} : 0"
         return scalars.render(expr, args, self.target)
 
-    def store(self, stores: Sequence[Store], sites: Sequence[Site]) -> None:
+    def store(self, stores: Sequence[Store], points: Sequence[EvaluationPoint]) -> None:
         """Computes every value before it writes any, so that no load waits behind a store."""
         writes: dict[tuple[Guard, View], list[tuple[Index, str]]] = {}
-        for site in sites:
+        for point in points:
             for view, expr in stores:
-                value = self.value(expr, site)
+                value = self.value(expr, point)
                 bits = f"to_half({value})" if view.dtype == F16 else value
-                writes.setdefault((site.guard, view), []).append((self.address(view, site), bits))
+                writes.setdefault((point.guard, view), []).append((self.address(view, point), bits))
         if self.target.ptx and any(guard for guard, _ in writes):
             # Or the compiler would move each value's loads under its guard, and they would run in turn.
             for _, value in chain(*writes.values()):

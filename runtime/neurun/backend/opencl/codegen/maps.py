@@ -9,7 +9,14 @@ import numpy as np
 
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
-from neurun.backend.opencl.codegen.kernel import MAX_BRANCHES, Kernel, Site, Task, memory_order, quad_width
+from neurun.backend.opencl.codegen.kernel import (
+    MAX_BRANCHES,
+    EvaluationPoint,
+    Kernel,
+    Task,
+    memory_order,
+    quad_width,
+)
 from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
 from neurun.backend.opencl.target import Target
 from neurun.ir.evaluate import reduction_identity
@@ -36,12 +43,12 @@ def map_task(primitive: Primitive, target: Target) -> Task:
     items = size // width
     steps = min(ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_STEPS))
     kernel = Kernel(target, ceil_div(items, target.group * steps))
-    sites = []
+    points = []
     for step in range(steps):
         item, guard = ((kernel.tile * steps + step) * target.group + kernel.thread).clamped(items)
-        sites += [Site(((axes, item * width + lane),), guard) for lane in range(width)]
+        points += [EvaluationPoint(((axes, item * width + lane),), guard) for lane in range(width)]
     kernel.await_inputs()
-    kernel.store(primitive.stores, sites)
+    kernel.store(primitive.stores, points)
     return kernel.task("map", primitive, map_time(primitive, target))
 
 
@@ -49,16 +56,16 @@ def tap_guard(primitive: Sliding, outputs: Sequence[Index], taps: Sequence[Index
     """Whether a tap of an output position, both given axis by axis, lies inside the source."""
     guard: Guard = ()
     extents = primitive.source.shape[primitive.batch_rank : -1]
-    for slide, extent, output, tap in zip(primitive.slides, extents, outputs, taps, strict=True):
-        guard += (output * slide.stride + tap * slide.dilation + -slide.before).within(extent)
+    for geometry, extent, output, tap in zip(primitive.geometries, extents, outputs, taps, strict=True):
+        guard += (output * geometry.stride + tap * geometry.dilation + -geometry.leading_pad).within(extent)
     return guard
 
 
 def has_padding(primitive: Sliding) -> bool:
     """Whether taps may lie outside the source."""
     return any(
-        slide.before or slide.reach(primitive.shape[axis]) > primitive.source.shape[axis]
-        for axis, slide in enumerate(primitive.slides, primitive.batch_rank)
+        geometry.leading_pad or geometry.reach(primitive.shape[axis]) > primitive.source.shape[axis]
+        for axis, geometry in enumerate(primitive.geometries, primitive.batch_rank)
     )
 
 
@@ -79,7 +86,7 @@ def _window_work(window: Window, target: Target) -> tuple[int, int]:
 
 
 def _window_tile_time(window: Window, run: int) -> float:
-    taps, row = math.prod(window.taps), window.slides[-1]
+    taps, row = math.prod(window.taps), window.geometries[-1]
     loads = taps // row.taps * min(row.reach(run), run * row.taps) + taps * bool(window.weights)
     return LOAD + (loads + 2 * run) * QUAD_ACCESS + run * taps * QUAD_ARITHMETIC
 
@@ -134,12 +141,12 @@ def window_task(window: Window, target: Target) -> Task:
     kernel.await_inputs()
     totals = fold(kernel.zero, tap_count)
 
-    last, sites = len(outer), []
+    last, points = len(outer), []
     for total, (wanted, channel) in zip(totals, outputs, strict=True):
         column, in_row = wanted.clamped(row_length)
         parts = ((range(last), row), ([last], column), ([last + 1], channel))
-        sites.append(Site(parts, guard + in_row, accumulator=total))
-    kernel.store(window.stores, sites)
+        points.append(EvaluationPoint(parts, guard + in_row, accumulator=total))
+    kernel.store(window.stores, points)
     name = "depthwise" if window.weights else f"{window.combine} pool"
     return kernel.task(name, window, window_time(window, target))
 
@@ -158,8 +165,8 @@ def _fold_tap(
     source, dtype, target = window.source, window.dtype, kernel.target
     tap, exists = tap.clamped(math.prod(window.taps))
     taps, position = tap.digits(window.taps), list(output)
-    for axis, (slide, each) in enumerate(zip(window.slides, taps, strict=True), window.batch_rank):
-        position[axis] = output[axis] * slide.stride + each * slide.dilation + -slide.before
+    for axis, (geometry, each) in enumerate(zip(window.geometries, taps, strict=True), window.batch_rank):
+        position[axis] = output[axis] * geometry.stride + each * geometry.dilation + -geometry.leading_pad
     inside = exists + tap_guard(window, output[window.batch_rank : -1], taps)
     steps = (index * stride for index, stride in zip(position, source.strides, strict=True))
     address, ctype = sum(steps, kernel.start(source)), kernel.ctype(dtype)

@@ -10,8 +10,8 @@ from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.kernel import (
     MAX_BRANCHES,
     QUAD,
+    EvaluationPoint,
     Kernel,
-    Site,
     Task,
     memory_order,
     quad_width,
@@ -153,8 +153,8 @@ class _RowKernel(Kernel):
         each_element = [store for store in self.reduction.stores if _is_elementwise(store, self.rows)]
         each_row = [store for store in self.reduction.stores if not _is_elementwise(store, self.rows)]
         if phase == len(levels) and self.steps <= 4:
-            sites = [site for step in range(self.steps) for site in self._sites(self.zero + step)]
-            self.preload(self.reduction.stores, sites, constant=True)
+            points = [point for step in range(self.steps) for point in self._points(self.zero + step)]
+            self.preload(self.reduction.stores, points, constant=True)
         self.await_inputs()
         if partials and phase:
             self._gather([expr for level in levels[:phase] for expr in level], partials)
@@ -169,13 +169,17 @@ class _RowKernel(Kernel):
         self.store(each_row, self._row_sites(first, self.rows.kept, leader + self.part.within(1)))
         if each_element:
             with self.batches(self.steps, self.unroll) as steps:
-                self.store(each_element, [site for step in steps for site in self._sites(step, self.guard)])
+                self.store(
+                    each_element, [point for step in steps for point in self._points(step, self.guard)]
+                )
 
-    def _row_sites(self, column: tuple[list[int], Index], axes: list[int], guard: Guard) -> list[Site]:
+    def _row_sites(
+        self, column: tuple[list[int], Index], axes: list[int], guard: Guard
+    ) -> list[EvaluationPoint]:
         pairs = zip(self.own_rows, self.known, strict=True)
-        return [Site((column, (axes, row)), guard, known) for row, known in pairs]
+        return [EvaluationPoint((column, (axes, row)), guard, known) for row, known in pairs]
 
-    def _sites(self, step: Index, guard: Guard = ()) -> list[Site]:
+    def _points(self, step: Index, guard: Guard = ()) -> list[EvaluationPoint]:
         """This work-item's elements in one step: a quad of one row, or one element each of a quad of rows."""
         rows, width = self.rows, self.rows.step_width
         item, inside = ((self.part * self.steps + step) * self.lanes + self.lane_index).clamped(
@@ -183,7 +187,7 @@ class _RowKernel(Kernel):
         )
         guard += inside + step.within(self.steps)
         columns = [(rows.reduced, item * width + each) for each in range(width)]
-        return [site for column in columns for site in self._row_sites(column, rows.kept, guard)]
+        return [point for column in columns for point in self._row_sites(column, rows.kept, guard)]
 
     def _sweep(self, level: list[Expr]) -> None:
         """Stand-in rows are reduced in full too: their results may index a table."""
@@ -193,7 +197,7 @@ class _RowKernel(Kernel):
         with self.loop(spans) as span:
             subtotals = totals if spans == 1 else self._begin(level)
             with self.batches(length, self.unroll) as steps:
-                self._fold(subtotals, terms, [self._sites(span * length + step) for step in steps])
+                self._fold(subtotals, terms, [self._points(span * length + step) for step in steps])
             if spans > 1:
                 self._join(totals, subtotals)
         self._merge_lanes(totals)
@@ -204,8 +208,8 @@ class _RowKernel(Kernel):
         parts = partials[reductions[0]].shape[0]
         with self.batches(ceil_div(parts, self.lanes), IN_FLIGHT // len(reductions) or 1) as steps:
             places = [(step * self.lanes + self.lane_index).clamped(parts) for step in steps]
-            sites = [self._row_sites(([0], part), [1], inside) for part, inside in places]
-            self._fold(totals, {expr: load(partials[expr]) for expr in reductions}, sites)
+            points = [self._row_sites(([0], part), [1], inside) for part, inside in places]
+            self._fold(totals, {expr: load(partials[expr]) for expr in reductions}, points)
         self._merge_lanes(totals)
 
     def _begin(self, reductions: list[Expr]) -> dict[Expr, list[str]]:
@@ -221,15 +225,17 @@ class _RowKernel(Kernel):
         combined = scalars.combine(expr.op.removeprefix("reduce_"), expr.dtype, total, term, self.target)
         self.emit(f"{total} = {combined};")
 
-    def _fold(self, totals: dict[Expr, list[str]], terms: dict[Expr, Expr], steps: list[list[Site]]) -> None:
+    def _fold(
+        self, totals: dict[Expr, list[str]], terms: dict[Expr, Expr], steps: list[list[EvaluationPoint]]
+    ) -> None:
         """A batch is combined before it joins the total, which keeps long float sums accurate."""
         subtotals = self._begin(list(totals))
         for expr, names in subtotals.items():
-            for sites in steps:
-                for position, site in enumerate(sites):
-                    term = self.value(terms[expr], site)
-                    if site.guard:
-                        term = f"({' && '.join(site.guard)} ? {term} : {self._identity(expr)})"
+            for points in steps:
+                for position, point in enumerate(points):
+                    term = self.value(terms[expr], point)
+                    if point.guard:
+                        term = f"({' && '.join(point.guard)} ? {term} : {self._identity(expr)})"
                     self._update(expr, names[position % len(names)], term)
         self._join(totals, subtotals)
 
