@@ -24,14 +24,14 @@ from neurun.plan.backend import Control, Tuning
 def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
     """For each guarded layer, whether each tile or row took the plain sum. The verdicts become outputs."""
     backend = CpuBackend(Tuning())
-    primitives = list(rewritten(backend.primitives(graph), SHAPING_PASSES + LOWERING_PASSES, backend.isa))
+    primitives = list(rewritten(backend.primitives(graph), SHAPING_PASSES + LOWERING_PASSES, backend.target))
     verdicts = [each.stores[0].view for each in primitives if isinstance(each, TileCheck)]
     paired = [each for each in primitives if isinstance(each, Product) and not each.transformed]
     terms = [each.row_terms for each in paired if each.row_terms]
     graph = replace(graph, outputs=[view.tensor for view in verdicts + terms])
-    steps = [single_step(kernel_of(each, backend.isa), Division(0, 1, 1)) for each in primitives]
-    with MachineCode(backend.isa) as code:
-        runner = lay_out(graph, steps, 1, backend.isa, code, None).load(Control())
+    steps = [single_step(kernel_of(each, backend.target), Division(0, 1, 1)) for each in primitives]
+    with MachineCode(backend.target) as code:
+        runner = lay_out(graph, steps, 1, backend.target, code, None).load(Control())
     runs = [runner.apply([sample[None]]) for sample in samples]
     found = [
         np.array([view.compact().array(run[place]) for run in runs])

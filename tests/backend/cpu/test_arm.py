@@ -61,8 +61,7 @@ def elf(*arrays):
 @pytest.mark.parametrize("generate", [*GENERATORS, random_chain])
 @pytest.mark.parametrize(("core", "extras"), [("cortex-a53", ()), ("cortex-a76", ("dotprod",))])
 def test_random_primitives(core, extras, generate, tmp_path, monkeypatch):
-    backend = CpuBackend(Tuning())
-    backend.isa = NEON._replace(extras=frozenset(extras))
+    backend = CpuBackend(Tuning(), NEON._replace(features=frozenset(extras)))
     monkeypatch.setattr(
         segment, "thread_pool", lambda *_: SimpleNamespace(address=0, run=None, release=slice)
     )

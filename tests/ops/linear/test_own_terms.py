@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from neurun import Session
-from neurun.backend.cpu.target import choose_isa, host_isas
+from neurun.backend.cpu.host import host_target, host_targets
 from neurun.frontend.circle import write_model
 from neurun.ir.tensor import F32, I16, U8
 from neurun.ops.base.common import Padding
@@ -144,7 +144,7 @@ LONG_LAYERS = {
     "depthwise 41x41 strided": depthwise(50, (41, 41), 4, stride=20),
 }
 TARGETS = {
-    **{f"cpu {isa.name}": ("cpu", {"NEURUN_ISA": isa.name}) for isa in host_isas()},
+    **{f"cpu {target.isa}": ("cpu", {"NEURUN_ISA": target.isa}) for target in host_targets()},
     "srcn": ("srcn", {"NCNN_LAYOUT": "NCHW"}),
     "opencl": ("opencl", {}),
     "reference": ("reference", {}),
@@ -268,8 +268,10 @@ def test_the_thread_count_changes_no_byte(trial):
 def test_dense_weights_take_the_fast_algorithm(trial):
     with Session(trial.file, backend="cpu", strict=True, threads=1) as session:
         (segment,) = session.segments
-        isa = choose_isa(session.settings.get("NEURUN_ISA"))
-    if not trial.layer.fast or (trial.layer.fast == PAIRED and not (isa.has_masks and isa.spare_adders)):
+        target = host_target(session.settings.get("NEURUN_ISA"))
+    if not trial.layer.fast or (
+        trial.layer.fast == PAIRED and not (target.has_masks and target.core.spare_adders)
+    ):
         pytest.skip("no fast algorithm is expected of this layer on this processor")
     for operator in (0, 1):
         assert trial.layer.fast in [each.name for each in segment.kernels if operator in each.operators]

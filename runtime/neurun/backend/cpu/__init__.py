@@ -1,4 +1,4 @@
-"""Machine code, generated through LLVM for the host's vector instructions."""
+"""Machine code, generated through LLVM for a target's vector instructions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from neurun import system
-from neurun.backend.cpu.target import choose_isa
+from neurun.backend.cpu.host import host_target
 from neurun.errors import ConfigError
 from neurun.plan.backend import Backend, Progress, Segment, Tuning
 
 if TYPE_CHECKING:
+    from neurun.backend.cpu.target import Target
     from neurun.ir.graph import Graph, Node
     from neurun.ir.primitives import Primitive
 
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, tuning: Tuning) -> None:
+    def __init__(self, tuning: Tuning, target: Target | None = None) -> None:
+        """Any target compiles, but only one of the host's can run."""
         super().__init__(tuning)
         if find_spec("llvmlite") is None:
             if platform := system.platform_without_llvmlite():
@@ -27,18 +29,20 @@ class CpuBackend(Backend):
                     "opencl and reference work here",
                 )
             raise ConfigError(f"backend {self.name} needs llvmlite", "install it, or use opencl or reference")
-        isa = choose_isa(tuning.isa)
-        self.isa = isa._replace(reduced=tuning.reduced_precision and isa.is_x86)
+        target = target or host_target(tuning.isa)
+        self.target = target._replace(reduced=tuning.reduced_precision and target.is_x86)
 
     @property
     def device(self) -> str:
-        features = [self.isa.name, *sorted(self.isa.extras), *["spare adders"] * self.isa.spare_adders]
+        features = [self.target.isa, *sorted(self.target.features)]
+        if self.target.core.spare_adders:
+            features.append("spare adders")
         return f"{system.processor().name} ({', '.join(features)})"
 
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.cpu.compiler import refusal
 
-        return refusal(node, self.isa)
+        return refusal(node, self.target)
 
     def primitives(self, graph: Graph) -> list[Primitive]:
         from neurun.compiler.primitives.pipeline import primitives_of
@@ -48,4 +52,4 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph, progress: Progress | None = None) -> Segment:
         from neurun.backend.cpu.compiler import compile_primitives
 
-        return compile_primitives(self.primitives(graph), graph, self.isa, self.tuning, progress)
+        return compile_primitives(self.primitives(graph), graph, self.target, self.tuning, progress)

@@ -13,7 +13,7 @@ from neurun.backend.cpu.runtime.pool import pages
 from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Region
 from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Port, Tables
 from neurun.backend.cpu.schedule.tasks import Call, Step
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.memory import plan_arena
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
@@ -55,7 +55,7 @@ def lay_out(
     graph: Graph,
     steps: Sequence[Step],
     threads: int,
-    isa: Isa,
+    target: Target,
     compiler: MachineCode,
     progress: Progress | None,
 ) -> CpuSegment:
@@ -109,7 +109,7 @@ def lay_out(
     def ports(tensors: list[Tensor]) -> list[Port]:
         return [Port(arena.offsets[t], t.shape, t.dtype.str, own_regions.get(t, 0)) for t in tensors]
 
-    driver = driver_code(isa)
+    driver = driver_code(target)
     image = Image(
         (driver.image, driver.entries["run"], driver.entries["worker"], driver.entries["repeat"]),
         code,

@@ -31,7 +31,7 @@ from neurun.backend.cpu.runtime.segment import CpuSegment
 from neurun.backend.cpu.schedule.depth_first import schedule
 from neurun.backend.cpu.schedule.prefetching import plan_fetching, weight_rate
 from neurun.backend.cpu.schedule.tasks import Machine
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.copies import write_in_place
 from neurun.compiler.primitives.lowering import lower
 from neurun.compiler.primitives.program import Program
@@ -42,7 +42,7 @@ from neurun.ir.tensor import F16, F64
 from neurun.ops.base.operator import NoLoweringError
 from neurun.plan.backend import Progress, Tuning
 
-Rewrite = Callable[[Primitive, Isa], list[Primitive]]
+Rewrite = Callable[[Primitive, Target], list[Primitive]]
 SHAPING_PASSES: list[Rewrite] = [tabulate_bytes, lower_window, winograd, prepare_contraction]
 STORAGE_PASSES = [flip_signs, spread_pixels]
 LOWERING_PASSES: list[Rewrite] = [
@@ -54,7 +54,7 @@ LOWERING_PASSES: list[Rewrite] = [
 ]
 
 
-def refusal(node: Node, isa: Isa) -> str | None:
+def refusal(node: Node, target: Target) -> str | None:
     try:
         primitives = lower(node)
     except NoLoweringError as error:
@@ -62,41 +62,43 @@ def refusal(node: Node, isa: Isa) -> str | None:
     for primitive in primitives:
         if any(expr.op in ELEMENTARY and expr.dtype == F64 for expr in primitive.expressions()):
             return "generated kernels have no elementary functions in float64"
-        if not isa.has_fma and any(expr.dtype == F16 for expr in primitive.expressions()):
-            return f"{isa.name} has no float16 instructions"
+        if not target.has_fma and any(expr.dtype == F16 for expr in primitive.expressions()):
+            return f"{target.isa} has no float16 instructions"
     return None
 
 
-def rewritten(primitives: Iterable[Primitive], rewrites: Iterable[Rewrite], isa: Isa) -> Iterator[Primitive]:
+def rewritten(
+    primitives: Iterable[Primitive], rewrites: Iterable[Rewrite], target: Target
+) -> Iterator[Primitive]:
     """One at a time, so that few copies of weights exist at once. Each part keeps its operators."""
     rewrite, *later = rewrites
     for primitive in primitives:
         parts = [
             part if part.operators else replace(part, operators=primitive.operators)
-            for part in rewrite(primitive, isa)
+            for part in rewrite(primitive, target)
         ]
-        yield from rewritten(parts, later, isa) if later else parts
+        yield from rewritten(parts, later, target) if later else parts
 
 
-def kernel_of(primitive: Primitive, isa: Isa) -> Kernel:
+def kernel_of(primitive: Primitive, target: Target) -> Kernel:
     match primitive:
         case Product() if gate_of(primitive) is not None:
-            return FallbackKernel(primitive, isa)
+            return FallbackKernel(primitive, target)
         case Product():
-            return ProductKernel(primitive, isa)
-        case Window() if suits_bytes(primitive, isa):
-            return ByteWindowKernel(primitive, isa)
+            return ProductKernel(primitive, target)
+        case Window() if suits_bytes(primitive, target):
+            return ByteWindowKernel(primitive, target)
         case Window():
-            return WindowKernel(primitive, isa)
+            return WindowKernel(primitive, target)
         case Reduction():
-            return ReductionKernel(primitive, isa)
-    return MapKernel(primitive, isa)
+            return ReductionKernel(primitive, target)
+    return MapKernel(primitive, target)
 
 
-def _kernels(program: Program, isa: Isa, code: MachineCode) -> Iterator[Kernel]:
+def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Kernel]:
     repeats = Repeats(
         program.primitives(),
-        lambda one: [kernel_of(each, isa) for each in rewritten([one], LOWERING_PASSES, isa)],
+        lambda one: [kernel_of(each, target) for each in rewritten([one], LOWERING_PASSES, target)],
     )
     sources = single_use_inputs(program)
     kernels = (kernel for primitive in program.drain() for kernel in repeats.kernels(primitive))
@@ -108,7 +110,7 @@ def _kernels(program: Program, isa: Isa, code: MachineCode) -> Iterator[Kernel]:
 
 
 def compile_primitives(
-    primitives: list[Primitive], graph: Graph, isa: Isa, tuning: Tuning, progress: Progress | None
+    primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
 ) -> CpuSegment:
     primitives = split_long_sums([part for each in primitives for part in split_borders(each)])
     program = Program(primitives, graph.inputs + graph.outputs)
@@ -116,13 +118,13 @@ def compile_primitives(
     changing = {
         each for each, slots in program.writers.items() if slots and not program.is_written_once(each)
     }
-    program = Program(rewritten(primitives, SHAPING_PASSES, isa), program.external | changing)
+    program = Program(rewritten(primitives, SHAPING_PASSES, target), program.external | changing)
     write_in_place(program)
     for storage_pass in STORAGE_PASSES:
-        storage_pass(program, isa)
-    with MachineCode(isa) as code:
-        kernels = list(_kernels(program, isa, code))
-        machine = Machine(min(tuning.threads, MAX_THREADS), weight_rate(kernels))
+        storage_pass(program, target)
+    with MachineCode(target) as code:
+        kernels = list(_kernels(program, target, code))
+        machine = Machine(min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)
-        return lay_out(graph, steps, threads, isa, code, progress)
+        return lay_out(graph, steps, threads, target, code, progress)

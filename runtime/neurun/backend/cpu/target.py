@@ -1,22 +1,103 @@
-"""The instruction sets that code is generated for. Finding the host's does not import LLVM."""
+"""What code is generated for: an instruction set, and a model of the core that runs it.
+
+Times are in cycles, and the defaults were measured on Zen 5. Costs choose among algorithms, so another model
+may round floats differently, within the same bounds.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from neurun import system
-from neurun.errors import ConfigError, RunError
+
+class Core(NamedTuple):
+    """How fast instructions issue, a vector at a time."""
+
+    multiply_adds_per_cycle: float = 2
+    multiply_add_latency: float = 4
+    loads_per_cycle: float = 2
+    spare_adders: bool = False  # Vector additions do not compete with multiply-adds...
+    paired_multiply_adds_per_cycle: float = 2.8  # ...so that paired products reach this.
+    operation_cycles: float = 0.4  # Of those that are not listed here.
+    divide_cycles: float = 3.0
+    sqrt_cycles: float = 5.0
+    gather_cycles: float = 8.0
+    multiply_high_cycles: float = 1.5
+    scaling_cycles: float = 3.0  # To scale a row for a paired or rounded product.
+    transform_cycles: tuple[float, float, float] = (1.4, 1.9, 2.6)  # Winograd's, along no, one and two axes.
+    amx_row_cycles: float = 1.7  # To load a row of a tile register.
 
 
-class Isa(NamedTuple):
-    name: str
-    machine: str  # As in an LLVM triple.
-    baseline: str  # LLVM's name for a processor that has just the required features.
+class Overheads(NamedTuple):
+    """The cycles that it takes to start each of these, whatever its size."""
+
+    call: float = 60
+    tile: float = 8
+    tile_variant: float = 400  # Each further tile shape takes time to compile, and instruction cache.
+    reduced_row: float = 25
+    scaled_row: float = 22
+    amx_tile: float = 150
+    amx_call: float = 1000
+
+
+class Caches(NamedTuple):
+    """One core's caches. Each use has its own budget, as it competes with different data."""
+
+    l1_bytes: int = 32 << 10
+    l1_ways: int = 8  # So many rows a multiple of a page apart can stay in it.
+    l1_aliasing_bytes: int = 512  # Pixels this far apart share an eighth of it, or less.
+    l2_chain_bytes: int = 720 << 10  # For the windows and weights of a depth-first chain.
+    l2_window_bytes: int = 240 << 10  # What those windows aim for.
+    l2_panel_bytes: int = 640 << 10  # For a panel of weights.
+    l2_row_block_bytes: int = 480 << 10  # For activations, while weights pass over them.
+    l2_stencil_bytes: int = 96 << 10  # For the rows under a depthwise or pooling window.
+    l2_winograd_bytes: int = 1 << 20  # For transformed weights, or else for transformed tiles.
+    l3_weight_bytes: int = 16 << 20  # Fewer weights than this stay from run to run.
+    resident_bytes: int = 96 << 10  # A smaller tensor stays in cache without depth-first tiling.
+    cold_bytes: int = 512 << 10  # A larger one has probably left it.
+
+
+class Transfers(NamedTuple):
+    """How fast one core moves data."""
+
+    l2_bytes_per_cycle: float = 36
+    l3_bytes_per_cycle: float = 16
+    memory_bytes_per_cycle: float = 7  # For a kernel that waits for them.
+    prefetched_bytes_per_cycle: float = 5  # What it can draw from memory without waiting.
+    prefetch_distance: int = 12 << 10  # In bytes.
+    copy_cycles_per_byte: float = 1 / 32
+    spill_cycles_per_byte: float = 1 / 24  # To write a tensor out to L3 and read it back.
+    scattered_spill_cycles_per_byte: float = 1 / 12  # The same in many streams, as Winograd's tiles are.
+    reread_cycles_per_byte: tuple[float, float] = (1 / 400, 1 / 60)  # Prefetched weights, from L2 and L3.
+
+
+class Threading(NamedTuple):
+    """What it costs for cores to work together."""
+
+    barrier_cycles: float = 2500
+    migration_cycles_per_byte: float = 0.2  # Cores may have no cache in common.
+    short_task_cycles: int = 12_000  # Work below this is not cut further for the sake of balance.
+    long_task_cycles: int = 4_000_000  # A millisecond: how soon a cancelled run stops.
+    parallel_gemm_cycles: float = 30_000  # A GEMM of this size is likely to be divided among threads.
+
+
+class Target(NamedTuple):
+    isa: str  # The vector instructions, as NEURUN_ISA names them.
+    triple: str  # ELF on every system, since only our own linker reads it.
+    cpu: str  # LLVM's name for the processor whose instructions may be used...
     vector_bytes: int
     registers: int
-    extras: frozenset[str] = frozenset()  # Optional features, by their LLVM names.
-    spare_adders: bool = False  # Vector additions do not compete with multiply-adds.
+    features: frozenset[str] = frozenset()  # ...and for any further ones.
+    pointer_bytes: int = 8
+    core: Core = Core()
+    overheads: Overheads = Overheads()
+    caches: Caches = Caches()
+    transfers: Transfers = Transfers()
+    threading: Threading = Threading()
     reduced: bool = False  # Whether float products may be formed in int16.
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
 
     @property
     def lanes(self) -> int:
@@ -25,59 +106,19 @@ class Isa(NamedTuple):
 
     @property
     def is_x86(self) -> bool:
-        return self.machine == "x86_64"
+        return self.isa != "neon"
 
     @property
     def has_masks(self) -> bool:
-        return self.name == "avx512"
+        return self.isa == "avx512"
 
     @property
     def has_fma(self) -> bool:
         """Also whether float16 converts in hardware: the two come together."""
-        return self.name != "sse"
+        return self.isa != "sse"
 
 
-AVX512 = Isa("avx512", "x86_64", "x86-64-v4", 64, 32)
-AVX2 = Isa("avx2", "x86_64", "x86-64-v3", 32, 16)
-SSE = Isa("sse", "x86_64", "x86-64-v2", 16, 16)
-NEON = Isa("neon", "aarch64", "generic", 16, 32)
-
-_X86_64_V3 = system.X86_64_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
-_X86_64_V4 = _X86_64_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-# For each, widest first: the features that it needs, and those that it can use.
-_FEATURES: dict[Isa, tuple[frozenset[str], set[str]]] = {
-    AVX512: (_X86_64_V4, {"avx512vnni", "avx512vbmi", "amx-int8"}),
-    AVX2: (_X86_64_V3, {"avxvnni"}),
-    SSE: (system.X86_64_V2, set()),
-    NEON: (frozenset(), {"dotprod"}),
-}
-_ZEN4_FAMILY = 25
-
-
-def host_isas() -> list[Isa]:
-    """Those that this processor runs, widest first."""
-    try:
-        _, features, vendor, family = system.processor()
-    except RunError as error:
-        raise ConfigError(error.message, error.hint) from error
-    if "amx-int8" in features and not system.request_amx():
-        features -= {"amx-int8"}
-    zen = vendor == "AuthenticAMD" and family >= _ZEN4_FAMILY
-    return [
-        isa._replace(extras=features & optional, spare_adders=zen)
-        for isa, (required, optional) in _FEATURES.items()
-        if isa.machine == system.architecture() and features >= required
-    ]
-
-
-def choose_isa(name: str) -> Isa:
-    """The host's widest, or the one named. A name that ends in "-base" leaves out the optional features."""
-    choices = {isa.name: isa for isa in host_isas()}
-    choices |= {f"{key}-base": isa._replace(extras=frozenset()) for key, isa in choices.items() if isa.extras}
-    if not choices:
-        raise ConfigError(f"no code is generated for {system.architecture()}", "use opencl or reference")
-    if name and name.lower() not in choices:
-        raise ConfigError(
-            f"NEURUN_ISA={name} is not one that this processor runs", f"use {', '.join(choices)}"
-        )
-    return choices[name.lower()] if name else next(iter(choices.values()))
+AVX512 = Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32)
+AVX2 = Target("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16)
+SSE = Target("sse", "x86_64-unknown-linux-gnu", "x86-64-v2", 16, 16)
+NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32)

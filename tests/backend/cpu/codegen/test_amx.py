@@ -69,7 +69,7 @@ def layer(rng, dtype, height, width, taps, stride, depth, channels):
 @pytest.fixture
 def backend():
     backend = CpuBackend(Tuning(threads=2))
-    if not (backend.isa.has_masks and has_vnni(backend.isa)):
+    if not (backend.target.has_masks and has_vnni(backend.target)):
         pytest.skip("the code around the matrix unit needs AVX-512 with VNNI")
     return backend
 
@@ -77,14 +77,14 @@ def backend():
 @pytest.mark.parametrize("dtype", [I8, U8])
 @pytest.mark.parametrize("shape", LAYERS)
 def test_products_are_exact(backend, monkeypatch, shape, dtype):
-    if "amx-int8" not in backend.isa.extras:
-        backend.isa = backend.isa._replace(extras=backend.isa.extras | {"amx-int8"})
+    if "amx-int8" not in backend.target.features:
+        backend.target = backend.target._replace(features=backend.target.features | {"amx-int8"})
         monkeypatch.setattr(amx, "MatrixUnit", ModelledUnit)
     rng = np.random.default_rng(0)
     assert "AMX product" in check(backend, [layer(rng, dtype, *shape)], rng)
 
 
 def test_the_real_instructions_assemble(backend):
-    backend.isa = backend.isa._replace(extras=backend.isa.extras | {"amx-int8"})
+    backend.target = backend.target._replace(features=backend.target.features | {"amx-int8"})
     segment = backend.compile(graph_of([layer(np.random.default_rng(0), U8, *LAYERS[0])]))
     assert bytes.fromhex("c4e27849c0") in segment.image.code  # TILERELEASE

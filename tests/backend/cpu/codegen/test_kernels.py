@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.target import host_isas
+from neurun.backend.cpu.host import host_targets
 from neurun.errors import ConfigError, RangeFault
 from neurun.formulas import floating as formulas
 from neurun.ir import expr as e
@@ -16,7 +16,9 @@ from neurun.ir.view import View
 from neurun.plan.backend import Control, Tuning
 from tests.support.primitives import GENERATORS, check, graph_of, run_runner
 
-ISAS = [isa.name + suffix for isa in host_isas() for suffix in ("", "-base")[: 1 + bool(isa.extras)]]
+ISAS = [
+    target.isa + suffix for target in host_targets() for suffix in ("", "-base")[: 1 + bool(target.features)]
+]
 
 
 @pytest.mark.parametrize("generate", GENERATORS)

@@ -7,6 +7,7 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen.dots import byte_dot
+from neurun.backend.cpu.target import Core
 from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize
 from neurun.ir.expr import constant, load, round_product
 from neurun.ir.primitives import assign
@@ -20,7 +21,7 @@ from tests.support.primitives import check, convolution, graph_of, run_runner
 def vector_backend(**tuning):
     """Without AMX, which is sooner than any Winograd for integers."""
     backend = CpuBackend(Tuning(**tuning))
-    backend.isa = backend.isa._replace(extras=backend.isa.extras - {"amx-int8"})
+    backend.target = backend.target._replace(features=backend.target.features - {"amx-int8"})
     return backend
 
 
@@ -40,9 +41,9 @@ def test_a_dilated_convolution_is_transformed_by_phases(dtype):
 @pytest.mark.parametrize("residual", [False, True])
 def test_a_gate_joins_the_scaling_of_rows_unless_its_result_is_read_again(residual):
     rng, backend = np.random.default_rng(0), CpuBackend(Tuning(threads=2))
-    if not backend.isa.has_masks:
+    if not backend.target.has_masks:
         pytest.skip("paired products need 32 vector registers")
-    backend.isa = backend.isa._replace(spare_adders=True)
+    backend.target = backend.target._replace(core=Core(spare_adders=True))
     gated = Tensor((2, 14, 14, 200), F32)
     gate = assign(
         gated,
@@ -57,9 +58,9 @@ def test_a_gate_joins_the_scaling_of_rows_unless_its_result_is_read_again(residu
 @pytest.mark.parametrize("spare_adders", [False, True])
 def test_reduced_precision_rounds_to_about_three_digits(spare_adders):
     rng, backend = np.random.default_rng(0), CpuBackend(Tuning(reduced_precision=True))
-    if not backend.isa.is_x86:
+    if not backend.target.is_x86:
         pytest.skip("only x86 has a faster product of int16")
-    backend.isa = backend.isa._replace(spare_adders=spare_adders)
+    backend.target = backend.target._replace(core=Core(spare_adders=spare_adders))
     conv = convolution(Tensor((1, 14, 14, 256), F32), rng.standard_normal((1, 1, 256, 256), F32))
     graph = graph_of([conv])
     runner = backend.compile(graph).load(Control())
@@ -79,9 +80,9 @@ def test_integer_winograd_is_exact_at_the_extremes_or_is_not_used(depth, transfo
 @pytest.mark.parametrize(("weight", "paired"), [(107, True), (108, False)])
 def test_int16_is_paired_only_while_the_largest_sum_of_two_operands_fits(weight, paired):
     backend = vector_backend()
-    if not (backend.isa.has_masks and "avx512vnni" in backend.isa.extras):
+    if not (backend.target.has_masks and "avx512vnni" in backend.target.features):
         pytest.skip("paired products of int16 need AVX-512 with VNNI")
-    backend.isa = backend.isa._replace(spare_adders=True)
+    backend.target = backend.target._replace(core=Core(spare_adders=True))
     conv = convolution(Tensor((1, 32, 32, 128), I8), np.full((3, 3, 128, 128), weight, I8))
     signs = np.resize([-1, -1, 1, 1], 32)  # Those of the transform's row that grows most.
     image = np.where(np.outer(signs, signs) > 0, 127, -128).astype(I8)[None, :, :, None].repeat(128, -1)
@@ -93,7 +94,7 @@ def test_int16_is_paired_only_while_the_largest_sum_of_two_operands_fits(weight,
 @pytest.mark.parametrize("dtype", [I8, U8])
 def test_a_wide_product_of_weights_with_a_zero_point_sums_its_rows_apart(dtype, taps):
     rng, backend = np.random.default_rng(0), CpuBackend(Tuning())
-    if not byte_dot(backend.isa):
+    if not byte_dot(backend.target):
         pytest.skip("only a dot product of bytes needs offsets")
     weights, bias = (
         rng.integers(-99, 157, (taps, taps, 51, 91), I16),

@@ -16,13 +16,13 @@ from neurun.plan.backend import Tuning
 from tests.support.models import random_array
 from tests.support.primitives import check, convolution, graph_of
 
-WITH_DOTS = {I8: AVX512._replace(extras={"avx512vnni"}), U8: NEON._replace(extras={"dotprod"})}
+WITH_DOTS = {I8: AVX512._replace(features={"avx512vnni"}), U8: NEON._replace(features={"dotprod"})}
 
 
-def after(storage_pass, primitives, isa):
+def after(storage_pass, primitives, target):
     graph = graph_of(primitives)
     program = Program(primitives, graph.inputs + graph.outputs)
-    storage_pass(program, isa)
+    storage_pass(program, target)
     return program.primitives()
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu import assembly as layout
+from neurun.backend.cpu.host import host_targets
 from neurun.backend.cpu.runtime.pool import pages
-from neurun.backend.cpu.target import host_isas
 from neurun.compiler.memory import Arena
 from neurun.ir.expr import load, lookup
 from neurun.ir.primitives import assign
@@ -77,7 +77,7 @@ def exit_signal(primitives, isa, at_end, monkeypatch, fill=None):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize("generate", [*GENERATORS, random_chain])
-@pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
+@pytest.mark.parametrize("isa", [target.isa for target in host_targets()])
 def test_no_kernel_passes_its_buffers(isa, generate, monkeypatch):
     for seed in range(1000, 1004 if generate is random_chain else 1016):
         primitives = generate(np.random.default_rng(seed))

@@ -12,7 +12,7 @@ from neurun.backend.cpu.codegen.requantize import in_floats
 from neurun.backend.cpu.codegen.signs import shifted
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Value, joined
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, maximum, minimum
 from neurun.ir.tensor import F16, F32, F64, I16, I32, I64, U8, U64
 
@@ -36,7 +36,7 @@ _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "round_even": "roundeven", "sqrt": "sqrt"}
 
 
-def render(isa: Isa, expr: Expr, *args: Value) -> Value:
+def render(target: Target, expr: Expr, *args: Value) -> Value:
     first = args[0]
     f = first.function
     if expr.op in _DIRECT:
@@ -71,13 +71,13 @@ def render(isa: Isa, expr: Expr, *args: Value) -> Value:
         case "div":
             return _divide(*args)
         case "ldexp":
-            return _ldexp(isa, *f.alike(*args))
+            return _ldexp(target, *f.alike(*args))
         case "near_angle":
             return near_angle(first)
         case "saturate":
-            return _saturate(isa, first, expr.value, expr.dtype)
+            return _saturate(target, first, expr.value, expr.dtype)
         case "multiply_high":
-            return _multiply_high(isa, expr.value, *args)
+            return _multiply_high(target, expr.value, *args)
         case "round_product":
             product = (first.cast(F64) * args[1]).maximum(-(2.0**30)).minimum(2.0**30)
             return (product + f.generic("copysign", float(np.nextafter(0.5, 0)), product)).cast(I32)
@@ -110,8 +110,8 @@ def convert(value: Value, dtype: np.dtype) -> Value:
     return value.cast(dtype)
 
 
-def has_byte_permute(isa: Isa) -> bool:
-    return "avx512vbmi" in isa.extras
+def has_byte_permute(target: Target) -> bool:
+    return "avx512vbmi" in target.features
 
 
 def permute_bytes(low: Value, high: Value, indices: Value) -> Value:
@@ -136,10 +136,10 @@ def _divide(dividend: Value, divisor: Value) -> Value:
     return by_zero.choose(0, negates.choose(0 - dividend, dividend / (by_zero | negates).choose(1, divisor)))
 
 
-def _ldexp(isa: Isa, value: Value, exponent: Value) -> Value:
+def _ldexp(target: Target, value: Value, exponent: Value) -> Value:
     """value * 2 ** exponent, for a whole exponent given as a float; with AVX-512, for the floor of any."""
     f = value.function
-    if isa.has_masks and value.dtype == F32:
+    if target.has_masks and value.dtype == F32:
         return _in_zmm("mask.scalef", (value, exponent), *_unmasked(f))
     facts = np.finfo(value.dtype)
     whole = exponent.maximum(-300).equals(exponent).choose(exponent, 0).cast(I32)
@@ -150,14 +150,14 @@ def _ldexp(isa: Isa, value: Value, exponent: Value) -> Value:
     return value
 
 
-def _multiply_high(isa: Isa, bits: int, left: Value, right: Value, addend: Value) -> Value:
+def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend: Value) -> Value:
     f = left.function
     lanes = max(left.lanes, right.lanes, addend.lanes)
     if lanes < 4:
         return ((left.cast(I64) * right.cast(I64) + addend) >> bits).cast(I32)
-    if lanes > isa.lanes:  # LLVM finds its widening multiplication only in whole registers.
-        parts = zip(*(each.spread(lanes).pieces(isa.lanes) for each in (left, right, addend)), strict=True)
-        return joined([_multiply_high(isa, bits, *part) for part in parts])
+    if lanes > target.lanes:  # LLVM finds its widening multiplication only in whole registers.
+        parts = zip(*(each.spread(lanes).pieces(target.lanes) for each in (left, right, addend)), strict=True)
+        return joined([_multiply_high(target, bits, *part) for part in parts])
 
     def widened(value: Value, parity: int) -> Value:
         if value.number is not None:
@@ -175,10 +175,10 @@ def _multiply_high(isa: Isa, bits: int, left: Value, right: Value, addend: Value
     return sums[0].pick([(lane | 1) + lanes * (lane & 1) for lane in range(lanes)], sums[1])
 
 
-def _saturate(isa: Isa, value: Value, offset: int, dtype: np.dtype) -> Value:
+def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Value:
     """Adds an offset to int32, and narrows to bytes. Several vectors at once are packed together."""
     limits, f = np.iinfo(dtype), value.function
-    if not isa.has_masks or value.lanes < 2 * isa.lanes:
+    if not target.has_masks or value.lanes < 2 * target.lanes:
         return (value + offset).maximum(int(limits.min)).minimum(int(limits.max)).cast(dtype)
     vectors = value.pieces(16)
     words = [
@@ -202,7 +202,7 @@ def _kept_wide(factor: Expr) -> Expr:
     return shifted(minimum(maximum(byte.args[0], limits.min - offset), limits.max - offset), offset)
 
 
-def narrowings(expr: Expr, isa: Isa) -> Expr:
+def narrowings(expr: Expr, target: Target) -> Expr:
     """A rule for `rewrite`: a clamp and a cast to bytes become one narrowing, then a clamp on bytes."""
     if expr.op == "mul" and expr.args[1].op == "const":
         return Expr("mul", expr.dtype, (_kept_wide(expr.args[0]), expr.args[1]))
@@ -214,7 +214,7 @@ def narrowings(expr: Expr, isa: Isa) -> Expr:
     (value, low), high, limits = upper.args[0].args, upper.args[1], np.iinfo(expr.dtype)
     if low.op != "const" or high.op != "const" or not limits.min <= low.value <= high.value <= limits.max:
         return expr
-    value, offset = (isa.has_masks and in_floats(value, int(low.value), int(high.value))) or (value, 0)
+    value, offset = (target.has_masks and in_floats(value, int(low.value), int(high.value))) or (value, 0)
     result = Expr("saturate", expr.dtype, (value,), offset)
     for op, bound, limit in (("max", low, limits.min), ("min", high, limits.max)):
         if bound.value != limit:

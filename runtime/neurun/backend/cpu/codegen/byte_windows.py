@@ -12,7 +12,7 @@ from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.loops import even_step
 from neurun.backend.cpu.codegen.windows import ACROSS, DOWN, Band, WindowKernel
 from neurun.backend.cpu.llvm.values import Value, joined
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Window
 from neurun.ir.tensor import I8, I32, U8
 from neurun.ir.view import ceil_div
@@ -22,9 +22,9 @@ MAX_TAPS = 49
 MAX_SUMS = 14
 
 
-def suits_bytes(window: Window, isa: Isa) -> bool:
+def suits_bytes(window: Window, target: Target) -> bool:
     if (
-        not byte_dot(isa)
+        not byte_dot(target)
         or window.source.dtype not in (I8, U8)
         or window.dtype != I32
         or window.weights is None
@@ -36,10 +36,10 @@ def suits_bytes(window: Window, isa: Isa) -> bool:
 
 
 class ByteWindowKernel(WindowKernel):
-    def __init__(self, window: Window, isa: Isa) -> None:
-        self._dot = DOTS[byte_dot(isa) or ""]
+    def __init__(self, window: Window, target: Target) -> None:
+        self._dot = DOTS[byte_dot(target) or ""]
         self._plan: list[Band] = []
-        super().__init__(window, isa)
+        super().__init__(window, target)
 
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         """A second row of outputs is worth having if it needs no further group of source rows."""
@@ -49,7 +49,9 @@ class ByteWindowKernel(WindowKernel):
             for n in (1, 2)
         )
         paired = one == two and (height % 2 == 0 or height > 4)
-        return 1 + paired, even_step(window.shape[ACROSS], min(MAX_SUMS, self.isa.registers // 2) >> paired)
+        return 1 + paired, even_step(
+            window.shape[ACROSS], min(MAX_SUMS, self.target.registers // 2) >> paired
+        )
 
     def _seen_zero(self, window: Window) -> int:
         return flipped_zero(self._dot, window.source.dtype, window.source_zero)
@@ -83,7 +85,7 @@ class ByteWindowKernel(WindowKernel):
         if rows[0].number is not None:
             return with_signedness(self._dot, rows[0].spread(GROUP * lanes))
         order = [(row if row < len(rows) else 0, lane) for lane in range(lanes) for row in range(GROUP)]
-        if lanes == 16 and len(rows) > 2 and has_byte_permute(self.isa):  # It spares an insertion.
+        if lanes == 16 and len(rows) > 2 and has_byte_permute(self.target):  # It spares an insertion.
             low, high = (joined(pair).resized(64) for pair in (rows[:2], rows[2:]))
             indices = low.function.vector([row // 2 * 64 + row % 2 * 16 + lane for row, lane in order], U8)
             return with_signedness(self._dot, permute_bytes(low, high, indices))
@@ -92,4 +94,4 @@ class ByteWindowKernel(WindowKernel):
 
     def _gather(self, total: Value, pixel: Value, weight: Value | None) -> Value:
         assert weight is not None
-        return self._dot.apply(self.isa, total, pixel, weight.bitcast(I8))
+        return self._dot.apply(self.target, total, pixel, weight.bitcast(I8))

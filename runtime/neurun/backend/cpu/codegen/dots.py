@@ -9,39 +9,39 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.signs import shift_of
 from neurun.backend.cpu.llvm.values import Value, mangled
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import I8, I16, I32, U8
 
 
 class Dot(NamedTuple):
-    """`apply(isa, sums, source, weights)` adds `group` products of neighbours to each lane of the sums."""
+    """`apply(target, sums, source, weights)` adds `group` products of neighbours to each lane of the sums."""
 
     source: np.dtype | None  # None where any type is converted on the way.
     weights: np.dtype | None
     group: int
-    apply: Callable[[Isa, Value, Value, Value], Value]
+    apply: Callable[[Target, Value, Value, Value], Value]
 
 
-def _plain(isa: Isa, sums: Value, source: Value, weights: Value) -> Value:
+def _plain(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     if sums.dtype.kind == "f":
         return sums.function.generic("fmuladd", source, weights.cast(sums.dtype), sums)
     return sums + source.cast(sums.dtype) * weights.cast(sums.dtype)
 
 
-def _x86_bytes(isa: Isa, sums: Value, source: Value, weights: Value) -> Value:
+def _x86_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     return sums.function.call(
         f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}", I32, sums.lanes, sums, source, weights
     )
 
 
-def _arm_bytes(isa: Isa, sums: Value, source: Value, weights: Value) -> Value:
+def _arm_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     name = f"llvm.aarch64.neon.sdot.{mangled(sums)}.{mangled(source)}"
     return sums.function.call(name, I32, sums.lanes, sums, source, weights)
 
 
-def _x86_words(isa: Isa, sums: Value, source: Value, weights: Value) -> Value:
+def _x86_words(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     f, bits = sums.function, 32 * sums.lanes
-    if has_vnni(isa):
+    if has_vnni(target):
         return f.call(f"llvm.x86.avx512.vpdpwssd.{bits}", I32, sums.lanes, sums, source, weights)
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return sums + f.call(f"llvm.x86.{name}", I32, sums.lanes, source, weights)
@@ -55,12 +55,12 @@ DOTS = {
 }
 
 
-def has_vnni(isa: Isa) -> bool:
-    return not isa.extras.isdisjoint({"avx512vnni", "avxvnni"})
+def has_vnni(target: Target) -> bool:
+    return not target.features.isdisjoint({"avx512vnni", "avxvnni"})
 
 
-def byte_dot(isa: Isa) -> str | None:
-    return "vnni" if has_vnni(isa) else "sdot" if "dotprod" in isa.extras else None
+def byte_dot(target: Target) -> str | None:
+    return "vnni" if has_vnni(target) else "sdot" if "dotprod" in target.features else None
 
 
 def flipped_zero(dot: Dot, source: np.dtype, zero: int) -> int:
@@ -77,8 +77,8 @@ def with_signedness(dot: Dot, values: Value) -> Value:
     return (values.bitcast(I32) ^ -0x7F7F7F80).bitcast(dot.source)
 
 
-def multiply_pairs(isa: Isa, sums: Value, source: Value, weights: Value) -> Value:
+def multiply_pairs(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     """sums + source * weights for int32 lanes that hold 16-bit values, the weights with a zero upper half."""
-    if isa.is_x86 and sums.lanes >= 4:
-        return _x86_words(isa, sums, source.bitcast(I16), weights.bitcast(I16))
+    if target.is_x86 and sums.lanes >= 4:
+        return _x86_words(target, sums, source.bitcast(I16), weights.bitcast(I16))
     return sums + source.cast(I16).cast(I32) * weights.cast(I16).cast(I32)

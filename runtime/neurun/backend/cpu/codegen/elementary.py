@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, apply, floor, fma, maximum, minimum, round_even, scalar, select, walk
 from neurun.ir.tensor import F32, F64, I32, I64
 
@@ -52,17 +52,17 @@ def _exp(x: Expr) -> Expr:
     return apply("ldexp", _polynomial(rest, series), exponent)
 
 
-def _exp2(x: Expr, isa: Isa) -> Expr:
-    if isa.has_masks:  # Its instructions take the floor, and saturate, by themselves.
+def _exp2(x: Expr, target: Target) -> Expr:
+    if target.has_masks:  # Its instructions take the floor, and saturate, by themselves.
         return apply("ldexp", _polynomial(apply("fraction", x), _EXP2), x)
     x = minimum(maximum(x, -127), 128)  # Which give zero and infinity.
     whole = floor(x)
     return _polynomial(x - whole, _EXP2) * ((whole + (2**23 + 127)).bitcast(I32) << 23).bitcast(F32)
 
 
-def _gelu(x: Expr, isa: Isa) -> Expr:
+def _gelu(x: Expr, target: Target) -> Expr:
     size = abs(minimum(x, 14))  # Not bounded below, so that -inf gives NaN, as x times a gate does.
-    return fma(-size, _exp2(_polynomial(size, _LOG2_TAIL), isa), maximum(x, -0.0))
+    return fma(-size, _exp2(_polynomial(size, _LOG2_TAIL), target), maximum(x, -0.0))
 
 
 def _log(x: Expr) -> Expr:
@@ -129,20 +129,20 @@ def _is(expr: Expr, op: str, *constants: float | None) -> bool:
     return expr.op == op and all(n is None or (x.op == "const" and x.value == F32.type(n)) for x, n in pairs)
 
 
-def peephole(expr: Expr, isa: Isa) -> Expr:
+def peephole(expr: Expr, target: Target) -> Expr:
     """A rule for `rewrite`, before `expand`: activations and softmax have cheaper forms than their parts."""
     if expr.dtype != F32:
         return expr
     if expr.op == "exp" and expr.value == "rough":
         (x,) = expr.args
-        return _exp2(x.args[0] * -math.log2(math.e) if x.op == "neg" else x * math.log2(math.e), isa)
+        return _exp2(x.args[0] * -math.log2(math.e) if x.op == "neg" else x * math.log2(math.e), target)
     for x, gate in (expr.args, expr.args[::-1]) if expr.op == "mul" else ():
         if _is(gate, "div", 1) and _is(gate.args[1], "add", None, 1) and x in walk([gate]):
             return x / gate.args[1]
         if _is(gate, "fma", None, 0.5, 0.5) and gate.args[0].op == "erf":
             (scaled,) = gate.args[0].args
             if _is(scaled, "mul", None, math.sqrt(0.5)) and scaled.args[0] is x:
-                return _gelu(x, isa)
+                return _gelu(x, target)
     return expr
 
 

@@ -163,7 +163,7 @@ class EvaluationPoint:
                 return self._lookup(expr.value, args[0])
             case "checked":
                 return self._checked(args[0], *expr.value)
-        return render(self.frame.isa, expr, *args)
+        return render(self.frame.target, expr, *args)
 
     def _position(self, view: View) -> Value:
         f = self.frame.f
@@ -183,9 +183,9 @@ class EvaluationPoint:
         if distance.lanes == 1 and stride in (0, 1):
             return pointer.at(distance.cast(I64)).load(*((self.lanes, self.active) if stride else ()))
         is_table = view.tensor.size == 256 and not (any(view.strides) or view.offset)
-        if is_table and view.dtype.itemsize == 1 and has_byte_permute(self.frame.isa):
+        if is_table and view.dtype.itemsize == 1 and has_byte_permute(self.frame.target):
             return self._from_registers(pointer, distance.cast(U8))
-        if is_table and view.dtype.itemsize == 4 and self.frame.isa.has_masks and distance.lanes >= 16:
+        if is_table and view.dtype.itemsize == 4 and self.frame.target.has_masks and distance.lanes >= 16:
             return joined([_words_from_registers(pointer, part) for part in distance.pieces(16)])
         return gather(pointer, distance + _steps(pointer, stride, self.lanes), self.active)
 

@@ -9,7 +9,7 @@ from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.products import ProductKernel
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import Product, gate_of
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import BOOL
 
 
@@ -17,8 +17,8 @@ class FallbackKernel(ProductKernel):
     likelihood = 0.02
     inner_rounds = 0  # Nothing can count on it to prefetch.
 
-    def __init__(self, product: Product, isa: Isa) -> None:
-        super().__init__(product, isa)
+    def __init__(self, product: Product, target: Target) -> None:
+        super().__init__(product, target)
         self.name, self.flops, self.shared_bytes = "plain fallback", 0, 0
         self.cycles *= self.likelihood
 

@@ -18,7 +18,7 @@ from neurun.backend.cpu.codegen.signs import fold_flips
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer
 from neurun.backend.cpu.runtime.records import REGION_BITS, Region
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Core, Target
 from neurun.ir.primitives import Primitive
 from neurun.ir.signature import arguments, signature
 from neurun.ir.tensor import I64, U8, Tensor
@@ -26,15 +26,20 @@ from neurun.ir.view import View
 
 P = TypeVar("P", bound=Primitive)
 
-_OPERATION_CYCLES = {
-    "const": 0.0,
-    "accumulator": 0.0,
-    "load": 0.5,
-    "div": 3.0,
-    "sqrt": 5.0,
-    "lookup": 8.0,
-    "multiply_high": 1.5,
-}
+
+def _cycles_per_vector(primitive: Primitive, core: Core) -> float:
+    cycles = {
+        "const": 0.0,
+        "accumulator": 0.0,
+        "load": 1 / core.loads_per_cycle,
+        "div": core.divide_cycles,
+        "sqrt": core.sqrt_cycles,
+        "lookup": core.gather_cycles,
+        "multiply_high": core.multiply_high_cycles,
+    }
+    return sum(cycles.get(e.op, core.operation_cycles) for e in primitive.expressions()) + len(
+        primitive.stores
+    )
 
 
 class AccessRange(NamedTuple):
@@ -60,19 +65,17 @@ class Kernel(ABC, Generic[P]):
     columns_read_apart = False  # Whether most units of columns read different activations.
     fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.
 
-    def __init__(self, primitive: P, isa: Isa) -> None:
+    def __init__(self, primitive: P, target: Target) -> None:
         if any(expr.op in ("exp", "erf") for expr in primitive.expressions()):
-            primitive = primitive.with_values(partial(peephole, isa=isa))
-        self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), isa)))
-        self.isa = isa
+            primitive = primitive.with_values(partial(peephole, target=target))
+        self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), target)))
+        self.target = target
         self.flops = primitive.flops
         self.rows = self.columns = Grid(primitive.shape, {})
-        self.length = sum(_OPERATION_CYCLES.get(e.op, 0.4) for e in self.primitive.expressions()) + len(
-            primitive.stores
-        )
+        self.length = _cycles_per_vector(self.primitive, target.core)
         """Cycles to perform the stores for one vector."""
         self.cycles = (
-            self.length * math.prod(primitive.shape[:-1]) * math.ceil(primitive.shape[-1] / isa.lanes)
+            self.length * math.prod(primitive.shape[:-1]) * math.ceil(primitive.shape[-1] / target.lanes)
         )
 
     @abstractmethod
@@ -122,7 +125,7 @@ class Kernel(ABC, Generic[P]):
         return ()
 
     def function(self, name: str) -> Function:
-        frame = Frame(self, Function(name, 6, self.isa.has_masks))
+        frame = Frame(self, Function(name, 6, self.target.has_masks))
         self.emit(frame)
         return frame.f
 
@@ -161,7 +164,7 @@ class Frame:
 
     def __init__(self, kernel: Kernel, f: Function) -> None:
         self.f = f
-        self.isa = kernel.isa
+        self.target = kernel.target
         self._kernel = kernel
         table, regions = (f.pointer(address, I64, constant=True) for address in f.parameters[:2])
         self.first_row, self.end_row, self.first_column, self.end_column = f.parameters[2:]

@@ -11,7 +11,7 @@ from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import Code
 from neurun.backend.cpu.runtime.records import PAGE
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.plan.backend import Progress
 
@@ -21,8 +21,8 @@ FUNCTIONS_AT_ONCE = 12
 class MachineCode:
     """Compiles each distinct kernel once. LLVM works on another thread, beside whatever Python does next."""
 
-    def __init__(self, isa: Isa) -> None:
-        self._isa, self._worker = isa, ThreadPoolExecutor(1)
+    def __init__(self, target: Target) -> None:
+        self._target, self._worker = target, ThreadPoolExecutor(1)
         self._names: dict[Hashable, str] = {}
         self._waiting: list[Function] = []
         self._parts: list[Future[Code]] = []
@@ -45,7 +45,7 @@ class MachineCode:
         """Starts on the kernels that have been added."""
         if self._waiting:
             self._parts.append(
-                self._worker.submit(assemble, module_text(self._waiting, self._isa), self._isa)
+                self._worker.submit(assemble, module_text(self._waiting, self._target), self._target)
             )
             self._waiting = []
 

@@ -9,7 +9,7 @@ from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, nest, regrouped, store_views
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import gate_of, ungated
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, walk
 from neurun.ir.primitives import Map, Primitive
 from neurun.ir.view import View, ceil_div
@@ -22,9 +22,9 @@ LONG_EXPRESSION = 40  # Cycles. Past this, one vector at a time keeps the core b
 def vector_lanes(kernel: Kernel) -> int:
     """How many elements to take at once: several registers' worth, so that the narrowest type fills one."""
     sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
-    registers = max(4 // min(sizes, default=4), 32 // kernel.isa.vector_bytes, 1)
+    registers = max(4 // min(sizes, default=4), 32 // kernel.target.vector_bytes, 1)
     widest = max(expr.dtype.itemsize for expr in kernel.primitive.expressions())
-    return kernel.isa.lanes * (registers if kernel.length < LONG_EXPRESSION else max(1, 4 // widest))
+    return kernel.target.lanes * (registers if kernel.length < LONG_EXPRESSION else max(1, 4 // widest))
 
 
 def in_memory_order(primitive: Primitive) -> Map:
@@ -39,19 +39,19 @@ def in_memory_order(primitive: Primitive) -> Map:
 
 
 class MapKernel(Kernel[Map]):
-    def __init__(self, primitive: Primitive, isa: Isa) -> None:
-        super().__init__(in_memory_order(primitive), isa)
+    def __init__(self, primitive: Primitive, target: Target) -> None:
+        super().__init__(in_memory_order(primitive), target)
         values = [store.value.op for store in primitive.stores]
         plain = "fill" if values == ["const"] else "copy" if values == ["load"] else "elementwise"
         self.name = getattr(primitive, "label", plain)
         self.lanes = vector_lanes(self)
         shape = self.primitive.shape
         if self._transposed_loads():
-            self.lanes = isa.lanes
+            self.lanes = target.lanes
             self.rows = Grid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
             return
         # A unit is whole inner axes, and a part of the next one.
-        room = max(1, int(UNIT_CYCLES / self.length) * isa.lanes // self.lanes)
+        room = max(1, int(UNIT_CYCLES / self.length) * target.lanes // self.lanes)
         self._cut, step = len(shape) - 1, room * self.lanes
         while self._cut and step >= shape[self._cut] and self._span(self._cut) <= UNIT_SPAN:
             room //= ceil_div(shape[-1], self.lanes) if self._cut == len(shape) - 1 else shape[self._cut]

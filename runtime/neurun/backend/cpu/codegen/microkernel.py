@@ -116,7 +116,9 @@ class TileWriter:
     @property
     def _fills_registers(self) -> bool:
         """Then LLVM would spill a sum, were it to load a row's value early."""
-        return self.frame.isa.is_x86 and (self.height + 1) * self.vectors + 1 >= self.frame.isa.registers
+        return (
+            self.frame.target.is_x86 and (self.height + 1) * self.vectors + 1 >= self.frame.target.registers
+        )
 
     def run_number(self, taps: list[Index]) -> Index:
         run: Index = 0
@@ -244,7 +246,7 @@ class TileWriter:
 
     def multiply(self, sums: list[Value], source: Pointer, vectors: list[Value], repeated: int = 0) -> None:
         """`repeated` elements at the start were in the step before, and have no weight in this one."""
-        dot, unit, isa = self.blocking.dot, self.blocking.unit, self.frame.isa
+        dot, unit, target = self.blocking.dot, self.blocking.unit, self.frame.target
         real = min(unit, self.blocking.depth[-1])
         for row, pointer in enumerate(self.rows(source)):
             values = self.broadcast(pointer)
@@ -252,12 +254,12 @@ class TileWriter:
                 fresh = self.f.vector([lane % unit >= repeated for lane in range(self.length)], BOOL)
                 values = fresh.choose(values, 0)
             for place, vector in enumerate(vectors, row * self.vectors):
-                sums[place] = dot.apply(isa, sums[place], values, vector)
+                sums[place] = dot.apply(target, sums[place], values, vector)
             if self._fills_registers:
                 self.f.keep_order(sums[row * self.vectors : (row + 1) * self.vectors])
             if self.sums_rows:
                 ones = self.f.vector([repeated <= lane % unit < real for lane in range(self.length)], I8)
-                sums[row - self.height] = dot.apply(isa, sums[row - self.height], values, ones)
+                sums[row - self.height] = dot.apply(target, sums[row - self.height], values, ones)
 
 
 class PairedTile(TileWriter):
@@ -298,7 +300,7 @@ class PairedTile(TileWriter):
 
     def step(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
         halves = (source, source.at(self.blocking.depth[-1] // 2))
-        added = partial(self.blocking.dot.apply, self.frame.isa)
+        added = partial(self.blocking.dot.apply, self.frame.target)
         columns = list(
             zip(self.weight_vectors(weights), self.weight_vectors(weights.at(self.step_stride)), strict=True)
         )
@@ -336,7 +338,7 @@ class NibbleTile(TileWriter):
         if self._in_upper_halves:
             return (both.bitcast(I16) << 4).bitcast(I8) & -16, both & -16
         words = both.cast(I32)
-        if self.frame.isa.has_masks and self.product.dtype == F32:
+        if self.frame.target.has_masks and self.product.dtype == F32:
             table = self.f.vector([*range(8), *range(-8, 0)], F32)
             low, high = (
                 self.f.call("llvm.x86.avx512.permvar.sf.512", F32, 16, table, n) for n in (words, words >> 4)

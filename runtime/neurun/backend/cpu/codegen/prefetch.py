@@ -11,7 +11,6 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.ir.tensor import U8
 from neurun.ir.view import ceil_div
 
-PREFETCH_DISTANCE = 12 << 10
 UNAIDED_ROWS = 4  # So few read the weights without a pause, and the hardware prefetches that best.
 
 
@@ -40,7 +39,7 @@ class Prefetcher:
         lines, row = ceil_div(steps_at_once * step_bytes, CACHE_LINE), row_unit - frame.first_row
         streams = []
         if self._typical_tiles == 1 and self._kernel.rows.steps[-2] > UNAIDED_ROWS:
-            streams.append(Stream(panel.at(PREFETCH_DISTANCE), step_bytes, lines))
+            streams.append(Stream(panel.at(frame.target.transfers.prefetch_distance), step_bytes, lines))
         elif self._typical_tiles > 1:
             rate = (self._tiles + (step_bytes - 1)) // self._tiles
             start = panel.at(row * rate * steps).at(steps * step_bytes)

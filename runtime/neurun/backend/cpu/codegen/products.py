@@ -19,7 +19,7 @@ from neurun.backend.cpu.codegen.prefetch import Prefetcher
 from neurun.backend.cpu.codegen.tiles import Problem, choose_tile
 from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import Product
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import F16, I8, I32, Tensor
 from neurun.ir.view import View
 
@@ -28,7 +28,7 @@ MIN_PREFETCHED_WEIGHTS = 16 << 10  # Bytes.
 MAX_NIBBLE_DEPTH = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
 
 
-def problem_of(product: Product, isa: Isa) -> Problem:
+def problem_of(product: Product, target: Target) -> Problem:
     *outer, rows, columns = product.shape
     source, dot = product.source, DOTS[product.dot]
     paired = product.row_terms is not None
@@ -38,14 +38,14 @@ def problem_of(product: Product, isa: Isa) -> Problem:
         columns,
         math.prod(product.depth[:-1]),
         product.depth[-1],
-        isa.vector_bytes // product.dtype.itemsize,
+        target.vector_bytes // product.dtype.itemsize,
         dot.group,
         can_split_k=product.weights.tensor.data is not None
         and source.strides[-1] == 1
         and not (paired or product.scales),
         aliased=source.strides[len(outer)] * source.dtype.itemsize % 4096 == 0,
         paired=paired,
-        spare_registers=(not isa.has_fma or product.dtype.kind != "f") + 3 * (product.scales is not None),
+        spare_registers=(not target.has_fma or product.dtype.kind != "f") + 3 * (product.scales is not None),
         sums_per_vector=1 + (product.scales is not None),
         # Its last tile of rows overlaps the one before, which would change a variable twice.
         suits_matrix_unit=not product.scales and set(product.writes()).isdisjoint(product.reads()),
@@ -85,13 +85,13 @@ def _takes_nibbles(product: Product) -> bool:
 
 
 class ProductKernel(Kernel[Product]):
-    def __init__(self, product: Product, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, product: Product, target: Target) -> None:
+        self.target = target
         dot, rank, flops = DOTS[product.dot], len(product.shape), product.flops
         packed, offsets, problem = (
             product.weights.tensor.data is not None,
             _column_offsets(product),
-            problem_of(product, isa),
+            problem_of(product, target),
         )
         self._writer = (
             PairedTile if product.row_terms else NibbleTile if _takes_nibbles(product) else TileWriter
@@ -100,7 +100,7 @@ class ProductKernel(Kernel[Product]):
             problem = problem._replace(
                 can_split_k=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
             )
-        tile = choose_tile(problem, isa)
+        tile = choose_tile(problem, target)
         if tile.on_matrix_unit:
             self._writer, dot = MatrixTile, dot._replace(source=product.source.dtype)
         self._blocking = Blocking(dot, product.depth, problem.lanes, tile.split_k, packed)
@@ -109,7 +109,7 @@ class ProductKernel(Kernel[Product]):
         batch = [axis for axis in range(rank - 2) if reused and product.weights.strides[axis]]
         outer = [axis for axis in range(rank - 2) if axis not in batch]
         super().__init__(
-            self._with_packed_weights(product, tile.columns, offsets) if packed else product, isa
+            self._with_packed_weights(product, tile.columns, offsets) if packed else product, target
         )
         self.name, self.flops = self._writer.name, flops
         self.rows = Grid(
@@ -138,7 +138,7 @@ class ProductKernel(Kernel[Product]):
         if product.scales:
             scales = product.scales.array().T[None, :, :, None]
             with np.errstate(over="ignore"):
-                halves = self.isa.has_fma and np.array_equal(scales.astype(F16), scales)
+                halves = self.target.has_fma and np.array_equal(scales.astype(F16), scales)
             table = pack(scales, panel, blocking.across, 1, F16 if halves else scales.dtype)
             product = replace(product, scales=View.of(Tensor.constant(table)))
         matrix = matrix.reshape(-1, columns, math.prod(product.depth[:-1]), product.depth[-1])

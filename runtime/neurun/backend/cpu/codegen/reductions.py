@@ -7,10 +7,9 @@ from neurun.backend.cpu.codegen.kernel import Frame, Kernel
 from neurun.backend.cpu.codegen.loops import Grid, join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.primitives import ScaledRows, TileCheck
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Reduction
 
-ROW_CYCLES = 25
 SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
@@ -40,8 +39,8 @@ class ReductionKernel(Kernel[Reduction]):
 
     columns_read_apart = True
 
-    def __init__(self, primitive: Reduction, isa: Isa) -> None:
-        super().__init__(in_row_order(primitive), isa)
+    def __init__(self, primitive: Reduction, target: Target) -> None:
+        super().__init__(in_row_order(primitive), target)
         shape, first = self.primitive.shape, self.primitive.axes[0]
         passes = RowPasses(self)
         self.name = getattr(primitive, "label", "normalize" if passes.element_stores else "reduce")
@@ -53,19 +52,19 @@ class ReductionKernel(Kernel[Reduction]):
         steps = {axis: 1 for axis in range(first) if axis not in batch}
         # The axis on which a unit holds several heads, and the distance between them.
         self._axis, self._spacing = (
-            (len(shape) - 1, isa.lanes) if passes.by_columns else (max(steps, default=None), 1)
+            (len(shape) - 1, target.lanes) if passes.by_columns else (max(steps, default=None), 1)
         )
         if passes.by_columns:
-            steps[len(shape) - 1] = isa.lanes * (1 if isinstance(primitive, TileCheck) else CHAINS)
+            steps[len(shape) - 1] = target.lanes * (1 if isinstance(primitive, TileCheck) else CHAINS)
         elif (
             self._axis is not None
             and not isinstance(primitive, TileCheck)
             and passes.row_length <= MAX_INTERLEAVED_ROW
             and shape[self._axis] >= ENOUGH_ROWS
         ):
-            steps[self._axis] = 4 if isa.registers >= 32 and shape[self._axis] % 4 == 0 else 2
+            steps[self._axis] = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
         self.rows, self.columns = Grid(shape, steps), Grid(shape, dict.fromkeys(batch, 1))
-        self.cycles += self.rows.count * self.columns.count * passes.count * ROW_CYCLES
+        self.cycles += self.rows.count * self.columns.count * passes.count * target.overheads.reduced_row
 
     def emit(self, frame: Frame) -> None:
         passes, axis, spacing = RowPasses(self), self._axis, self._spacing

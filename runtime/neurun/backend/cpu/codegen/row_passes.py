@@ -56,7 +56,7 @@ class RowPasses:
 
     def __init__(self, kernel: Kernel[Reduction]) -> None:
         primitive = kernel.primitive
-        self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.isa.lanes
+        self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.target.lanes
         self._unrolls = kernel.length < LONG_EXPRESSION
         self.by_columns = self._axes[-1] != len(self._shape) - 1
         self.row_length = math.prod(self._shape[axis] for axis in self._axes)

@@ -7,25 +7,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.loops import even_step
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.view import ceil_div
 
-LATENCY = 4  # Cycles of a multiply-add.
-LOADS_PER_CYCLE = 2
-TILE_CYCLES = 8  # To enter and leave its loops.
-L1_BYTES = 32 << 10
-L2_PANEL_BYTES = 640 << 10
-L2_BYTES_PER_CYCLE = 36
 MAX_ROWS = 16
-MAX_ALIASED_ROWS = 8  # Rows a multiple of a page apart compete for one set of the cache.
-SHARED_CYCLES = 30_000  # A product of this size is likely to be divided among threads...
-WIDE = 32  # ...by its columns, if it has this many for each row.
+WIDE = 32  # Threads divide a GEMM by its columns if it has this many for each row.
 DIVIDED_ROWS = 24  # With fewer, threads divide a batch of products rather than the rows of each.
-VARIANT_CYCLES = 400  # Each further tile shape takes time to compile, and instruction cache.
 MATRIX_ROWS, MATRIX_SUMS = 16, 4  # In a register of AMX, and the registers that hold sums.
-MATRIX_LINE_CYCLES = 1.7  # To load a row of a register.
-MATRIX_TILE_CYCLES = 150
-MATRIX_CALL_CYCLES = 1000
 
 
 class Problem(NamedTuple):
@@ -59,32 +47,45 @@ def _parts(extent: int, step: int) -> list[tuple[int, int]]:
     return [(size, count) for size, count in ((step, extent // step), (extent % step, 1)) if size and count]
 
 
-def _tile_cycles(problem: Problem, isa: Isa, rows: int, vectors: int, split_k: int) -> float:
+def _tile_cycles(problem: Problem, target: Target, rows: int, vectors: int, split_k: int) -> float:
     steps = problem.runs * ceil_div(problem.run, problem.group * split_k)
-    arithmetic = rows * vectors / (2.8 if problem.paired else 2)
-    loads = (rows + vectors) / LOADS_PER_CYCLE
-    panel = vectors * isa.vector_bytes * steps
-    refill = vectors * isa.vector_bytes / L2_BYTES_PER_CYCLE * (2 if panel > L2_PANEL_BYTES else 1)
-    if panel <= L1_BYTES:  # Only the first tile waits for it.
+    core, caches = target.core, target.caches
+    rate = core.paired_multiply_adds_per_cycle if problem.paired else core.multiply_adds_per_cycle
+    arithmetic = rows * vectors / rate
+    loads = (rows + vectors) / core.loads_per_cycle
+    panel = vectors * target.vector_bytes * steps
+    refill = (
+        vectors
+        * target.vector_bytes
+        / target.transfers.l2_bytes_per_cycle
+        * (2 if panel > caches.l2_panel_bytes else 1)
+    )
+    if panel <= caches.l1_bytes:  # Only the first tile waits for it.
         refill /= ceil_div(problem.rows, rows)
-    waiting = LATENCY * (1.2 if problem.paired else 1.05)
+    waiting = core.multiply_add_latency * (1.2 if problem.paired else 1.05)
     step = max(arithmetic, loads, refill, waiting) + 0.12 * loads + 0.1 * refill
-    return steps * step + TILE_CYCLES + rows * (1 + vectors * math.log2(split_k))
+    return steps * step + target.overheads.tile + rows * (1 + vectors * math.log2(split_k))
 
 
-def _priced(problem: Problem, isa: Isa, rows: int, columns: int, split_k: int) -> Tile:
+def _priced(problem: Problem, target: Target, rows: int, columns: int, split_k: int) -> Tile:
     parts = [
-        down * along * _tile_cycles(problem, isa, height, ceil_div(width * split_k, problem.lanes), split_k)
+        down
+        * along
+        * _tile_cycles(problem, target, height, ceil_div(width * split_k, problem.lanes), split_k)
         for height, down in _parts(problem.rows, rows)
         for width, along in _parts(problem.columns, columns)
     ]
     cycles = problem.repeats * sum(parts)
-    if cycles > SHARED_CYCLES and (problem.repeats == 1 or problem.rows >= DIVIDED_ROWS):
+    if cycles > target.threading.parallel_gemm_cycles and (
+        problem.repeats == 1 or problem.rows >= DIVIDED_ROWS
+    ):
         by_columns = problem.rows < problem.columns / WIDE
         cycles *= (
             1 + (_imbalance(problem.columns, columns) if by_columns else _imbalance(problem.rows, rows)) / 2
         )
-    return Tile(rows, columns, split_k, cycles + (len(parts) - 1) * (VARIANT_CYCLES + cycles / 400))
+    return Tile(
+        rows, columns, split_k, cycles + (len(parts) - 1) * (target.overheads.tile_variant + cycles / 400)
+    )
 
 
 def _imbalance(extent: int, step: int) -> float:
@@ -97,32 +98,34 @@ def matrix_depth(run: int) -> int:
     return max(depth for depth in range(0, 65, 4) if not depth or run % depth == 0)
 
 
-def _matrix_tile(problem: Problem) -> Tile:
+def _matrix_tile(problem: Problem, target: Target) -> Tile:
     rows, depth = even_step(problem.rows, 2 * MATRIX_ROWS), matrix_depth(problem.run)
     halves, vectors = ceil_div(rows, MATRIX_ROWS), ceil_div(problem.columns, problem.lanes)
     passes = ceil_div(vectors * halves, MATRIX_SUMS)
-    step = max((passes * rows + vectors * depth / 4) * MATRIX_LINE_CYCLES, halves * vectors * MATRIX_ROWS)
-    strip = problem.runs * problem.run // depth * step + passes * MATRIX_TILE_CYCLES + rows * vectors
-    cycles = problem.repeats * ceil_div(problem.rows, rows) * strip + MATRIX_CALL_CYCLES
+    step = max(
+        (passes * rows + vectors * depth / 4) * target.core.amx_row_cycles, halves * vectors * MATRIX_ROWS
+    )
+    strip = problem.runs * problem.run // depth * step + passes * target.overheads.amx_tile + rows * vectors
+    cycles = problem.repeats * ceil_div(problem.rows, rows) * strip + target.overheads.amx_call
     return Tile(rows, min(problem.columns, MATRIX_SUMS * problem.lanes), 1, cycles, on_matrix_unit=True)
 
 
 @lru_cache(4096)
-def choose_tile(problem: Problem, isa: Isa) -> Tile:
+def choose_tile(problem: Problem, target: Target) -> Tile:
     splits = [
         1 << n for n in range(problem.lanes.bit_length()) if (1 << n) * problem.group <= problem.run or not n
     ]
     held = 2 if problem.paired else 1
-    has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in isa.extras
-    candidates = [_matrix_tile(problem)] if has_unit and matrix_depth(problem.run) else []
+    has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in target.features
+    candidates = [_matrix_tile(problem, target)] if has_unit and matrix_depth(problem.run) else []
     for split_k in splits if problem.can_split_k else [1]:
         across = problem.lanes // split_k
-        for vectors in range(1, min(ceil_div(problem.columns, across), isa.registers // 4) + 1):
+        for vectors in range(1, min(ceil_div(problem.columns, across), target.registers // 4) + 1):
             columns = min(vectors * across, problem.columns)
-            free = isa.registers - problem.spare_registers - held * (vectors + 1) - 2 * problem.paired
+            free = target.registers - problem.spare_registers - held * (vectors + 1) - 2 * problem.paired
             most = min(max(1, free // (vectors * problem.sums_per_vector)), problem.rows)
-            most = min(most, MAX_ALIASED_ROWS if problem.aliased else MAX_ROWS)
+            most = min(most, target.caches.l1_ways if problem.aliased else MAX_ROWS)
             candidates += [
-                _priced(problem, isa, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)
+                _priced(problem, target, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)
             ]
     return min(candidates, key=lambda tile: tile.cycles)

@@ -17,7 +17,7 @@ from neurun.backend.cpu.codegen.loops import Grid, even_step, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Stencil
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.primitives import Window
 from neurun.ir.tensor import I32, U8, U16, Tensor
@@ -26,7 +26,6 @@ from neurun.ir.view import View, ceil_div
 MAX_UNROLLED_TAPS = 9
 MAX_TAPS_ACROSS = 16
 MAX_SUMS = 16
-BLOCK_BYTES = 96 << 10
 PREFETCHED_LINE = 2  # Of a pixel, counted from the one in use.
 DOWN, ACROSS = -3, -2
 
@@ -58,17 +57,17 @@ class Band(NamedTuple):
 class WindowKernel(Kernel[Stencil]):
     """Padding costs nothing: taps past the sides are left out, and rows past the ends read a blank row."""
 
-    def __init__(self, window: Window, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, window: Window, target: Target) -> None:
+        self.target = target
         self.name = (
             "depthwise" if window.weights else "max pool" if window.combine == "max" else "average pool"
         )
         self._down, self._across = window.geometries
         self._pairs = False
         self._unrolled = math.prod(window.taps) <= MAX_UNROLLED_TAPS
-        self._vector = min(isa.lanes, window.shape[-1])
+        self._vector = min(target.lanes, window.shape[-1])
         self._height, self._width = self._choose_tile(window)
-        super().__init__(self._stencil(window), isa)
+        super().__init__(self._stencil(window), target)
         first = window.batch_rank
         self.rows = Grid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
         self._channels = Grid(window.shape, {first + 2: self._vector}, [first + 2])
@@ -85,7 +84,7 @@ class WindowKernel(Kernel[Stencil]):
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         height, width = window.shape[DOWN], window.shape[ACROSS]
         held = math.prod(window.taps[not self._unrolled :]) if window.weights else 0
-        room = min(self.isa.registers - 4 - min(held, self.isa.registers // 3), MAX_SUMS)
+        room = min(self.target.registers - 4 - min(held, self.target.registers // 3), MAX_SUMS)
         # Two rows share their loads, but in a low image of odd height one would be done twice.
         paired = self._unrolled and self._down.stride == 1 and room >= 12 and (height % 2 == 0 or height > 16)
         return 1 + paired, even_step(width, room >> paired)
@@ -134,7 +133,9 @@ class WindowKernel(Kernel[Stencil]):
         """A vector of channels goes down a block of rows, so that neighbouring tiles share their loads."""
         f, source = frame.f, self.primitive.source
         unit_bytes = abs(source.strides[DOWN]) * source.dtype.itemsize * self._height * self._down.stride
-        block = ceil_div(BLOCK_BYTES, unit_bytes or 1) if source.dtype.itemsize > 1 else 1
+        block = (
+            ceil_div(self.target.caches.l2_stencil_bytes, unit_bytes or 1) if source.dtype.itemsize > 1 else 1
+        )
         for first in f.loop(frame.end_row, frame.first_row, block):
             for vector in f.loop(self._channels.count):
                 for unit in f.loop(frame.end_row.minimum(first + block), first) if block > 1 else [first]:
@@ -243,7 +244,7 @@ class WindowKernel(Kernel[Stencil]):
         if weight is None:
             return total.maximum(pixel) if self.primitive.combine == "max" else total + pixel
         if self._pairs:
-            return multiply_pairs(self.isa, total, pixel, weight)
+            return multiply_pairs(self.target, total, pixel, weight)
         return (
             total.function.generic("fmuladd", pixel, weight, total)
             if total.dtype.kind == "f"

@@ -13,7 +13,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.epilogue import peel_bias
 from neurun.backend.cpu.codegen.products import byte_offsets, needs_offsets
 from neurun.backend.cpu.primitives import Product, RowTerms
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.expr import load
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, I32, Tensor
@@ -23,11 +23,11 @@ MIN_VECTORS = 4  # Of columns.
 MIN_RUN = 32
 
 
-def sum_rows_apart(product: Primitive, isa: Isa) -> list[Primitive]:
+def sum_rows_apart(product: Primitive, target: Target) -> list[Primitive]:
     """A wide product would form the same sums for each panel, so a kernel before it does."""
     if not isinstance(product, Product) or not needs_offsets(product):
         return [product]
-    if product.shape[-1] < MIN_VECTORS * isa.lanes or product.depth[-1] < MIN_RUN:
+    if product.shape[-1] < MIN_VECTORS * target.lanes or product.depth[-1] < MIN_RUN:
         return [product]
     matrix, rank = product.matrix(), len(product.shape) - 1
     offset = byte_offsets(matrix, tuple(range(matrix.ndim))).item()

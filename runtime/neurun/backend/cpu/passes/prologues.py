@@ -36,7 +36,7 @@ def _joined(producer: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | No
         with suppress(NotAffineError):
             if both := pull(first, second):
                 return ReductionKernel(
-                    with_provenance(with_provenance(ScaledRows(**both.fields), first), second), user.isa
+                    with_provenance(with_provenance(ScaledRows(**both.fields), first), second), user.target
                 )
     return None
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from neurun.backend.cpu.codegen.loops import even_step
 from neurun.backend.cpu.codegen.reductions import in_row_order
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.expr import REDUCTIONS, Expr, load, rewrite, walk
 from neurun.ir.primitives import LONGEST_SUM, Map, Primitive, Reduction, Store
 from neurun.ir.tensor import F32, Tensor
@@ -19,7 +19,7 @@ ENOUGH_ROWS = 32
 SUMS_IN_A_ROW = 16  # Vectors that run along a row keep at least about so many sums apart.
 
 
-def split_reduction(primitive: Primitive, isa: Isa) -> list[Primitive]:
+def split_reduction(primitive: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(primitive, Reduction):
         return [primitive]
     if not any(expr.op in REDUCTIONS for expr in primitive.expressions()) and all(
@@ -49,7 +49,7 @@ def split_reduction(primitive: Primitive, isa: Isa) -> list[Primitive]:
         if e.op in REDUCTIONS and not any(x.op in REDUCTIONS for x in walk(e.args))
     ]:
         parts, results = _in_parts(whole, innermost, step)
-        steps += [each for part in parts for each in _split_again(part, isa)]
+        steps += [each for part in parts for each in _split_again(part, target)]
         whole = whole.with_values(partial(_replaced, results))
     return [*steps, *_remaining_maps(whole)]
 
@@ -64,9 +64,11 @@ def _accurate_step(whole: Reduction) -> int:
     return even_step(extent, longest // math.prod(whole.shape[axis] for axis in whole.axes[1:]))
 
 
-def _split_again(part: Reduction, isa: Isa) -> list[Primitive]:
+def _split_again(part: Reduction, target: Target) -> list[Primitive]:
     ordered = in_row_order(part)
-    return split_reduction(part, isa) if _accurate_step(ordered) < ordered.shape[ordered.axes[0]] else [part]
+    return (
+        split_reduction(part, target) if _accurate_step(ordered) < ordered.shape[ordered.axes[0]] else [part]
+    )
 
 
 def _replaced(results: dict[Expr, Expr], expr: Expr) -> Expr:

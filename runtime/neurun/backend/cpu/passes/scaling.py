@@ -30,7 +30,7 @@ from neurun.backend.cpu.passes.conditioning import (
 )
 from neurun.backend.cpu.passes.sliding import with_joined_axes
 from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows, gate_of
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
 from neurun.ir.primitives import Primitive, Store, store
@@ -41,22 +41,22 @@ ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over the depth, f
 MAX_ROW_SCALE = 2.0**64  # For a row whose squares overflow.
 ROUNDED_LENGTH = 32000  # Of each row and column as a vector, so that no sum can leave int32.
 PAIRED_WEIGHT_LIMIT = 8000  # What a rounded row leaves of int16, if it is paired.
-ROW_CYCLES = 22
-VECTOR_CYCLES = 3.0
 WORTH = 0.95
 MIN_CYCLES = 20_000
 MAX_DEPTH = 8192  # Errors grow faster with the depth than a plain sum's do.
 _TINY = float(np.finfo(F32).smallest_normal)
 
 
-def _can_pair(problem: Problem, isa: Isa, group: int) -> bool:
+def _can_pair(problem: Problem, target: Target, group: int) -> bool:
     divides = problem.run % 2 == problem.runs * problem.run % (2 * group) == 0
-    return isa.spare_adders and isa.registers >= 32 and divides and (group == 1 or has_vnni(isa))
+    return (
+        target.core.spare_adders and target.registers >= 32 and divides and (group == 1 or has_vnni(target))
+    )
 
 
-def _scaled_cycles(problem: Problem, isa: Isa, paired: bool) -> float:
-    depth, rows, group = problem.runs * problem.run, problem.repeats * problem.rows, 1 + isa.reduced
-    possible = _can_pair(problem, isa, group) if paired else isa.reduced
+def _scaled_cycles(problem: Problem, target: Target, paired: bool) -> float:
+    depth, rows, group = problem.runs * problem.run, problem.repeats * problem.rows, 1 + target.reduced
+    possible = _can_pair(problem, target, group) if paired else target.reduced
     if not possible or depth > MAX_DEPTH or (rows if problem.runs > 1 else problem.rows) <= FEW_ROWS:
         return math.inf
     scaled = problem._replace(
@@ -69,23 +69,27 @@ def _scaled_cycles(problem: Problem, isa: Isa, paired: bool) -> float:
     )
     if problem.runs > 1:  # Copying the taps out also joins the image's rows.
         scaled = scaled._replace(repeats=1, rows=rows)
-    vectors = 2 * problem.runs * ceil_div(problem.run, 2 * isa.lanes)
-    return (choose_tile(scaled, isa).cycles + rows * (ROW_CYCLES + vectors * VECTOR_CYCLES)) / WORTH
+    vectors = 2 * problem.runs * ceil_div(problem.run, 2 * target.lanes)
+    return (
+        choose_tile(scaled, target).cycles
+        + rows * (target.overheads.scaled_row + vectors * target.core.scaling_cycles)
+    ) / WORTH
 
 
-def paired_words_cycles(problem: Problem, isa: Isa) -> float:
+def paired_words_cycles(problem: Problem, target: Target) -> float:
     """Not for few rows, which wait for their weights anyway."""
     suits = problem.group == 2 and problem.runs == 1 and problem.rows >= DIVIDED_ROWS
-    if not (suits and _can_pair(problem, isa, 2)):
+    if not (suits and _can_pair(problem, target, 2)):
         return math.inf
-    terms = problem.repeats * problem.rows * (ROW_CYCLES / 2 + problem.run / isa.lanes)
-    return choose_tile(problem._replace(can_split_k=False, paired=True), isa).cycles + terms
+    terms = problem.repeats * problem.rows * (target.overheads.scaled_row / 2 + problem.run / target.lanes)
+    return choose_tile(problem._replace(can_split_k=False, paired=True), target).cycles + terms
 
 
-def best_cycles(problem: Problem, isa: Isa) -> float:
+def best_cycles(problem: Problem, target: Target) -> float:
     """For a float product, in whichever form it will take."""
     return min(
-        choose_tile(problem, isa).cycles, *(_scaled_cycles(problem, isa, paired) for paired in (False, True))
+        choose_tile(problem, target).cycles,
+        *(_scaled_cycles(problem, target, paired) for paired in (False, True)),
     )
 
 
@@ -137,11 +141,11 @@ def _word_term(first: Expr, second: Expr) -> Expr:
 
 
 def _paired(
-    product: Product, source: View, balanced: Balanced, isa: Isa, conditioning: Conditioning | None
+    product: Product, source: View, balanced: Balanced, target: Target, conditioning: Conditioning | None
 ) -> list[Primitive]:
     """Each row's term and scale lie behind its copy. The term is NaN for a row that fails the guard."""
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
-    lines = _rows_like(source, rank, depth + isa.lanes, F32)
+    lines = _rows_like(source, rank, depth + target.lanes, F32)
     copy, term, scale = (
         lines.along(-1, part) for part in np.s_[:depth, depth : depth + 1, depth + 1 : depth + 2]
     )
@@ -167,9 +171,11 @@ def _least_terms(depth: int) -> float:
     return ERROR_SPREAD * math.sqrt(depth) / TOLERANCE
 
 
-def _rounded(product: Product, source: View, balanced: Balanced, isa: Isa, paired: bool) -> list[Primitive]:
+def _rounded(
+    product: Product, source: View, balanced: Balanced, target: Target, paired: bool
+) -> list[Primitive]:
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
-    copy = _rows_like(source, rank, depth + 2 * isa.lanes, I16).along(-1, slice(depth))
+    copy = _rows_like(source, rank, depth + 2 * target.lanes, I16).along(-1, slice(depth))
     scale = _rows_like(source, rank, 1, F32)
     parts, room = _balanced_parts(product, source, balanced, paired), PAIRED_WEIGHT_LIMIT * paired
     length = sqrt(total([x * x for x in parts]).reduce("add")) * (1 / (ROUNDED_LENGTH - room))
@@ -216,36 +222,36 @@ def _finished(
     return [rows, with_joined_axes(replace(product.with_values(rule), **fields))]
 
 
-def scale_product(product: Primitive, isa: Isa) -> list[Primitive]:
+def scale_product(product: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(product, Product) or product.weights.tensor.data is None:
         return [product]
     if gate_of(product) is not None:
         return [product]
     if not product.source.dtype == product.weights.dtype == F32 or product.source.strides[-1] != 1:
         return [product]
-    problem, rank = problem_of(product, isa), len(product.shape)
-    cycles, paired = min((_scaled_cycles(problem, isa, each), each) for each in (False, True))
-    if not MIN_CYCLES < cycles < choose_tile(problem, isa).cycles:
+    problem, rank = problem_of(product, target), len(product.shape)
+    cycles, paired = min((_scaled_cycles(problem, target, each), each) for each in (False, True))
+    if not MIN_CYCLES < cycles < choose_tile(problem, target).cycles:
         return [product]
     matrix = product.matrix()
     matrix = matrix.reshape(*matrix.shape[: rank - 2], 1, product.shape[-1], 1, -1)
     if (balanced := balance(matrix)) is None:
         return [product]
     conditioning, depth = None, matrix.shape[-1]
-    if not (isa.reduced or product.transformed):
+    if not (target.reduced or product.transformed):
         conditioning = Conditioning.of(balanced)
         if has_whole_column(matrix) or not conditioning.suits(depth, _least_terms(depth)):
             return [product]
-    operands = (product, product.source.at(rank - 1, 0), _with_random_signs(balanced), isa)
-    return _rounded(*operands, paired) if isa.reduced else _paired(*operands, conditioning)
+    operands = (product, product.source.at(rank - 1, 0), _with_random_signs(balanced), target)
+    return _rounded(*operands, paired) if target.reduced else _paired(*operands, conditioning)
 
 
-def pair_words(product: Primitive, isa: Isa) -> list[Primitive]:
+def pair_words(product: Primitive, target: Target) -> list[Primitive]:
     """An int16 product is paired where it lies, if its source is known to leave room for the weights."""
     if not isinstance(product, Product) or product.source_limit is None:
         return [product]
-    problem, rank, matrix = problem_of(product, isa), len(product.shape) - 1, product.matrix()
-    if paired_words_cycles(problem, isa) >= choose_tile(problem, isa).cycles:
+    problem, rank, matrix = problem_of(product, target), len(product.shape) - 1, product.matrix()
+    if paired_words_cycles(problem, target) >= choose_tile(problem, target).cycles:
         return [product]
     if product.source_limit + max(int(matrix.max()), -int(matrix.min())) > np.iinfo(I16).max:
         return [product]

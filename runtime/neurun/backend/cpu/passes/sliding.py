@@ -14,7 +14,7 @@ from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.products import FEW_ROWS
 from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.primitives import Product, WinogradProducts
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.unfolding import as_reduction, memory_order, padded, unfolded
 from neurun.ir.evaluate import evaluate, reduction_identity
 from neurun.ir.expr import Expr, load
@@ -29,11 +29,11 @@ def materialized(view: View, value: Expr, order: Sequence[int] | None = None) ->
     """A new tensor to use in place of the view. `value` is an expression over `view.compact()`."""
     shape = view.compact().shape
     order = range(len(shape)) if order is None else order
-    target = View.laid_out(shape, value.dtype, order)
+    copy = View.laid_out(shape, value.dtype, order)
     if view.tensor.data is None:
-        return [assign(target, value)], target.broadcast_to(view.shape)
-    target.tensor.data = np.ascontiguousarray(np.broadcast_to(evaluate(value), shape).transpose(order))
-    return [], target.broadcast_to(view.shape)
+        return [assign(copy, value)], copy.broadcast_to(view.shape)
+    copy.tensor.data = np.ascontiguousarray(np.broadcast_to(evaluate(value), shape).transpose(order))
+    return [], copy.broadcast_to(view.shape)
 
 
 def vector_axis(view: View) -> int:
@@ -41,7 +41,7 @@ def vector_axis(view: View) -> int:
     return memory_order(view)[-1]
 
 
-def lower_window(window: Primitive, isa: Isa) -> list[Primitive]:
+def lower_window(window: Primitive, target: Target) -> list[Primitive]:
     """A window that the stencil kernel does not take is a reduction over its taps."""
     if not isinstance(window, Window):
         return [window]
@@ -62,17 +62,17 @@ def lower_window(window: Primitive, isa: Isa) -> list[Primitive]:
     return [*steps, as_reduction(window)]
 
 
-def _choose_dot(contraction: Contraction, isa: Isa) -> str:
+def _choose_dot(contraction: Contraction, target: Target) -> str:
     source, weights = contraction.source, contraction.weights
     dot: str | None
     if contraction.scales and source.dtype.kind != "f" and weights.dtype == I8:
         many = math.prod(contraction.shape[:-1]) > FEW_ROWS
-        dot = byte_dot(isa) or ("int16" if isa.is_x86 and many else "plain")
+        dot = byte_dot(target) or ("int16" if target.is_x86 and many else "plain")
         block = contraction.depth // contraction.scales.shape[0]
         return dot if max(contraction.taps) == 1 and block % DOTS[dot].group == 0 else "plain"
     if contraction.dtype != I32 or source.dtype.itemsize > 2 or weights.dtype.itemsize > 2:
         return "plain"
-    if weights.tensor.data is not None and source.dtype in (I8, U8) and (dot := byte_dot(isa)):
+    if weights.tensor.data is not None and source.dtype in (I8, U8) and (dot := byte_dot(target)):
         if weights.dtype == I8:
             return dot
         if (
@@ -85,15 +85,15 @@ def _choose_dot(contraction: Contraction, isa: Isa) -> str:
             return dot
     fits = source.dtype in (I8, U8) or (source.dtype == I16 and not contraction.source_zero)
     pairs = weights.tensor.data is not None or contraction.depth % 2 == 0
-    return "int16" if isa.is_x86 and fits and pairs and weights.dtype != U16 else "plain"
+    return "int16" if target.is_x86 and fits and pairs and weights.dtype != U16 else "plain"
 
 
-def prepare_contraction(contraction: Primitive, isa: Isa) -> list[Primitive]:
+def prepare_contraction(contraction: Primitive, target: Target) -> list[Primitive]:
     """Gives a contraction's source the type that its multiply-add takes, and its padding."""
     if not isinstance(contraction, Contraction):
         return [contraction]
     dot, source, zero = (
-        DOTS[dot_name := _choose_dot(contraction, isa)],
+        DOTS[dot_name := _choose_dot(contraction, target)],
         contraction.source,
         contraction.source_zero,
     )
@@ -212,7 +212,7 @@ def _with_headroom(contraction: Contraction) -> tuple[list[Primitive], Contracti
     return steps, replace(contraction, source=source, scales=View.of(Tensor.constant(table / factor)))
 
 
-def _with_narrow_weights(contraction: Contraction, isa: Isa) -> list[Primitive] | None:
+def _with_narrow_weights(contraction: Contraction, target: Target) -> list[Primitive] | None:
     """A float product of few rows is bound by reading its weights, so they are widened only in registers."""
     weights = contraction.weights
     if (
@@ -224,10 +224,10 @@ def _with_narrow_weights(contraction: Contraction, isa: Isa) -> list[Primitive] 
     if (
         weights.dtype == F32
         and weights.tensor.size >= MIN_NARROWED_WEIGHTS
-        and _holds_halves(weights.tensor.data, isa.reduced)
+        and _holds_halves(weights.tensor.data, target.reduced)
     ):
         weights = weights._replace(tensor=Tensor.constant(weights.tensor.data.astype(F16)))
-    if weights.dtype == F32 or (weights.dtype == F16 and not isa.has_fma):
+    if weights.dtype == F32 or (weights.dtype == F16 and not target.has_fma):
         return None
     steps, contraction = _with_headroom(contraction)
     product = as_product(contraction, "plain", weights)
@@ -256,13 +256,13 @@ def _holds_halves(values: np.ndarray, roughly: bool) -> bool:
         return all(np.array_equal(part.astype(F16), part) for part in (values.reshape(-1)[:256], values))
 
 
-def lower_contraction(contraction: Primitive, isa: Isa) -> list[Primitive]:
+def lower_contraction(contraction: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(contraction, Contraction):
         return [contraction]
-    dot = _choose_dot(contraction, isa)
+    dot = _choose_dot(contraction, target)
     if contraction.scales and dot != "plain":
         return [_in_blocks(as_product(contraction, dot, contraction.weights), contraction.scales)]
-    if narrow := _with_narrow_weights(contraction, isa):
+    if narrow := _with_narrow_weights(contraction, target):
         return narrow
     weights = real_weights(contraction)
     if weights.tensor.data is not None:

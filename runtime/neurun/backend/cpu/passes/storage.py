@@ -8,7 +8,7 @@ from dataclasses import replace
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
 from neurun.backend.cpu.codegen.signs import flipped, fold_flips, shift_of
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.copies import move_tensor
 from neurun.compiler.primitives.program import Program
 from neurun.compiler.primitives.reindex import NotAffineError
@@ -18,22 +18,21 @@ from neurun.ir.tensor import F32, I8, U8, Tensor
 from neurun.ir.view import View
 
 MAX_GROWTH = 1.35
-ALIASING_PITCH = 512  # Bytes. Pixels this far apart share an eighth of the first-level cache, or less.
 
 
 def _is_internal(program: Program, tensor: Tensor) -> bool:
     return tensor not in program.external and bool(program.writers[tensor])
 
 
-def _better_pitch(pitch: int, isa: Isa) -> int:
+def _better_pitch(pitch: int, target: Target) -> int:
     """In floats: whole vectors if that wastes little, and a line more if pixels would evict each other."""
-    whole = pitch + -pitch % isa.lanes
+    whole = pitch + -pitch % target.lanes
     if whole > pitch * MAX_GROWTH:
         return pitch
-    return whole + CACHE_LINE // F32.itemsize * (whole * F32.itemsize % ALIASING_PITCH == 0)
+    return whole + CACHE_LINE // F32.itemsize * (whole * F32.itemsize % target.caches.l1_aliasing_bytes == 0)
 
 
-def spread_pixels(program: Program, isa: Isa) -> None:
+def spread_pixels(program: Program, target: Target) -> None:
     """Leaves gaps between the pixels that a window reads and writes."""
     for slot in program.slots():
         for side in (0, 1):
@@ -43,15 +42,15 @@ def spread_pixels(program: Program, isa: Isa) -> None:
             tensor, pitch = view.tensor, view.strides[-2]
             if pitch <= 0 or tensor.size % pitch or tensor.dtype != F32 or not _is_internal(program, tensor):
                 continue
-            if (better := _better_pitch(pitch, isa)) != pitch:
+            if (better := _better_pitch(pitch, target)) != pitch:
                 wider = View.of(Tensor((tensor.size // pitch, better), F32)).along(1, slice(pitch))
                 with suppress(NotAffineError):
                     move_tensor(program, View.of(tensor, wider.shape), wider)
 
 
-def flip_signs(program: Program, isa: Isa) -> None:
+def flip_signs(program: Program, target: Target) -> None:
     """Bytes are stored with the signedness that the dot product takes, which spares its inner loop a flip."""
-    if (dot := byte_dot(isa)) is None:
+    if (dot := byte_dot(target)) is None:
         return
     wanted, sources, fixed = DOTS[dot].source, [], set()
     for each in program.primitives():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from neurun.backend.cpu.codegen.arithmetic import has_byte_permute
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.simplify import with_tables
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, U8
@@ -11,6 +11,6 @@ from neurun.ir.tensor import I8, U8
 TABLE_OPERATIONS = 6  # Fewer take no longer than the lookup.
 
 
-def tabulate_bytes(primitive: Primitive, isa: Isa) -> list[Primitive]:
+def tabulate_bytes(primitive: Primitive, target: Target) -> list[Primitive]:
     has_bytes = any(expr.dtype in (I8, U8) for expr in primitive.expressions())
-    return [with_tables(primitive, TABLE_OPERATIONS) if has_bytes and has_byte_permute(isa) else primitive]
+    return [with_tables(primitive, TABLE_OPERATIONS) if has_bytes and has_byte_permute(target) else primitive]

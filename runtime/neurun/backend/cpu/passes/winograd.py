@@ -13,10 +13,10 @@ from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.sliding import distinct_weights
 from neurun.backend.cpu.passes.toom_cook import WholeFiltering
 from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tiles, fallback
-from neurun.backend.cpu.passes.winograd_plans import CYCLES_PER_VECTOR, Plan, choose_plans
+from neurun.backend.cpu.passes.winograd_plans import Plan, choose_plans
 from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.unfolding import memory_order, padded
 from neurun.ir.expr import Expr, accumulator, load, position, rewrite
 from neurun.ir.primitives import Contraction, Primitive, Store, store
@@ -186,7 +186,7 @@ def _is_plain(plans: Sequence[Plan]) -> bool:
     return all(plan.form.size == 1 for plan in plans)
 
 
-def _in_floats(conv: Contraction, isa: Isa) -> list[Primitive]:
+def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
     if (filters := Filters.of(conv)) is None:
         return [conv]
 
@@ -200,28 +200,28 @@ def _in_floats(conv: Contraction, isa: Isa) -> list[Primitive]:
         least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
         return filters.conditioning.suits(taps * conv.depth, least_terms)
 
-    (cycles, plans), in_blocks = choose_plans(conv, isa, is_accurate), False
-    if conv.depth < isa.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
+    (cycles, plans), in_blocks = choose_plans(conv, target, is_accurate), False
+    if conv.depth < target.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
         deeper = space_to_depth(conv)[1]
-        deeper_cycles, deeper_plans = choose_plans(deeper, isa, partial(is_accurate, in_blocks=True))
-        if deeper_cycles + conv.source.size / conv.depth * CYCLES_PER_VECTOR[0] < cycles:
+        deeper_cycles, deeper_plans = choose_plans(deeper, target, partial(is_accurate, in_blocks=True))
+        if deeper_cycles + conv.source.size / conv.depth * target.core.transform_cycles[0] < cycles:
             plans, in_blocks = deeper_plans, True
     return [conv] if _is_plain(plans) else _guarded(conv, filters, plans, in_blocks)
 
 
-def winograd(conv: Primitive, isa: Isa) -> list[Primitive]:
+def winograd(conv: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(conv, Contraction) or conv.weights.tensor.data is None or max(conv.taps) == 1:
         return [conv]
-    if conv.flops < MIN_CYCLES * 4 * isa.lanes or not (conv.source.dtype == F32 or _is_exact(conv)):
+    if conv.flops < MIN_CYCLES * 4 * target.lanes or not (conv.source.dtype == F32 or _is_exact(conv)):
         return [conv]
     spatial = list(zip(conv.geometries, conv.shape[conv.batch_rank : -1], strict=True))
     if any(s.dilation > 1 for s, _ in spatial) and all(
         s.stride == 1 and n % s.dilation == 0 for s, n in spatial
     ):
         padding, plain = by_phases(conv)
-        parts = winograd(plain, isa)
+        parts = winograd(plain, target)
         return [conv] if parts == [plain] else padding + parts
     if conv.dtype == F32:
-        return _in_floats(conv, isa)
-    plans = choose_plans(conv, isa, lambda plans: True)[1]
+        return _in_floats(conv, target)
+    plans = choose_plans(conv, target, lambda plans: True)[1]
     return [conv] if _is_plain(plans) else _transformed(conv, plans)

@@ -19,7 +19,7 @@ from neurun.backend.cpu.passes.toom_cook import (
     strided_filtering,
     whole_filtering,
 )
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Contraction, WindowGeometry
 from neurun.ir.tensor import F32
 from neurun.ir.view import ceil_div
@@ -27,10 +27,6 @@ from neurun.ir.view import ceil_div
 MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
 MAX_PRODUCTS = 64
 WORTH = 0.9  # Of the plain product's time.
-MEMORY_BYTES_PER_CYCLE = 7  # Enlarged weights come from main memory...
-CACHED_WEIGHT_BYTES = 1 << 20  # ...unless they are few.
-SPILL_CYCLES_PER_BYTE = 1 / 12  # With more, the tiles do not stay in cache either.
-CYCLES_PER_VECTOR = (1.4, 1.9, 2.6)  # For a transform along no, one and two axes.
 
 
 class Plan(NamedTuple):
@@ -69,7 +65,7 @@ def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: b
     return plans
 
 
-def _cycles(conv: Contraction, plans: Sequence[Plan], isa: Isa, planar: bool) -> float:
+def _cycles(conv: Contraction, plans: Sequence[Plan], target: Target, planar: bool) -> float:
     batch, spatial, channels = (
         math.prod(conv.shape[: conv.batch_rank]),
         conv.shape[conv.batch_rank : -1],
@@ -79,38 +75,46 @@ def _cycles(conv: Contraction, plans: Sequence[Plan], isa: Isa, planar: bool) ->
     tiles = [plan.tiles(n) for plan, n in zip(plans, spatial, strict=True)]
     count, depth = batch * math.prod(tiles), groups * conv.depth
     rows = count if groups == 1 else tiles[-1]
-    size = 2 if isa.reduced else 4  # Of a weight.
+    size = 2 if target.reduced else 4  # Of a weight.
     if conv.dtype != F32:
-        group = 4 if products == 1 and byte_dot(isa) else 2 if isa.is_x86 else 1
+        group = 4 if products == 1 and byte_dot(target) else 2 if target.is_x86 else 1
         size = 1 if group == 4 else 2
         problem = Problem(
-            products * count // rows, rows, channels, groups, conv.depth, isa.lanes, group, True
+            products * count // rows, rows, channels, groups, conv.depth, target.lanes, group, True
         )
-        gemm = choose_tile(problem._replace(suits_matrix_unit=True), isa).cycles
-        gemm = min(gemm, paired_words_cycles(problem, isa)) if products > 1 else gemm
+        gemm = choose_tile(problem._replace(suits_matrix_unit=True), target).cycles
+        gemm = min(gemm, paired_words_cycles(problem, target)) if products > 1 else gemm
     elif planar:
         gemm = choose_tile(
-            Problem(products * count // tiles[-1], channels, tiles[-1], 1, depth, isa.lanes, 1), isa
+            Problem(products * count // tiles[-1], channels, tiles[-1], 1, depth, target.lanes, 1), target
         ).cycles
     else:
         gemm = best_cycles(
-            Problem(products * count // rows, rows, channels, groups, conv.depth, isa.lanes, 1, True), isa
+            Problem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True),
+            target,
         )
-    fetch = max(0, products * depth * channels * size - CACHED_WEIGHT_BYTES) / MEMORY_BYTES_PER_CYCLE
+    cached = target.caches.l2_winograd_bytes
+    fetch = max(0, products * depth * channels * size - cached) / target.transfers.memory_bytes_per_cycle
     cycles = max(gemm, fetch) + 0.3 * min(gemm, fetch)
     if products == 1:
         return cycles * WORTH
     sources = batch * math.prod(plan.source_tiles(n) for plan, n in zip(plans, spatial, strict=True))
     flat = planar or plans[-1].form.size == 1
-    vectors = sources * (conv.depth / isa.lanes if flat else ceil_div(conv.depth, isa.lanes))
-    vectors += count * (channels / isa.lanes if planar else ceil_div(channels, isa.lanes))
-    if products * depth * channels * size > CACHED_WEIGHT_BYTES:
-        cycles += max(0, products * vectors * isa.vector_bytes - CACHED_WEIGHT_BYTES) * SPILL_CYCLES_PER_BYTE
-    return cycles + products * vectors * CYCLES_PER_VECTOR[min(2, sum(plan.form.size > 1 for plan in plans))]
+    vectors = sources * (conv.depth / target.lanes if flat else ceil_div(conv.depth, target.lanes))
+    vectors += count * (channels / target.lanes if planar else ceil_div(channels, target.lanes))
+    if products * depth * channels * size > cached:
+        cycles += (
+            max(0, products * vectors * target.vector_bytes - cached)
+            * target.transfers.scattered_spill_cycles_per_byte
+        )
+    return (
+        cycles
+        + products * vectors * target.core.transform_cycles[min(2, sum(plan.form.size > 1 for plan in plans))]
+    )
 
 
 def choose_plans(
-    conv: Contraction, isa: Isa, is_accurate: Callable[[Sequence[Plan]], bool]
+    conv: Contraction, target: Target, is_accurate: Callable[[Sequence[Plan]], bool]
 ) -> tuple[float, Sequence[Plan]]:
     """The cycles, and a plan for each axis."""
     # Vectors must not run along a transformed axis.
@@ -130,7 +134,7 @@ def choose_plans(
         if math.prod(plan.form.size for plan in plans) <= MAX_PRODUCTS
         and (
             conv.dtype != F32
-            or math.prod(plan.form.amplification for plan in plans) <= MAX_AMPLIFICATION[isa.reduced]
+            or math.prod(plan.form.amplification for plan in plans) <= MAX_AMPLIFICATION[target.reduced]
         )
         and is_accurate(plans)
     ]
@@ -146,4 +150,4 @@ def choose_plans(
     for plans in sorted(allowed, key=multiplications):
         by_size.setdefault(math.prod(plan.form.size for plan in plans) // 6, []).append(plans)
     shortlist = [plain, *(plans for group in by_size.values() for plans in group[:2])]
-    return min(((_cycles(conv, plans, isa, planar), plans) for plans in shortlist), key=itemgetter(0))
+    return min(((_cycles(conv, plans, target, planar), plans) for plans in shortlist), key=itemgetter(0))

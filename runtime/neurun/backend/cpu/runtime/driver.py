@@ -15,7 +15,7 @@ from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import Code
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.runtime.records import LINE, Call, Job, Loop, Pool, Task
-from neurun.backend.cpu.target import Isa
+from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import BOOL, I32, I64, U8
 
 SPINS_BEFORE_TAKING = 200
@@ -25,10 +25,10 @@ COUNT_BITS = 11  # A ticket is the step's serial number, then the tasks taken fr
 
 
 @cache
-def driver_code(isa: Isa) -> Code:
+def driver_code(target: Target) -> Code:
     """Defines `run(job)`, `repeat(loop)`, and `worker(pool)`, which is a thread's whole life."""
-    functions = [_Driver("run", isa).run(), _Driver("worker", isa).worker(), _repeat()]
-    return assemble(module_text(functions, isa), isa)
+    functions = [_Driver("run", target).run(), _Driver("worker", target).worker(), _repeat()]
+    return assemble(module_text(functions, target), target)
 
 
 def _repeat() -> Function:
@@ -47,9 +47,9 @@ def _repeat() -> Function:
 
 
 class _Driver:
-    def __init__(self, name: str, isa: Isa) -> None:
+    def __init__(self, name: str, target: Target) -> None:
         self.f = Function(name, 1)
-        self.isa = isa
+        self.target = target
 
     def run(self) -> Function:
         f = self.f
@@ -222,7 +222,7 @@ class _Driver:
                 self.library(pool, Pool.YIELD)
 
     def pause(self) -> None:
-        if self.isa.is_x86:
+        if self.target.is_x86:
             self.f.perform("llvm.x86.sse2.pause")
         else:
             self.f.perform("llvm.aarch64.isb", self.f.constant(15, I32))

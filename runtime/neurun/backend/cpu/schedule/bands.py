@@ -142,7 +142,7 @@ class Bands:
         kernels = [each.kernel for each in self.chain]
         sizes = [int((end - start).max()) for start, end in self.windows.values()]
         homes = dict(zip(self.windows, np.cumsum([0, *sizes]).tolist(), strict=False))
-        carry, tasks = CarryKernel(kernels[0].isa), []
+        carry, tasks = CarryKernel(kernels[0].target), []
         for band in range(self.count):
             scratch = {
                 tensor: homes[tensor] - int(start[band]) for tensor, (start, _) in self.windows.items()
@@ -154,7 +154,7 @@ class Bands:
             for tensor, (start, end) in self.windows.items() if band + 1 < self.count else ():
                 if start[band] < start[band + 1] < end[band]:
                     places = {
-                        carry.target: homes[tensor],
+                        carry.destination: homes[tensor],
                         carry.source: scratch[tensor] + int(start[band + 1]),
                     }
                     calls.append(
@@ -163,5 +163,5 @@ class Bands:
             tasks.append(Task(preparing + calls, len(preparing)))
         carries = any(call.kernel is carry for task in tasks for call in task.calls)
         return Step(
-            kernels + [carry] * carries, tasks, sum(sizes), self.private | {carry.source, carry.target}
+            kernels + [carry] * carries, tasks, sum(sizes), self.private | {carry.source, carry.destination}
         )

@@ -11,9 +11,6 @@ from neurun.backend.cpu.primitives import PixelNorms, RowTerms, ScaledRows, Tile
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.schedule.bands import Bands, Footprint
 from neurun.backend.cpu.schedule.tasks import (
-    BARRIER_CYCLES,
-    LONG_TASK_CYCLES,
-    SHARED_CYCLES_PER_BYTE,
     STRAYING_SHARE,
     Division,
     Machine,
@@ -26,14 +23,7 @@ from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
-MIN_STREAMED_BYTES = 96 << 10  # For one thread. Smaller tensors stay in cache anyway.
 MAX_CHAIN = 32
-CACHE_BYTES = 720 << 10  # What a chain's windows and weights can count on of the second-level cache.
-WINDOW_BYTES = 240 << 10
-SPILL_CYCLES_PER_BYTE = 1 / 24  # To write a tensor out to the third-level cache and read it back.
-CARRY_CYCLES_PER_BYTE = 1 / 32
-WEIGHT_CYCLES_PER_BYTE = (1 / 400, 1 / 60)  # To read weights again: from the second level, or the third.
-CALL_CYCLES = 60
 PATIENCE = 2  # Longer chains are not tried after this many in a row were no better.
 
 
@@ -48,6 +38,7 @@ class _Planner:
         self, kernels: Sequence[Kernel], external: set[Tensor], changing: set[Tensor], machine: Machine
     ) -> None:
         self.kernels, self.external, self.changing, self.machine = kernels, external, changing, machine
+        self.target = kernels[0].target
         self.footprint = cache(lambda place: Footprint.of(kernels[place]))
         self.read = [
             {view.tensor for view in k.primitive.reads() if view.tensor.data is None} for k in kernels
@@ -95,7 +86,7 @@ class _Planner:
                 return
             if read & made and self.begins_operator(place + 1):
                 yield place + 1
-            small = max(tensor.nbytes for tensor in kernel.written) < MIN_STREAMED_BYTES
+            small = max(tensor.nbytes for tensor in kernel.written) < self.target.caches.resident_bytes
             small &= not isinstance(kernel.primitive, RowTerms | PixelNorms | WindowNorms | TileCheck)
             if (kernel.rows.count < 2 and read) or (small and self.machine.threads == 1):
                 return
@@ -104,31 +95,44 @@ class _Planner:
     def streamed(self, start: int, end: int) -> Iterator[tuple[float, Bands]]:
         """Ways to stream these kernels, with their times."""
         kernels, machine, threads = self.kernels[start:end], self.machine, self.machine.threads
+        caches, transfers, threading = self.target.caches, self.target.transfers, self.target.threading
         written = {tensor for kernel in kernels for tensor in kernel.written}
         private = {t for t in written - self.external if start <= self.first[t] and self.last[t] < end}
         cycles, weights = sum(k.cycles for k in kernels), sum(k.shared_bytes for k in kernels)
-        spilled = sum(t.nbytes * min(1.0, t.nbytes / threads / CACHE_BYTES) for t in private) / threads
+        spilled = (
+            sum(t.nbytes * min(1.0, t.nbytes / threads / caches.l2_chain_bytes) for t in private) / threads
+        )
         edges = self.read[start] | written - private
         sharing = (
-            sum(t.nbytes for t in edges) * STRAYING_SHARE * SHARED_CYCLES_PER_BYTE / threads + BARRIER_CYCLES
+            sum(t.nbytes for t in edges) * STRAYING_SHARE * threading.migration_cycles_per_byte / threads
+            + threading.barrier_cycles
         )
-        fixed = sharing * (threads > 1) - spilled * SPILL_CYCLES_PER_BYTE
+        fixed = sharing * (threads > 1) - spilled * transfers.spill_cycles_per_byte
         most = min(max(kernels, key=lambda kernel: kernel.cycles).rows.count, MAX_TASKS) // threads
-        wanted = min(most, ceil_div(sum(tensor.nbytes for tensor in private), WINDOW_BYTES * threads))
-        least = ceil_div(int(cycles), 8 * LONG_TASK_CYCLES * threads)
+        wanted = min(
+            most, ceil_div(sum(tensor.nbytes for tensor in private), caches.l2_window_bytes * threads)
+        )
+        least = ceil_div(int(cycles), 8 * threading.long_task_cycles * threads)
         chain = [self.footprint(place) for place in range(start, end)]
         for each in sorted({min(most, max(least, ceil_div(wanted, divisor))) for divisor in (1, 2, 5)} - {0}):
             if each * threads == 1:
                 continue
             bands = Bands(chain, private, each * threads)
-            crowded = weights + bands.scratch_bytes > CACHE_BYTES
+            crowded = weights + bands.scratch_bytes > caches.l2_chain_bytes
             time = sum(
                 map(machine.overlapped, bands.slowest_share(threads), (k.shared_bytes for k in kernels))
             )
-            time += bands.carried_bytes / threads * CARRY_CYCLES_PER_BYTE + each * len(kernels) * CALL_CYCLES
-            time += (each - 1) * weights * WEIGHT_CYCLES_PER_BYTE[crowded]
+            time += (
+                bands.carried_bytes / threads * transfers.copy_cycles_per_byte
+                + each * len(kernels) * self.target.overheads.call
+            )
+            time += (each - 1) * weights * transfers.reread_cycles_per_byte[crowded]
             yield (
-                fixed + time + max(0, bands.scratch_bytes - CACHE_BYTES) * each * SPILL_CYCLES_PER_BYTE,
+                fixed
+                + time
+                + max(0, bands.scratch_bytes - caches.l2_chain_bytes)
+                * each
+                * transfers.spill_cycles_per_byte,
                 bands,
             )
 
@@ -186,6 +190,6 @@ def schedule(
     planner = _Planner(kernels, external, changing, machine)
     best = planner.choose()
     alone = sum(machine.overlapped(kernel.cycles, kernel.shared_bytes) for kernel in kernels)
-    if machine.threads > 1 and best[0].cycles + BARRIER_CYCLES > alone:
+    if machine.threads > 1 and best[0].cycles + planner.target.threading.barrier_cycles > alone:
         return schedule(kernels, external, changing, machine._replace(threads=1))
     return planner.steps(best), machine.threads

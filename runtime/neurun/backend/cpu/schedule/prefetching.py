@@ -15,23 +15,20 @@ from neurun.backend.cpu.codegen.products import ProductKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.bands import Footprint
 from neurun.backend.cpu.schedule.tasks import ByteSpan, Call, Step
+from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 
-CACHED_MODEL_BYTES = 16 << 20  # Fewer weights than this stay in the last-level cache from run to run.
-MIN_COLD_BYTES = 512 << 10  # A smaller tensor is likely to be in cache.
-CACHE_BYTES_PER_CYCLE = 16.0
-MEMORY_BYTES_PER_CYCLE = 5.0  # What one core can draw without waiting.
 ENOUGH_TILES = 12
 
 
-def weight_rate(kernels: Sequence[Kernel]) -> float:
+def weight_rate(kernels: Sequence[Kernel], target: Target) -> float:
     """The bytes a cycle at which one core can read this model's weights."""
     cached = (
         sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
-        < CACHED_MODEL_BYTES
+        < target.caches.l3_weight_bytes
     )
-    return CACHE_BYTES_PER_CYCLE if cached else MEMORY_BYTES_PER_CYCLE
+    return target.transfers.l3_bytes_per_cycle if cached else target.transfers.prefetched_bytes_per_cycle
 
 
 def _with_spans(call: Call, spans: Sequence[ByteSpan]) -> list[Call]:
@@ -73,14 +70,21 @@ def _room(call: Call) -> int:
     share = (call.rows[1] - call.rows[0]) / kernel.rows.count
     return int(
         share
-        * min(MEMORY_BYTES_PER_CYCLE * kernel.cycles - kernel.shared_bytes, CACHE_LINE * kernel.inner_rounds)
+        * min(
+            kernel.target.transfers.prefetched_bytes_per_cycle * kernel.cycles - kernel.shared_bytes,
+            CACHE_LINE * kernel.inner_rounds,
+        )
     )
 
 
 def _fetch_for_chain(step: Step, threads: int) -> None:
     """Goes backwards through each thread's bands, so that a want falls to the latest product with room."""
     touched = {tensor for kernel in step.kernels for tensor, _ in kernel.arguments if tensor.data is None}
-    cold = {tensor for tensor in touched - step.private if tensor.nbytes >= MIN_COLD_BYTES}
+    cold = {
+        tensor
+        for tensor in touched - step.private
+        if tensor.nbytes >= step.kernels[0].target.caches.cold_bytes
+    }
     if not cold:
         return
     certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]

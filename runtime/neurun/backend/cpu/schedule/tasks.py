@@ -16,13 +16,7 @@ from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
-TASK_CYCLES = 12_000  # Work below this is not cut further for the sake of balance.
-LONG_TASK_CYCLES = 4_000_000  # A millisecond: how soon a cancelled run stops, and a late thread catches up.
 TASKS_PER_THREAD = 4
-BARRIER_CYCLES = 2500
-ROW_BLOCK_BYTES = 480 << 10  # Activations that stay in the second-level cache while weights pass over them.
-# Cores may have no cache in common, and taking a line from another one is slow.
-SHARED_CYCLES_PER_BYTE = 0.2
 STRAYING_SHARE = 0.12  # Of a tensor that is divided by rows, the part that still changes hands.
 
 
@@ -94,7 +88,12 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
     """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
     check_cancelled()
     rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
-    moved = (_source_bytes(kernel) + result_bytes(kernel)) * kernel.likelihood * SHARED_CYCLES_PER_BYTE
+    threading = kernel.target.threading
+    moved = (
+        (_source_bytes(kernel) + result_bytes(kernel))
+        * kernel.likelihood
+        * threading.migration_cycles_per_byte
+    )
     choices = [Division(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)]
     for across in (
         count for count in range(1, min(threads, columns) + 1) if threads % count == 0 < threads - 1
@@ -105,7 +104,7 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
             kernel.cycles * share * _largest_share(kernel.rows, down), kernel.shared_bytes * share
         )
         sharing = moved * (1 if across > 1 else STRAYING_SHARE) / max(1, down)
-        choices.append(Division(cycles + sharing + BARRIER_CYCLES, down, across))
+        choices.append(Division(cycles + sharing + threading.barrier_cycles, down, across))
     return min(choices)
 
 
@@ -119,13 +118,16 @@ def single_step(kernel: Kernel, division: Division) -> Step:
     """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
     check_cancelled()
     _, down, across = division
+    threading, block_bytes = kernel.target.threading, kernel.target.caches.l2_row_block_bytes
     threads, blocks = down * across, 1
     if kernel.columns.count > 1 and not kernel.columns_read_apart:
-        results = result_bytes(kernel) if kernel.shared_bytes < ROW_BLOCK_BYTES else 0
-        blocks = ceil_div(_source_bytes(kernel) + results, ROW_BLOCK_BYTES * down)
+        results = result_bytes(kernel) if kernel.shared_bytes < block_bytes else 0
+        blocks = ceil_div(_source_bytes(kernel) + results, block_bytes * down)
     cycles = int(kernel.cycles / threads)
     pieces = max(
-        ceil_div(cycles, LONG_TASK_CYCLES), min(cycles // TASK_CYCLES, TASKS_PER_THREAD) * (threads > 1), 1
+        ceil_div(cycles, threading.long_task_cycles),
+        min(cycles // threading.short_task_cycles, TASKS_PER_THREAD) * (threads > 1),
+        1,
     )
     slices = min(ceil_div(pieces, blocks), kernel.columns.count // across) if kernel.shared_bytes else 1
     blocks = max(1, min(max(blocks, ceil_div(pieces, slices)), kernel.rows.count // down))
