@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from neurun.backend.srcn import IMAGE_OPERATORS
 from neurun.compiler.placement.placer import spellings
 from neurun.ir.tensor import STRING
-from neurun.ops.base.formula import Elementwise
 from neurun.ops.base.operator import CUSTOM_CODE, Operator
 from neurun.ops.table import OPERATORS
 
@@ -103,10 +101,8 @@ def short(dtype):
 
 def backends(kind):
     if kind.lower is not Operator.lower:
-        planar = kind.name in IMAGE_OPERATORS or kind.family == "Pool2D" or issubclass(kind, Elementwise)
-        return "cpu opencl srcn" if planar else "cpu opencl"
-    is_runtime = kind.__module__ in ("neurun.ops.control", "neurun.ops.resources")
-    return "runtime" if is_runtime or kind.name in ("SHAPE", "RANK") else "reference"
+        return "cpu opencl srcn" if kind.planar else "cpu opencl"
+    return "runtime" if kind.control_flow or kind.resource or kind.shapes_only else "reference"
 
 
 def table(kinds, with_codes):
@@ -121,8 +117,7 @@ def table(kinds, with_codes):
 
 
 def page():
-    kinds = [kind for kind in OPERATORS.values() if kind.__module__.startswith("neurun.ops.")]
-    kinds = [kind for kind in kinds if kind.__module__ != "neurun.ops.custom"]
+    kinds = [kind for kind in OPERATORS.values() if kind.builtin]
     return TEXT.format(
         builtin=table([kind for kind in kinds if kind.code != CUSTOM_CODE], with_codes=True),
         custom=table([kind for kind in kinds if kind.code == CUSTOM_CODE], with_codes=False),

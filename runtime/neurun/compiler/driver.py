@@ -14,18 +14,11 @@ from neurun.compiler.planner import Planner, peak_bytes
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, Shape
 from neurun.limits import check_bytes
-from neurun.ops import control, resources
-from neurun.ops.custom import Custom
 from neurun.plan.compiled import Description, Prepared
 from neurun.records import Placed, TensorInfo
 
 if TYPE_CHECKING:
     from neurun.frontend.package import Package
-
-_WHY_IDLE = {
-    control.__name__: "control flow, which the runtime performs",
-    resources.__name__: "state, which the runtime keeps",
-}
 
 
 class Driver:
@@ -40,7 +33,7 @@ class Driver:
     @property
     def cacheable(self) -> bool:
         """A registered function is no part of the model's bytes, and cannot be stored."""
-        return not any(isinstance(node.op, Custom) for node, _ in self._linked.operators)
+        return all(node.op.builtin for node, _ in self._linked.operators)
 
     @property
     def operators(self) -> list[Node]:
@@ -106,7 +99,7 @@ class Driver:
                 f"model {model}, " * (len(self._models) > 1) + f"subgraph {subgraph}, operator {position}"
             )
             backend, _ = placer.first_choice(index, node.op.name)
-            idle = _WHY_IDLE.get(type(node.op).__module__)
+            idle = _why_idle(node)
             if index in waiting and not idle:
                 reason, ran = "its shapes depend on data, so the run may place it elsewhere", True
             else:
@@ -115,3 +108,9 @@ class Driver:
                 Placed(index, node.op.name, backend, reason, ran, origin if index != position else "")
             )
         return placement
+
+
+def _why_idle(node: Node) -> str:
+    if node.op.control_flow:
+        return "control flow, which the runtime performs"
+    return "state, which the runtime keeps" if node.op.resource else ""

@@ -14,7 +14,7 @@ from neurun.ir.tensor import NotConstantError, Shape
 from neurun.ops.base.operator import OPERATORS, Operator, require
 
 
-class Custom(Operator, inputs=(0, None), outputs=(1, None), family="Custom", pure=False):
+class Custom(Operator, inputs=(0, None), outputs=(1, None), family="Custom", pure=False, builtin=False):
     function: ClassVar[Callable[..., Any]]
     shape_rule: ClassVar[Callable[..., Any] | None]
     raw_options: bytes = b""  # The reader fills this in.

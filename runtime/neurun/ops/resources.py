@@ -13,34 +13,38 @@ from neurun.ir.tensor import I64, Shape
 from neurun.ops.base.operator import Operator, option, require
 
 
-class VarHandle(Operator, name="VAR_HANDLE", code=142, tag=111, inputs=0):
+class Resource(Operator, resource=True):
+    pass
+
+
+class VarHandle(Resource, name="VAR_HANDLE", code=142, tag=111, inputs=0):
     container: str = option(0, "str", default="")
     shared_name: str = option(1, "str", default="")
 
 
-class ReadVariable(Operator, name="READ_VARIABLE", code=143, tag=112):
+class ReadVariable(Resource, name="READ_VARIABLE", code=143, tag=112):
     pass
 
 
-class AssignVariable(Operator, name="ASSIGN_VARIABLE", code=144, tag=113, inputs=2, outputs=0):
+class AssignVariable(Resource, name="ASSIGN_VARIABLE", code=144, tag=113, inputs=2, outputs=0):
     pass
 
 
-class Hashtable(Operator, name="HASHTABLE", code=136, tag=107, inputs=0):
+class Hashtable(Resource, name="HASHTABLE", code=136, tag=107, inputs=0):
     table_id: int = option(0, "int32", default=0)
     key_dtype: int = option(1, "int8", default=0)
     value_dtype: int = option(2, "int8", default=0)
 
 
-class HashtableFind(Operator, name="HASHTABLE_FIND", code=137, tag=108, inputs=3):
+class HashtableFind(Resource, name="HASHTABLE_FIND", code=137, tag=108, inputs=3):
     pass
 
 
-class HashtableImport(Operator, name="HASHTABLE_IMPORT", code=138, tag=109, inputs=3, outputs=0):
+class HashtableImport(Resource, name="HASHTABLE_IMPORT", code=138, tag=109, inputs=3, outputs=0):
     pass
 
 
-class HashtableSize(Operator, name="HASHTABLE_SIZE", code=139, tag=110):
+class HashtableSize(Resource, name="HASHTABLE_SIZE", code=139, tag=110):
     pass
 
 

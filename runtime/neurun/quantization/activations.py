@@ -65,7 +65,7 @@ class Rewriter:
         readers = Counter([each for node in graph.nodes for each in set(node.inputs)] + graph.outputs)
         joined: dict[Tensor, Tensor] = {}
         for node in reversed(graph.nodes):
-            if node.op.name in rules.JOINING and self._has_range(node.output):
+            if node.op.scale_rule == "joined" and self._has_range(node.output):
                 whole = joined.get(node.output, node.output)
                 joined.update((each, whole) for each in node.inputs if _is_real(each) and readers[each] == 1)
         return joined
@@ -94,11 +94,7 @@ class Rewriter:
             return Quantization.of(*rules.FIXED[name][self._grid.dtype])
         extent = self._range(self._joined.get(tensor, tensor))
         fitted = self._grid.fit(*extent)
-        return (
-            self._grid.fit(*extent, least_scale=np.ceil(fitted.scale))
-            if name in rules.WHOLE_NUMBERS
-            else fitted
-        )
+        return self._grid.fit(*extent, least_scale=np.ceil(fitted.scale)) if op and op.whole else fitted
 
     def _quantized(self, tensor: Tensor, parameters: Quantization | None = None) -> Tensor:
         """A new tensor in its place, if it can be quantised."""
@@ -151,11 +147,11 @@ class Rewriter:
             source = node.inputs[roles.source]
             scale = self._parameters(source).scale
             constants = self._encoder.weights_and_bias(node, roles, scale, self._means.get(source))
-        elif name in rules.KEEPING:
+        elif node.op.scale_rule == "kept":
             shared = self._parameters(next(filter(_is_real, node.inputs)))
-        elif name in rules.JOINING:
+        elif node.op.scale_rule == "joined":
             shared = self._parameters(node.output)
-        elif name not in rules.RESCALING:
+        elif not node.op.scale_rule:
             return False
         wanted = [constants.get(at) or self._quantized(each, shared) for at, each in enumerate(node.inputs)]
         outputs = [self._quantized(each, shared) for each in node.outputs]

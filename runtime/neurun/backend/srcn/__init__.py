@@ -11,18 +11,12 @@ if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
     from neurun.ir.primitives import Primitive
 
-IMAGE_OPERATORS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "INSTANCE_NORM", "MEAN"}
-
 
 class SrcnBackend(CpuBackend):
     name = "srcn"
 
     def refusal(self, node: Node) -> str | None:
-        from neurun.ops.base.formula import Elementwise
-
-        if not (
-            node.op.name in IMAGE_OPERATORS or node.op.family == "Pool2D" or isinstance(node.op, Elementwise)
-        ):
+        if not node.op.planar:
             return "it runs only image and elementwise operators"
         if any(tensor.dtype != F32 for tensor in node.inputs + node.outputs if tensor.data is None):
             return "it runs only float32"

@@ -20,7 +20,6 @@ _TABLE_OPERATORS = {
     resources.HashtableImport: resources.LinkedImport,
     resources.HashtableSize: resources.LinkedSize,
 }
-_LINKED_MODULES = (control.__name__, resources.__name__)
 
 Origin = tuple[int, int, int]
 """An operator's model, subgraph and position."""
@@ -100,7 +99,7 @@ class Scope:
             number = first + position
             inputs = [value(tensor) for tensor in stored.inputs]
             node = Node(stored.op, inputs, [blank(tensor) for tensor in stored.outputs], number)
-            if type(node.op).__module__ in _LINKED_MODULES:
+            if node.op.control_flow or node.op.resource:
                 check_operands(node)
                 results = self._bound(self._expand(model, node), stored.outputs, f"{node}: its outputs")
             else:

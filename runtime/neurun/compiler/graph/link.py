@@ -17,7 +17,6 @@ from neurun.compiler.graph.specialize import specialize
 from neurun.errors import ConfigError, ModelError, UnsupportedError
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F16, F32, Tensor
-from neurun.ops import resources
 from neurun.ops.base.common import is_quantized
 from neurun.ops.table import OPERATORS
 
@@ -152,7 +151,7 @@ def _shared_state(linker: Linker) -> dict[str, Tensor]:
 
 
 def _touches_state(node: Node) -> bool:
-    return type(node.op).__module__ == resources.__name__ or any(each.variable for each in node.inputs)
+    return node.op.resource or any(each.variable for each in node.inputs)
 
 
 def _initial_values(linker: Linker) -> dict[str, np.ndarray]:

@@ -48,6 +48,7 @@ class Identity(Operator):
     """Relabels a value: the same bytes under other quantisation parameters, or as a variable."""
 
     name = "IDENTITY"
+    keeps_order = True
 
     def infer(self, node: Node) -> list[Shape]:
         return [node.inputs[0].shape]

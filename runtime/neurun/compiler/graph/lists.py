@@ -20,7 +20,10 @@ from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.movement import element, index_from, require_inside
 from neurun.ops.base.operator import Operator
+from neurun.ops.elementwise.binary import Add
 from neurun.ops.movement.joining import Concatenation
+from neurun.ops.movement.shaping import Reshaping
+from neurun.ops.movement.slicing import DynamicUpdateSlice, Slice
 
 _DEPTH = 8  # Of the index arithmetic that is followed.
 _MAX_ROWS = 1024
@@ -117,7 +120,7 @@ class Lists:
             return None
         head, tail = (self._producers.get(tensor) for tensor in node.inputs[::2])
         if not (
-            head and tail and head.op.name == tail.op.name == "SLICE" and head.inputs[0] is tail.inputs[0]
+            head and tail and type(head.op) is type(tail.op) is Slice and head.inputs[0] is tail.inputs[0]
         ):
             return None
         rows, row = head.inputs[0], node.inputs[1]
@@ -136,7 +139,7 @@ class Lists:
         return (rows, row, index) if [begin, size, resume, rest] == expected else None
 
     def _updated(self, node: Node) -> tuple[Tensor, Tensor, Term] | None:
-        if node.op.name != "DYNAMIC_UPDATE_SLICE":
+        if not isinstance(node.op, DynamicUpdateSlice):
             return None
         rows, row, starts = node.inputs
         if starts.data is None or starts.size != rows.rank or not _is_row(row, rows, node):
@@ -156,16 +159,16 @@ class Lists:
             return [(None, value) for value in tensor.data.ravel().tolist()]
         node = self._producers.get(tensor)
         if node and depth and tensor.rank <= 1 and not getattr(node.op, "fused_activation_function", 0):
-            name = node.op.name
-            if name in ("EXPAND_DIMS", "RESHAPE"):
+            adds = isinstance(node.op, Add)
+            if isinstance(node.op, Reshaping):
                 return self._terms(node.inputs[0], depth - 1)
-            if name in ("CONCATENATION", "PACK", "ADD") and len(node.inputs) <= 16:
+            if (node.op.joins or adds) and len(node.inputs) <= 16:
                 parts = [self._terms(each, depth - 1) for each in node.inputs]
                 terms = [term for part in parts for term in part or ()]
-                if name != "ADD" and len(terms) == tensor.size:
+                if not adds and len(terms) == tensor.size:
                     return terms
                 # The addend is not followed further, so that `i` and `i + 1` name the same tensor.
-                if name == "ADD" and tensor.size == 1 and node.inputs[1].data is not None:
+                if adds and tensor.size == 1 and node.inputs[1].data is not None:
                     return [(node.inputs[0], node.inputs[1].data.item())]
         return [(tensor, 0)] if tensor.size == 1 else None
 

@@ -9,33 +9,9 @@ import numpy as np
 from neurun.compiler.graph.linked import Branch, Nesting
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
+from neurun.ops.base.operator import Operator
+from neurun.ops.elementwise.binary import Add, Mul, Sub
 from neurun.records import Range
-
-_SAME_ORDER = {"CAST", "EXPAND_DIMS", "IDENTITY", "RESHAPE", "SQUEEZE"}
-_JOINING = {"CONCATENATION", "PACK"}
-_MOVING = {
-    "BROADCAST_TO": (0,),
-    "GATHER": (0,),
-    "GATHER_ND": (0,),
-    "MAXIMUM": (0, 1),
-    "MINIMUM": (0, 1),
-    "MIRROR_PAD": (0,),
-    "PAD": (0,),
-    "PADV2": (0, 2),
-    "REDUCE_MAX": (0,),
-    "REDUCE_MIN": (0,),
-    "REVERSE_V2": (0,),
-    "SELECT": (1, 2),
-    "SELECT_V2": (1, 2),
-    "SLICE": (0,),
-    "SPLIT": (1,),
-    "SPLIT_V": (0,),
-    "STRIDED_SLICE": (0,),
-    "TILE": (0,),
-    "TRANSPOSE": (0,),
-    "UNPACK": (0,),
-}
-"""Operators whose outputs hold elements of these inputs, in other places."""
 
 
 def input_ranges(graph: Graph, outputs: Sequence[Range | None] = ()) -> list[Range | None]:
@@ -84,20 +60,20 @@ def _fits(limits: Range, tensor: Tensor) -> bool:
 
 
 def _carried_back(node: Node, position: int, output: Tensor, limits: Range) -> Range | None:
-    name, tensor = node.op.name, node.inputs[position]
+    op, tensor = node.op, node.inputs[position]
     per_element = np.ndim(limits[0]) or np.ndim(limits[1])
-    if name in _SAME_ORDER and position == 0 and tensor.size == output.size:
+    if op.keeps_order and position == 0 and tensor.size == output.size:
         return _elements(limits, output, tensor, 0) if per_element else limits
-    if name in _JOINING and per_element and output.rank == 1:
+    if op.joins and per_element and output.rank == 1:
         start = sum(each.size for each in node.inputs[:position])
         return _elements(limits, output, tensor, start) if start + tensor.size <= output.size else None
     low, high = np.max(limits[0]), np.min(limits[1])
-    if name in _JOINING or (name in _SAME_ORDER and position == 0) or position in _MOVING.get(name, ()):
+    if op.joins or (op.keeps_order and position == 0) or position in op.copies:
         return low, high
-    if name in ("ADD", "SUB", "MUL") and tensor.dtype.kind != "f" and tensor.quantization is None:
+    if isinstance(op, Add | Sub | Mul) and tensor.dtype.kind != "f" and tensor.quantization is None:
         other = node.inputs[1 - position].data
         if other is not None and other.size:
-            return _undone(name, position, int(other.min()), int(other.max()), int(low), int(high))
+            return _undone(op, position, int(other.min()), int(other.max()), int(low), int(high))
     return None
 
 
@@ -106,11 +82,11 @@ def _elements(limits: Range, output: Tensor, tensor: Tensor, start: int) -> Rang
     return low.reshape(tensor.shape), high.reshape(tensor.shape)
 
 
-def _undone(name: str, position: int, least: int, most: int, low: int, high: int) -> Range | None:
+def _undone(op: Operator, position: int, least: int, most: int, low: int, high: int) -> Range | None:
     """The range of x that keeps x + c, x - c, c - x or x * c within limits, for any c from least to most."""
-    if name == "ADD":
+    if isinstance(op, Add):
         return low - least, high - most
-    if name == "SUB":
+    if isinstance(op, Sub):
         return (low + most, high + least) if position == 0 else (most - high, least - low)
     return (max(0, -(-low // least)), high // most) if least > 0 else None
 

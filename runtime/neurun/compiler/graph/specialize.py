@@ -36,9 +36,6 @@ BLOCK_STEPS, BLOCK_NODES = 32, 768  # The most that one call of a longer loop ho
 COUNTED_LOOPS = 32  # For a whole model, which bounds the work of counting steps and compiling blocks.
 FOLDED_GROWTH = 1 << 20  # In elements. A FILL or TILE that adds more stays a kernel, not a huge constant.
 DEFERRED_NODES = 128  # In one part. Each may hold another, so this bounds the depth and the repeated work.
-_READ_ONLY_SHAPES = ("SHAPE", "RANK")
-_WORTH_A_PLAN = ("CONV_3D_TRANSPOSE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV")
-"""Heavy operators that take their output's size as an operand, and are compiled for each value of it."""
 
 
 def specialize(
@@ -127,7 +124,7 @@ class _Builder:
         try:
             infer_node(node)
         except NotConstantError as error:
-            if node.op.name in _WORTH_A_PLAN and not any(tensor.variable for tensor in inputs):
+            if node.op.compiled_per_size and not any(tensor.variable for tensor in inputs):
                 self._sizes.add(error.tensor)
                 self._deferred_nodes.append(node)
             else:
@@ -143,7 +140,7 @@ class _Builder:
         growth = sum(each.size for each in node.outputs) - sum(each.size for each in node.inputs)
         if all(tensor.size == 0 for tensor in node.outputs):
             results = [np.zeros(tensor.shape, tensor.dtype) for tensor in node.outputs]
-        elif node.op.name in _READ_ONLY_SHAPES:
+        elif node.op.shapes_only:
             dummies = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in node.inputs]
             results = run_node(node, dummies)
         elif any(tensor.data is None for tensor in node.inputs):

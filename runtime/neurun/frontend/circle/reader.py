@@ -32,9 +32,6 @@ _ADVICE = {
 }
 _GENERAL_ADVICE = "docs/operators.md lists the supported ones, and neurun.register_operator adds a custom one"
 
-_TYPED_BY_OPERANDS = {"ADD", "SUB", "MUL", "DIV"}
-"""LiteRT gives their result the type of their operands, and some files leave it at the default, float32."""
-
 
 def format_of(start: bytes | memoryview) -> bytes:
     """The identifier in a model's first eight bytes."""
@@ -151,7 +148,7 @@ def _graph(
         operands = [ABSENT if each == -1 else tensors[each] for each in table.ints(OperatorSlot.INPUTS)]
         if hasattr(op, "private_state"):
             operands += op.private_state()
-        if kind.name in _TYPED_BY_OPERANDS and operands and outputs:
+        if kind.typed_by_operands and operands and outputs:
             tensors.retype(outputs[0], operands[-1])
         node = Node(op, operands, [tensors[each] for each in outputs], index)
         if hasattr(op, "intermediates") and table.count(OperatorSlot.INTERMEDIATES):

@@ -119,7 +119,7 @@ class Formula(Operator):
         return [values[each] if each.size else np.empty(each.shape, each.dtype) for each in node.outputs]
 
 
-class Elementwise(Formula):
+class Elementwise(Formula, planar=True):
     """One formula over inputs that broadcast. It takes plain integers if `types` lists int32."""
 
     fused_activation_function = Activation.NONE

@@ -20,7 +20,7 @@ Bounds = tuple[Any, Any] | None
 """What `input_range` gives: integers, or arrays that broadcast to the input."""
 
 
-class Rearrangement(Operator):
+class Rearrangement(Operator, copies=(0,)):
     """Its one output holds elements of its main operand, at places that depend only on shapes."""
 
     def output_shape(self, node: Node) -> Iterable[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 import numpy as np
 
@@ -65,8 +65,24 @@ class Operator:
     family: ClassVar[str] = ""  # The `OP_BACKEND_` key of its family, if any.
     types: ClassVar[tuple[np.dtype, ...]] = ()  # Of its main operand; empty for any.
     main: ClassVar[int] = 0  # Which input is the main operand.
-    pure: ClassVar[bool] = True  # False if it must run each time, even on constant inputs.
     options: ClassVar[dict[str, Option]] = {}
+
+    # Traits, which passes and backends ask for.
+    pure: ClassVar[bool] = True  # False if it must run each time, even on constant inputs.
+    builtin: ClassVar[bool] = True  # False if a program supplies it.
+    control_flow: ClassVar[bool] = False  # It names other subgraphs, and linking replaces it.
+    resource: ClassVar[bool] = False  # It works on a variable or a hash table, and linking replaces it.
+    shapes_only: ClassVar[bool] = False  # It reads no element of its inputs.
+    compiled_per_size: ClassVar[bool] = False  # Heavy enough for a plan for each output size that data gives.
+    typed_by_operands: ClassVar[bool] = False  # LiteRT ignores its output's type, which files may leave out.
+    planar: ClassVar[bool] = False  # Its kernels suit channel-planar images.
+    copies: ClassVar[tuple[int, ...]] = ()  # Inputs whose elements its outputs hold, in any places.
+    keeps_order: ClassVar[bool] = False  # Its output holds the elements of input 0, in their order.
+    joins: ClassVar[bool] = False  # Its output holds the elements of all its inputs.
+    whole: ClassVar[bool] = False  # Its results are whole numbers, for whole divisors.
+    # Once quantised, its outputs keep the scale of its one real input, or its inputs take that of its output,
+    # or each has its own. Without a rule or weights, the quantiser leaves it in float32.
+    scale_rule: ClassVar[Literal["kept", "joined", "own"] | None] = None
 
     def __init_subclass__(cls, **declared: Any) -> None:
         for key, value in declared.items():

@@ -25,7 +25,7 @@ from neurun.ops.elementwise.unary import Unary, every
 FAMILY = "ElementwiseActivation"
 
 
-class Clamp(Unary, family=FAMILY):
+class Clamp(Unary, family=FAMILY, scale_rule="own"):
     limits: ClassVar[tuple[float, float]]
 
     def formula(self, value: Expr) -> Expr:
@@ -62,6 +62,7 @@ def _two_slopes(steps: Expr, negative: Expr, slope: float, node: Node) -> Expr:
 
 
 class LeakyRelu(Unary, name="LEAKY_RELU", code=98, tag=75, family=FAMILY, keys=("LeakyReLU",)):
+    scale_rule = "own"
     alpha: float = option(0, "float32", default=0.0)
 
     def formula(self, value: Expr) -> Expr:
@@ -75,7 +76,7 @@ class LeakyRelu(Unary, name="LEAKY_RELU", code=98, tag=75, family=FAMILY, keys=(
         return tabulated(load(source), evaluate(_two_slopes(listed, listed, self.alpha, node)))
 
 
-class PReLU(Elementwise, name="PRELU", code=54, inputs=2, types=REALS):
+class PReLU(Elementwise, name="PRELU", code=54, inputs=2, types=REALS, scale_rule="own"):
     def formula(self, value: Expr, slope: Expr) -> Expr:
         return formulas.leaky_relu(value, slope)
 
@@ -88,7 +89,7 @@ class Elu(Unary, name="ELU", code=111, family=FAMILY):
         return formulas.elu(value)
 
 
-class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=True):
+class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=True, scale_rule="own"):
     approximate: bool = option(0, "bool", default=False)
 
     def formula(self, value: Expr) -> Expr:
@@ -101,7 +102,7 @@ class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=Tr
         return 0.5 * reals * tables.rounded_once(np.vectorize(math.erfc), reals * -math.sqrt(0.5))
 
 
-class Sigmoid(Unary, family=FAMILY):
+class Sigmoid(Unary, family=FAMILY, scale_rule="own"):
     hyperbolic: ClassVar[bool]
 
     def formula(self, value: Expr) -> Expr:
@@ -123,7 +124,7 @@ class Tanh(Sigmoid, name="TANH", code=28, hyperbolic=True):
     pass
 
 
-class HardSwish(Unary, name="HARD_SWISH", code=117, tag=91):
+class HardSwish(Unary, name="HARD_SWISH", code=117, tag=91, scale_rule="own"):
     def formula(self, value: Expr) -> Expr:
         return formulas.hard_swish(value)
 

@@ -70,7 +70,7 @@ def _common_steps(node: Node, steps: Sequence[Expr], bits: int) -> tuple[list[Ex
     return values, twice / 2**bits
 
 
-class Additive(Arithmetic):
+class Additive(Arithmetic, typed_by_operands=True, scale_rule="own"):
     pot_scale_int16: bool = option(1, "bool", default=True)
 
     def quantized(self, node: Node, *steps: Expr) -> Expr:
@@ -134,7 +134,7 @@ class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX):
         return expr.apply("sub", left, right) if left.dtype.kind == "f" else left - right
 
 
-class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types):
+class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types, typed_by_operands=True, scale_rule="own"):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left & right if left.dtype == BOOL else left * right
 
@@ -170,7 +170,7 @@ class Division(Binary):
         return (zero + 1, valid.max) if zero < valid.max else (valid.min, zero - 1)
 
 
-class Div(Division, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COMPLEX):
+class Div(Division, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COMPLEX, typed_by_operands=True):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left / right
 
@@ -201,12 +201,12 @@ def _floor_quotient(left: Expr, right: Expr) -> Expr:
     return quotient - (~rest.equals(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
 
 
-class FloorDiv(Division, name="FLOOR_DIV", code=90, tag=65, family="ElementwiseBinary"):
+class FloorDiv(Division, name="FLOOR_DIV", code=90, tag=65, family="ElementwiseBinary", whole=True):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return _floor_quotient(left, right)
 
 
-class FloorMod(Division, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary"):
+class FloorMod(Division, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary", whole=True):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left - _floor_quotient(left, right) * right
 
@@ -221,7 +221,7 @@ class FloorMod(Division, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseB
         return super().lower(node)
 
 
-class SquaredDifference(Binary, name="SQUARED_DIFFERENCE", code=99, tag=76):
+class SquaredDifference(Binary, name="SQUARED_DIFFERENCE", code=99, tag=76, scale_rule="own"):
     def formula(self, left: Expr, right: Expr) -> Expr:
         difference = left - right
         return difference * difference
@@ -233,7 +233,7 @@ class SquaredDifference(Binary, name="SQUARED_DIFFERENCE", code=99, tag=76):
         return requantized(self.formula(*values), scale**2 / scale_of(node.output), node.output)
 
 
-class Extremum(Binary, family="ElementwiseBinary", types=(*NUMBERS, BOOL)):
+class Extremum(Binary, family="ElementwiseBinary", types=(*NUMBERS, BOOL), copies=(0, 1)):
     greatest: ClassVar[bool]
 
     def formula(self, left: Expr, right: Expr) -> Expr:
@@ -246,11 +246,11 @@ class Extremum(Binary, family="ElementwiseBinary", types=(*NUMBERS, BOOL)):
         return self.formula(*map(load, node.inputs)) if alike else None
 
 
-class Maximum(Extremum, name="MAXIMUM", code=55, tag=39, keys=("Max",), greatest=True):
+class Maximum(Extremum, name="MAXIMUM", code=55, tag=39, keys=("Max",), greatest=True, scale_rule="joined"):
     pass
 
 
-class Minimum(Extremum, name="MINIMUM", code=57, tag=39, keys=("Min",), greatest=False):
+class Minimum(Extremum, name="MINIMUM", code=57, tag=39, keys=("Min",), greatest=False, scale_rule="joined"):
     pass
 
 

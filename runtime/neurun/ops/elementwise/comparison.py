@@ -83,7 +83,8 @@ class GreaterEqual(Comparison, name="GREATER_EQUAL", code=62, tag=45, test=opera
     pass
 
 
-class SelectV2(Formula, name="SELECT_V2", code=123, tag=98, inputs=3, main=1, family="Select"):
+class SelectV2(Formula, name="SELECT_V2", code=123, tag=98, inputs=3, main=1, family="Select", copies=(1, 2)):
+    scale_rule = "joined"
     types = (*NUMBERS, BOOL, *COMPLEX)
 
     def condition(self, node: Node) -> View:

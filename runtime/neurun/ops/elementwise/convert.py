@@ -49,6 +49,8 @@ class Cast(
 ):
     """The tensors' types decide; scales are ignored."""
 
+    keeps_order = True
+
     def infer(self, node: Node) -> list[Shape]:
         require(node.output.dtype in self.types, f"it cannot give {node.output}")
         return [node.inputs[0].shape]

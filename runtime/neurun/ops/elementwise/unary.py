@@ -76,7 +76,7 @@ def every(tensor: Tensor) -> Expr:
     return constant(tables.every_value(tensor.dtype))
 
 
-class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=NUMBERS):
+class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=NUMBERS, scale_rule="own"):
     def formula(self, value: Expr) -> Expr:
         return value if value.dtype.kind == "u" else abs(value)
 
@@ -159,12 +159,12 @@ class Erf(Unary, name="Erf", family="ElementwiseUnary"):
         return expr.erf(value)
 
 
-class Floor(Unary, name="FLOOR", code=8, family="ElementwiseUnary"):
+class Floor(Unary, name="FLOOR", code=8, family="ElementwiseUnary", whole=True):
     def formula(self, value: Expr) -> Expr:
         return expr.floor(value)
 
 
-class Ceil(Unary, name="CEIL", code=104):
+class Ceil(Unary, name="CEIL", code=104, whole=True):
     def formula(self, value: Expr) -> Expr:
         return expr.ceil(value)
 

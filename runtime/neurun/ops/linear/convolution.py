@@ -127,7 +127,7 @@ def _depthwise(product: Product, weights: View, geometries: tuple[WindowGeometry
     return [*steps, window]
 
 
-class Conv2D(GroupedConvolution, name="CONV_2D", code=3, tag=1, axis_order=(1, 2, 3, 0)):
+class Conv2D(GroupedConvolution, name="CONV_2D", code=3, tag=1, axis_order=(1, 2, 3, 0), planar=True):
     fused_activation_function: Activation = option(3, Activation, default=Activation.NONE)
     dilation_w_factor: int = option(4, "int32", default=1)
     dilation_h_factor: int = option(5, "int32", default=1)
@@ -147,6 +147,8 @@ class Conv2D(GroupedConvolution, name="CONV_2D", code=3, tag=1, axis_order=(1, 2
 
 class DepthwiseConv2D(GroupedConvolution, name="DEPTHWISE_CONV_2D", code=4, tag=2, axis_order=(1, 2, 0, 3)):
     """A convolution with one group for each input channel. The shapes decide the multiplier."""
+
+    planar = True
 
     depth_multiplier: int = option(3, "int32", default=0)
     fused_activation_function: Activation = option(4, Activation, default=Activation.NONE)

@@ -135,6 +135,7 @@ def _row_count(source: Tensor, depth: int) -> int:
 
 
 class BatchMatMul(MatrixProduct, name="BATCH_MATMUL", code=126, tag=101, inputs=2, types=(*REALS, I32, I64)):
+    scale_rule = "own"
     adj_x: bool = option(0, "bool", default=False)
     adj_y: bool = option(1, "bool", default=False)
     asymmetric_quantize_inputs: bool = option(2, "bool", default=False)
@@ -166,6 +167,7 @@ class BatchMatMul(MatrixProduct, name="BATCH_MATMUL", code=126, tag=101, inputs=
 class BatchMatMulV2(
     BatchMatMul, name="BatchMatMulV2", code=CUSTOM_CODE, tag=0, keys=("BatchMatMul", "BATCH_MATMUL")
 ):
+    scale_rule = None
     adj_x: bool = option(None, "bool", default=False)
     adj_y: bool = option(None, "bool", default=False)
     asymmetric_quantize_inputs: bool = option(None, "bool", default=False)

@@ -53,7 +53,7 @@ def _cut(view: View, first_axis: int, parts: Iterable[slice]) -> View:
     return view
 
 
-class Transposed(Convolution):
+class Transposed(Convolution, compiled_per_size=True):
     def output_shape(self, node: Node) -> Shape:
         return tuple(integers(node.inputs[0]))
 
@@ -116,6 +116,7 @@ def _convolve(product: Product, outputs: Any, taps: Any, inputs: Any, geometries
 
 
 class TransposeConv(Transposed, name="TRANSPOSE_CONV", code=67, tag=49, inputs=(3, 4), optional=(3,), main=2):
+    planar = True
     axis_order = (1, 2, 3, 0)
     fused_activation_function: Activation = option(3, Activation, default=Activation.NONE)
     quantized_bias_type: int = option(4, "int8", default=0)

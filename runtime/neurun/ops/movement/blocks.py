@@ -29,7 +29,7 @@ from neurun.ops.movement.padding import (
 _SWAP_BLOCK_AXES = (0, 1, 3, 2, 4, 5)
 
 
-class DepthBlocks(Rearrangement):
+class DepthBlocks(Rearrangement, scale_rule="kept"):
     block_size: int = option(0, "int32", default=0)
 
     def divided(self, source: Tensor) -> Shape:
@@ -76,7 +76,7 @@ class DepthToSpace(DepthBlocks, name="DEPTH_TO_SPACE", code=5, tag=94):
         return batch, rows * block, columns * block, channels
 
 
-class BatchBlocks(Operator, inputs=3):
+class BatchBlocks(Operator, inputs=3, scale_rule="kept"):
     """Relates a padded image to the batch in which each position of a block is a sample of its own."""
 
     def geometry(self, node: Node) -> tuple[Shape, Margins]:

@@ -127,7 +127,7 @@ class Gathering(Operator, inputs=2):
         return None if position == self.main else (0, node.inputs[self.main].shape[self.axes(node)[0]] - 1)
 
 
-class Gather(Gathering, name="GATHER", code=36, tag=23):
+class Gather(Gathering, name="GATHER", code=36, tag=23, copies=(0,), scale_rule="kept"):
     axis: int = option(0, "int32", default=0)
     batch_dims: int = option(1, "int32", default=0)
 
@@ -141,7 +141,7 @@ class EmbeddingLookup(Gathering, name="EMBEDDING_LOOKUP", code=7, main=1):
     pass
 
 
-class GatherNd(Operator, name="GATHER_ND", code=107, tag=83, inputs=2):
+class GatherNd(Operator, name="GATHER_ND", code=107, tag=83, inputs=2, copies=(0,), scale_rule="kept"):
     def infer(self, node: Node) -> list[Shape]:
         table, indices = node.inputs
         require_same_type(table, node.output)

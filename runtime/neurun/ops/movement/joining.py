@@ -42,6 +42,8 @@ def _regions(whole: Tensor, axis: int, parts: Sequence[Tensor]) -> Iterator[tupl
 
 
 class Concatenation(Operator, name="CONCATENATION", code=2, tag=10, inputs=(1, None), keys=("Concat",)):
+    scale_rule = "joined"
+    joins = True
     axis: int = option(0, "int32", default=0)
     fused_activation_function: Activation = option(1, Activation, default=Activation.NONE)
 
@@ -94,7 +96,7 @@ class Concatenation(Operator, name="CONCATENATION", code=2, tag=10, inputs=(1, N
         return [assign(region, self._value(part, node.output)) for region, part in regions]
 
 
-class Pack(Operator, name="PACK", code=83, tag=59, inputs=(1, None)):
+class Pack(Operator, name="PACK", code=83, tag=59, inputs=(1, None), joins=True, scale_rule="joined"):
     values_count: int = option(0, "int32", default=0)
     axis: int = option(1, "int32", default=0)
 
@@ -113,7 +115,7 @@ class Pack(Operator, name="PACK", code=83, tag=59, inputs=(1, None)):
         return [assign(whole.at(self.axis, at), View.of(part)) for at, part in enumerate(node.inputs)]
 
 
-class Unpack(Operator, name="UNPACK", code=88, tag=64, outputs=(0, None)):
+class Unpack(Operator, name="UNPACK", code=88, tag=64, outputs=(0, None), copies=(0,), scale_rule="kept"):
     num: int = option(0, "int32", default=0)
     axis: int = option(1, "int32", default=0)
 
@@ -133,7 +135,7 @@ class Unpack(Operator, name="UNPACK", code=88, tag=64, outputs=(0, None)):
         return [assign(part, whole.at(self.axis, at)) for at, part in enumerate(node.outputs)]
 
 
-class Splitting(Operator, outputs=(1, None)):
+class Splitting(Operator, outputs=(1, None), scale_rule="kept"):
     num_splits: int = option(0, "int32", default=0)
     axis_input = 0
 
@@ -169,14 +171,14 @@ class Splitting(Operator, outputs=(1, None)):
         return (self.likely_axis(node),) * 2 if position == self.axis_input else None
 
 
-class Split(Splitting, name="SPLIT", code=49, tag=35, inputs=2, main=1):
+class Split(Splitting, name="SPLIT", code=49, tag=35, inputs=2, main=1, copies=(1,)):
     def lengths(self, node: Node, extent: int) -> list[int]:
         count = len(node.outputs)
         require(extent % count == 0, f"an axis of {extent} does not divide into {count} equal parts")
         return [extent // count] * count
 
 
-class SplitV(Splitting, name="SPLIT_V", code=102, tag=79, inputs=3):
+class SplitV(Splitting, name="SPLIT_V", code=102, tag=79, inputs=3, copies=(0,)):
     axis_input = 2
 
     def lengths(self, node: Node, extent: int) -> list[int]:

@@ -60,7 +60,7 @@ def padded_array(source: np.ndarray, margins: Margins, border: Any) -> np.ndarra
     return result
 
 
-class Bordering(Operator):
+class Bordering(Operator, scale_rule="kept"):
     def margins(self, node: Node) -> Margins:
         return read_margins(node.inputs[1], node.inputs[0].rank)
 
@@ -77,7 +77,7 @@ class Bordering(Operator):
         )
 
 
-class Pad(Bordering, name="PAD", code=34, tag=22, inputs=(2, 3), optional=(2,), family="Pad"):
+class Pad(Bordering, name="PAD", code=34, tag=22, inputs=(2, 3), optional=(2,), family="Pad", copies=(0, 2)):
     def infer(self, node: Node) -> list[Shape]:
         if border := node.optional(2):
             require_same_type(node.inputs[0], border)
@@ -94,7 +94,7 @@ class Pad(Bordering, name="PAD", code=34, tag=22, inputs=(2, 3), optional=(2,), 
         return pad(node.inputs[0], node.output, self.margins(node), border)
 
 
-class PadV2(Pad, name="PADV2", code=60, tag=43):
+class PadV2(Pad, name="PADV2", code=60, tag=43, scale_rule="joined"):
     pass
 
 
@@ -103,7 +103,7 @@ class MirrorMode(IntEnum):
     SYMMETRIC = 1  # The edge itself is repeated.
 
 
-class MirrorPad(Bordering, name="MIRROR_PAD", code=100, tag=77, inputs=2):
+class MirrorPad(Bordering, name="MIRROR_PAD", code=100, tag=77, inputs=2, copies=(0,)):
     mode: MirrorMode = option(0, MirrorMode, default=MirrorMode.REFLECT)
 
     def margins(self, node: Node) -> Margins:

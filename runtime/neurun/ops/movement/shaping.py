@@ -25,7 +25,7 @@ from neurun.ops.base.movement import Bounds, Rearrangement, counted, exactly, si
 from neurun.ops.base.operator import NoLoweringError, Operator, option, require
 
 
-class Reshaping(Rearrangement):
+class Reshaping(Rearrangement, keeps_order=True):
     def source(self, node: Node) -> View:
         return View.of(node.inputs[0], node.output.shape)
 
@@ -33,7 +33,7 @@ class Reshaping(Rearrangement):
         return arrays[0].reshape(node.output.shape)
 
 
-class Reshape(Reshaping, name="RESHAPE", code=22, tag=17, inputs=(1, 2), optional=(1,)):
+class Reshape(Reshaping, name="RESHAPE", code=22, tag=17, inputs=(1, 2), optional=(1,), scale_rule="kept"):
     new_shape: tuple[int, ...] | None = option(0, "int32[]", default=None)
 
     def _requested(self, node: Node) -> list[int]:
@@ -68,7 +68,7 @@ class Reshape(Reshaping, name="RESHAPE", code=22, tag=17, inputs=(1, 2), optiona
         return exactly([source.size] + [1] * (operand.size - 1), operand)
 
 
-class Squeeze(Reshaping, name="SQUEEZE", code=43, tag=30):
+class Squeeze(Reshaping, name="SQUEEZE", code=43, tag=30, scale_rule="kept"):
     squeeze_dims: tuple[int, ...] = option(0, "int32[]", default=())
 
     def output_shape(self, node: Node) -> Iterable[int]:
@@ -78,7 +78,7 @@ class Squeeze(Reshaping, name="SQUEEZE", code=43, tag=30):
         return [size for axis, size in enumerate(shape) if size != 1 or (axes and axis not in axes)]
 
 
-class ExpandDims(Reshaping, name="EXPAND_DIMS", code=70, tag=52, inputs=2):
+class ExpandDims(Reshaping, name="EXPAND_DIMS", code=70, tag=52, inputs=2, scale_rule="kept"):
     def output_shape(self, node: Node) -> Iterable[int]:
         shape = node.inputs[0].shape
         axis = normalize_axis(counted(node.inputs[1], 1)[0], len(shape) + 1)
@@ -97,7 +97,7 @@ class Densify(Reshaping, name="DENSIFY", code=124, tag=99):
         return node.inputs[0].shape
 
 
-class Transpose(Rearrangement, name="TRANSPOSE", code=39, tag=26, inputs=2):
+class Transpose(Rearrangement, name="TRANSPOSE", code=39, tag=26, inputs=2, scale_rule="kept"):
     def _order(self, node: Node) -> list[int]:
         source, operand = node.inputs
         if not operand.size:
@@ -121,7 +121,7 @@ class Transpose(Rearrangement, name="TRANSPOSE", code=39, tag=26, inputs=2):
         return exactly(by_size[ranks], node.inputs[1]) if position else None
 
 
-class Reverse(Rearrangement, name="REVERSE_V2", code=105, tag=81, inputs=2):
+class Reverse(Rearrangement, name="REVERSE_V2", code=105, tag=81, inputs=2, scale_rule="kept"):
     def _axes(self, node: Node) -> tuple[int, ...]:
         axes = tuple(normalize_axis(axis, node.inputs[0].rank) for axis in integers(node.inputs[1]))
         require(len(set(axes)) == len(axes), f"the axes {list(axes)} repeat")
@@ -172,7 +172,7 @@ class Broadcasting(Rearrangement, inputs=2):
         )
 
 
-class BroadcastTo(Broadcasting, name="BROADCAST_TO", code=130, tag=104):
+class BroadcastTo(Broadcasting, name="BROADCAST_TO", code=130, tag=104, scale_rule="kept"):
     version = 2  # LiteRT has no version 1.
 
 
@@ -180,7 +180,7 @@ class CustomBroadcastTo(Broadcasting, name="BroadcastTo", keys=("BROADCAST_TO",)
     pass
 
 
-class Tile(Rearrangement, name="TILE", code=69, tag=51, inputs=2):
+class Tile(Rearrangement, name="TILE", code=69, tag=51, inputs=2, scale_rule="kept"):
     def output_shape(self, node: Node) -> Iterable[int]:
         source, operand = node.inputs
         counted(operand, source.rank)
@@ -222,7 +222,7 @@ class Bitcast(Operator, name="BITCAST", code=159, tag=124, types=NUMBERS):
         yield assign(node.output, load(node.inputs[0]).bitcast(node.output.dtype))
 
 
-class ShapeOf(Operator, name="SHAPE", code=77, tag=55, keys=("Shape",)):
+class ShapeOf(Operator, name="SHAPE", code=77, tag=55, keys=("Shape",), shapes_only=True, scale_rule="kept"):
     out_type: int = option(0, "int8", default=0)
 
     def infer(self, node: Node) -> list[Shape]:
@@ -233,7 +233,7 @@ class ShapeOf(Operator, name="SHAPE", code=77, tag=55, keys=("Shape",)):
         return np.array(arrays[0].shape, node.output.dtype)
 
 
-class Rank(Operator, name="RANK", code=110, tag=86):
+class Rank(Operator, name="RANK", code=110, tag=86, shapes_only=True):
     def infer(self, node: Node) -> list[Shape]:
         require(node.output.dtype in (I32, I64), "its output must be int32 or int64")
         return [()]

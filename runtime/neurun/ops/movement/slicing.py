@@ -46,7 +46,7 @@ def _indexed(view: View, index: Iterable[int | slice | None]) -> View:
     return view
 
 
-class Slice(Rearrangement, name="SLICE", code=65, tag=48, inputs=3):
+class Slice(Rearrangement, name="SLICE", code=65, tag=48, inputs=3, scale_rule="kept"):
     def output_shape(self, node: Node) -> Iterable[int]:
         source, begin, size = node.inputs
         require_integers(begin)
@@ -90,7 +90,7 @@ class Slice(Rearrangement, name="SLICE", code=65, tag=48, inputs=3):
         return (0, 0) if position else None
 
 
-class StridedSlice(Rearrangement, name="STRIDED_SLICE", code=45, tag=32, inputs=4):
+class StridedSlice(Rearrangement, name="STRIDED_SLICE", code=45, tag=32, inputs=4, scale_rule="kept"):
     begin_mask: int = option(0, "int32", default=0)
     end_mask: int = option(1, "int32", default=0)
     ellipsis_mask: int = option(2, "int32", default=0)

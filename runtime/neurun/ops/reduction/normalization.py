@@ -95,7 +95,7 @@ def _standardized(value: Expr, mean: Expr, variance: Expr, epsilon: float, gain:
     return (value - mean) * (gain / sqrt(variance + epsilon)) + offset
 
 
-class InstanceNorm(Normalization, name="INSTANCE_NORM", code=-2, tag=254, inputs=3):
+class InstanceNorm(Normalization, name="INSTANCE_NORM", code=-2, tag=254, inputs=3, planar=True):
     epsilon: float = option(0, "float32", default=0.0)
     fused_activation_function: Activation = option(1, Activation, default=Activation.NONE)
 
@@ -162,7 +162,7 @@ class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLO
         return [*steps, last]
 
 
-class L2Normalization(Normalization, name="L2_NORMALIZATION", code=11, tag=12):
+class L2Normalization(Normalization, name="L2_NORMALIZATION", code=11, tag=12, scale_rule="own"):
     fused_activation_function: Activation = option(0, Activation, default=Activation.NONE)
 
     def lower(self, node: Node) -> Iterable[Primitive]:

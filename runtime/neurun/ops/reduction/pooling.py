@@ -34,7 +34,7 @@ from neurun.ops.base.operator import NoLoweringError, option
 from neurun.ops.base.sliding import Windowed, check_reach, overlap
 
 
-class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
+class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
     filter_width: int = option(3, "int32", default=0)
     filter_height: int = option(4, "int32", default=0)
     fused_activation_function: Activation = option(5, Activation, default=Activation.NONE)
@@ -136,14 +136,14 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS):
         return clamp_to(value, activation.bounds(output), output.dtype)
 
 
-class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max"):
+class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max", scale_rule="kept"):
     def finish(self, node: Node, combined: Expr) -> Expr:
         if self.keeps_steps(node):
             return self.clamped(node, combined)
         return self.fused_activation_function.store(real(node.inputs[0], combined), node.output)
 
 
-class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",)):
+class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",), scale_rule="kept"):
     def finish(self, node: Node, combined: Expr) -> Expr:
         source, counts = node.inputs[0], self.counts(node)
         if self.keeps_steps(node):

@@ -99,13 +99,13 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
         ]
 
 
-class ReduceSum(Reduce, name="SUM", code=74, combine="add", types=NUMBERS + COMPLEX):
+class ReduceSum(Reduce, name="SUM", code=74, combine="add", types=NUMBERS + COMPLEX, scale_rule="own"):
     def quantized(self, node: Node, stored_value: Expr, count: int) -> Expr:
         factor = scale_of(node.inputs[0]) / scale_of(node.output)
         return _scaled_sum(node, stored_value, count, Multiplier.of(factor))
 
 
-class Mean(Reduce, name="MEAN", code=40, combine="add"):
+class Mean(Reduce, name="MEAN", code=40, combine="add", planar=True, scale_rule="own"):
     def formula(self, node: Node, value: Expr, count: int) -> Expr:
         if value.dtype.kind == "f":
             return value.reduce("add") / count
@@ -157,12 +157,12 @@ class ReduceProd(Reduce, name="REDUCE_PROD", code=81, combine="mul"):
         return np.broadcast_to(values, output.size).reshape(output.shape).copy()
 
 
-class ReduceMax(Reduce, name="REDUCE_MAX", code=82, combine="max", types=(*NUMBERS, BOOL)):
-    pass
+class ReduceMax(Reduce, name="REDUCE_MAX", code=82, combine="max", types=(*NUMBERS, BOOL), copies=(0,)):
+    scale_rule = "kept"
 
 
-class ReduceMin(Reduce, name="REDUCE_MIN", code=89, combine="min", types=(*NUMBERS, BOOL)):
-    pass
+class ReduceMin(Reduce, name="REDUCE_MIN", code=89, combine="min", types=(*NUMBERS, BOOL), copies=(0,)):
+    scale_rule = "kept"
 
 
 class ReduceAny(Reduce, name="REDUCE_ANY", code=91, combine="max", types=(BOOL,)):
@@ -177,7 +177,7 @@ class All(ReduceAll, name="All", code=CUSTOM_CODE, tag=0, keys=("ReduceAll", "RE
     keep_dims: bool = option(None, "bool", default=False)
 
 
-class ArgExtremum(AlongAxes, family="ArgMinMax", types=(*NUMBERS, BOOL)):
+class ArgExtremum(AlongAxes, family="ArgMinMax", types=(*NUMBERS, BOOL), scale_rule="kept"):
     """The first position of the extreme value. NaN never is one."""
 
     output_type: int = option(0, "int8", default=0)  # The output's own type decides.

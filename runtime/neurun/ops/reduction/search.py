@@ -52,6 +52,8 @@ class Unique(Operator, name="UNIQUE", code=103, tag=80, outputs=2):
 class TopKV2(Operator, name="TOPK_V2", code=48, tag=34, inputs=2, outputs=2, types=NUMBERS):
     """Of equal values, the earlier comes first. NaN ranks as minus infinity."""
 
+    scale_rule = "kept"
+
     def infer(self, node: Node) -> list[Shape]:
         source = node.inputs[0]
         require_same_type(source, node.output)

@@ -76,7 +76,7 @@ class Exponential(Formula, types=REALS):
         return power.cast(F32), power.cast(I64).reduce("add").cast(F32)
 
 
-class Softmax(Exponential, name="SOFTMAX", code=25, tag=9):
+class Softmax(Exponential, name="SOFTMAX", code=25, tag=9, scale_rule="own"):
     beta: float = option(0, "float32", default=0.0)
 
     def formula(self, gap: Expr) -> Expr:

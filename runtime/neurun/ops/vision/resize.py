@@ -31,7 +31,7 @@ from neurun.ops.base.operator import option, require
 Taps = list[tuple[np.ndarray, np.ndarray]]  # For each neighbour, its position and weight at each output.
 
 
-class Resize(Formula, inputs=2, parameters=(1,), types=NUMBERS):
+class Resize(Formula, inputs=2, parameters=(1,), types=NUMBERS, compiled_per_size=True, scale_rule="kept"):
     align_corners = half_pixel_centers = False
 
     def infer(self, node: Node) -> list[Shape]:
