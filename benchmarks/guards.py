@@ -15,8 +15,8 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.assembly import lay_out
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.compiler import LOWERING_PASSES, SHAPING_PASSES, kernel_of, rewritten
-from neurun.backend.cpu.primitives import Product, TileCheck
-from neurun.backend.cpu.schedule.tasks import Division, single_step
+from neurun.backend.cpu.primitives import Gemm, TileCheck
+from neurun.backend.cpu.schedule.tasks import ThreadGrid, single_step
 from neurun.ir.graph import Graph
 from neurun.plan.backend import Control, Tuning
 
@@ -26,10 +26,10 @@ def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
     backend = CpuBackend(Tuning())
     primitives = list(rewritten(backend.primitives(graph), SHAPING_PASSES + LOWERING_PASSES, backend.target))
     verdicts = [each.stores[0].view for each in primitives if isinstance(each, TileCheck)]
-    paired = [each for each in primitives if isinstance(each, Product) and not each.transformed]
+    paired = [each for each in primitives if isinstance(each, Gemm) and not each.transformed]
     terms = [each.row_terms for each in paired if each.row_terms]
     graph = replace(graph, outputs=[view.tensor for view in verdicts + terms])
-    steps = [single_step(kernel_of(each, backend.target), Division(0, 1, 1)) for each in primitives]
+    steps = [single_step(kernel_of(each, backend.target), ThreadGrid(0, 1, 1)) for each in primitives]
     with MachineCode(backend.target) as code:
         runner = lay_out(graph, steps, 1, backend.target, code, None).load(Control())
     runs = [runner.apply([sample[None]]) for sample in samples]

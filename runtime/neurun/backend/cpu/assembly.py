@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.runtime.pool import pages
 from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Region
 from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Port, Tables
-from neurun.backend.cpu.schedule.tasks import Call, Step
+from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiler.memory import plan_arena
 from neurun.compiling import check_cancelled
@@ -28,7 +28,7 @@ def _aligned(size: int, alignment: int = CACHE_LINE) -> int:
     return size + -size % alignment
 
 
-def pack_weights(kernels: Sequence[Kernel]) -> tuple[np.ndarray, dict[Tensor, int]]:
+def pack_weights(kernels: Sequence[CpuKernel]) -> tuple[np.ndarray, dict[Tensor, int]]:
     """In the order of their use, so that reading on past one kernel's weights prefetches the next's."""
     offsets, size = {}, 0
     for kernel in sorted(kernels, key=lambda kernel: -kernel.likelihood):
@@ -43,7 +43,7 @@ def pack_weights(kernels: Sequence[Kernel]) -> tuple[np.ndarray, dict[Tensor, in
     return block, offsets
 
 
-def _streamed(kernels: Sequence[Kernel], offsets: dict[Tensor, int]) -> list[slice]:
+def _streamed(kernels: Sequence[CpuKernel], offsets: dict[Tensor, int]) -> list[slice]:
     """The stretches of the weights between the large tables that are indexed."""
     indexed = {e.value.tensor for k in kernels for e in k.primitive.expressions() if e.op == "lookup"}
     tables = sorted((offsets[t], t.nbytes) for t in indexed if t in offsets and t.nbytes >= LARGE_TABLE)
@@ -53,7 +53,7 @@ def _streamed(kernels: Sequence[Kernel], offsets: dict[Tensor, int]) -> list[sli
 
 def lay_out(
     graph: Graph,
-    steps: Sequence[Step],
+    steps: Sequence[ParallelStep],
     threads: int,
     target: Target,
     compiler: MachineCode,
@@ -75,7 +75,7 @@ def lay_out(
     pointer_lists: dict[tuple[int, ...], int] = {}
     arguments: list[int] = []
 
-    def pointer(call: Call, tensor: Tensor, start: int) -> int:
+    def pointer(call: KernelCall, tensor: Tensor, start: int) -> int:
         """`start` is in bytes."""
         region: int
         if tensor in own_regions:
@@ -88,7 +88,7 @@ def lay_out(
             region, offset = Region.ARENA, arena.offsets[tensor]
         return (offset + start) << REGION_BITS | region
 
-    def record(call: Call) -> list[int]:
+    def record(call: KernelCall) -> list[int]:
         pointers = tuple(pointer(call, t, start * t.dtype.itemsize) for t, start in call.kernel.arguments)
         if call.kernel.fetches_ahead:
             pointers += (pointer(call, *call.ahead[:2]), call.ahead.size) if call.ahead else (Region.FAULT, 0)

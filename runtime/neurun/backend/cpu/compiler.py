@@ -8,10 +8,10 @@ from dataclasses import replace
 from neurun.backend.cpu.assembly import lay_out
 from neurun.backend.cpu.codegen.byte_windows import ByteWindowKernel, suits_bytes
 from neurun.backend.cpu.codegen.fallback import FallbackKernel
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.codegen.maps import MapKernel
-from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
@@ -25,7 +25,7 @@ from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, p
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
 from neurun.backend.cpu.passes.winograd import winograd
-from neurun.backend.cpu.primitives import Product, gate_of
+from neurun.backend.cpu.primitives import Gemm, gate_of
 from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment
 from neurun.backend.cpu.schedule.depth_first import schedule
@@ -80,12 +80,12 @@ def rewritten(
         yield from rewritten(parts, later, target) if later else parts
 
 
-def kernel_of(primitive: Primitive, target: Target) -> Kernel:
+def kernel_of(primitive: Primitive, target: Target) -> CpuKernel:
     match primitive:
-        case Product() if gate_of(primitive) is not None:
+        case Gemm() if gate_of(primitive) is not None:
             return FallbackKernel(primitive, target)
-        case Product():
-            return ProductKernel(primitive, target)
+        case Gemm():
+            return GemmKernel(primitive, target)
         case Window() if suits_bytes(primitive, target):
             return ByteWindowKernel(primitive, target)
         case Window():
@@ -95,7 +95,7 @@ def kernel_of(primitive: Primitive, target: Target) -> Kernel:
     return MapKernel(primitive, target)
 
 
-def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Kernel]:
+def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[CpuKernel]:
     repeats = Repeats(
         program.primitives(),
         lambda one: [kernel_of(each, target) for each in rewritten([one], LOWERING_PASSES, target)],
@@ -104,7 +104,7 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Ke
     kernels = (kernel for primitive in program.drain() for kernel in repeats.kernels(primitive))
     for kernel in with_prologues(kernels, sources):
         # A product awaits the schedule, which decides its prefetching.
-        if not isinstance(kernel, ProductKernel):
+        if not isinstance(kernel, GemmKernel):
             code.add(kernel)
         yield kernel
 

@@ -21,12 +21,12 @@ class Stencil(Window):
 
 
 @dataclass(frozen=True, eq=False)
-class WinogradProducts(Contraction):
+class WinogradGemms(Contraction):
     source_limit: int | None = field(kw_only=True)  # No integer of the source is larger in magnitude.
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Primitive):
+class Gemm(Primitive):
     """A strided matrix product with no padding. `shape` is (*outer, rows, columns).
 
     Both operands are views over (*shape, *depth): the source does not vary with the column, nor the

@@ -10,7 +10,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.epilogue import finish_rows, stored_rows
 from neurun.backend.cpu.codegen.evaluation import locate
 from neurun.backend.cpu.codegen.loops import nest
-from neurun.backend.cpu.codegen.microkernel import Blocking, TileWriter
+from neurun.backend.cpu.codegen.microkernel import Blocking, Microkernel
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
 from neurun.backend.cpu.codegen.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_depth
 from neurun.backend.cpu.llvm.builder import Function
@@ -68,7 +68,7 @@ def _unit(f: Function, height: int, blocking: Blocking) -> MatrixUnit:
     return MatrixUnit(f, height - _tops(height)[-1], matrix_depth(blocking.depth[-1]))
 
 
-class MatrixTile(TileWriter):
+class AmxMicrokernel(Microkernel):
     """All of a kernel's tiles have one height, so that the unit is shaped once."""
 
     name = "AMX product"

@@ -8,19 +8,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.evaluation import EvaluationPoint
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.evaluation import VectorPoint
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
-from neurun.backend.cpu.primitives import Product, Stencil, ungated
+from neurun.backend.cpu.primitives import Gemm, Stencil, ungated
 from neurun.ir.expr import Expr, accumulator
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
 MAX_UNROLLED_CYCLES = 150  # A longer epilogue loops over the tile's rows, which compiles much sooner.
 
-S = TypeVar("S", Product, Stencil)
+S = TypeVar("S", Gemm, Stencil)
 Row = tuple[Index, list[Value]]  # Its place in the tile, and its sums.
 
 
@@ -50,7 +50,7 @@ def _by_column(term: Expr) -> np.ndarray | None:
 
 
 def finish_tile(
-    frame: Frame, kernel: Kernel, origin: Sequence[Index], sums: list[list[Value]], width: int
+    frame: Frame, kernel: CpuKernel, origin: Sequence[Index], sums: list[list[Value]], width: int
 ) -> None:
     """Performs the stores for `sums[row][vector]`. Rows lie on the last axis but one."""
     unrolled = (
@@ -74,7 +74,7 @@ def stored_rows(start: Pointer, count: int, pitch: int, lanes: int) -> Iterator[
 
 
 def finish_rows(
-    frame: Frame, kernel: Kernel, origin: Sequence[Index], rows: Iterable[Row], width: int
+    frame: Frame, kernel: CpuKernel, origin: Sequence[Index], rows: Iterable[Row], width: int
 ) -> None:
     stores = ungated(kernel.primitive)
     leaves = [expr for expr in kernel.primitive.expressions() if expr.op == "accumulator"]
@@ -86,5 +86,5 @@ def finish_rows(
             active = min(count * lanes, width - done * lanes)
             total = joined(vectors[done : done + count]).resized(power_of_two(active))
             shift = [*[0] * (len(origin) - 2), row, done * lanes]
-            EvaluationPoint(frame, origin, shift, active, dict.fromkeys(leaves, total)).perform(stores)
+            VectorPoint(frame, origin, shift, active, dict.fromkeys(leaves, total)).perform(stores)
             done += count

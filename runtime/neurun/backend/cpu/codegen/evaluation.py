@@ -71,7 +71,7 @@ def _words_from_registers(table: Pointer, indices: Value) -> Value:
     return found[0].bitcast(table.dtype)
 
 
-class EvaluationPoint:
+class VectorPoint:
     """A value that is the same in all lanes stays a scalar until it meets a vector."""
 
     def __init__(
@@ -108,7 +108,7 @@ class EvaluationPoint:
             self.compute([shared])
             for _ in self.frame.f.when(self.value(condition)):
                 self.store(
-                    view, EvaluationPoint(self.frame, *self.positions, self.active, self.known).value(value)
+                    view, VectorPoint(self.frame, *self.positions, self.active, self.known).value(value)
                 )
 
     def pointer(self, view: View) -> Pointer:

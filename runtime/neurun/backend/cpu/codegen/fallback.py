@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from neurun.backend.cpu.codegen.evaluation import EvaluationPoint
+from neurun.backend.cpu.codegen.evaluation import VectorPoint
 from neurun.backend.cpu.codegen.kernel import Frame
-from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.llvm.values import Index, Value
-from neurun.backend.cpu.primitives import Product, gate_of
+from neurun.backend.cpu.primitives import Gemm, gate_of
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import BOOL
 
 
-class FallbackKernel(ProductKernel):
+class FallbackKernel(GemmKernel):
     likelihood = 0.02
     inner_rounds = 0  # Nothing can count on it to prefetch.
 
-    def __init__(self, product: Product, target: Target) -> None:
+    def __init__(self, product: Gemm, target: Target) -> None:
         super().__init__(product, target)
         self.name, self.flops, self.shared_bytes = "plain fallback", 0, 0
         self.cycles *= self.likelihood
@@ -25,7 +25,7 @@ class FallbackKernel(ProductKernel):
     def _is_open(self, frame: Frame, row_unit: Index) -> Value:
         gate = gate_of(self.primitive)
         assert gate is not None
-        return EvaluationPoint(frame, self.rows.origin(row_unit), [], 1).value(gate)
+        return VectorPoint(frame, self.rows.origin(row_unit), [], 1).value(gate)
 
     def _row_units(self, frame: Frame) -> Iterator[Index]:
         for unit in frame.row_units():

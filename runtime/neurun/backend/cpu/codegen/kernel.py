@@ -13,7 +13,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.arithmetic import narrowings
 from neurun.backend.cpu.codegen.elementary import expand, peephole
-from neurun.backend.cpu.codegen.loops import Grid
+from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.codegen.signs import fold_flips
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer
@@ -50,15 +50,15 @@ class AccessRange(NamedTuple):
     high: np.ndarray
 
 
-class Kernel(ABC, Generic[P]):
+class CpuKernel(ABC, Generic[P]):
     """A primitive cut into units two ways. A call does a range of `rows` by a range of `columns`.
 
     Rows follow the activations and columns the weights. No result depends on how the ranges are chosen.
     """
 
     name: str
-    rows: Grid
-    columns: Grid
+    rows: WorkGrid
+    columns: WorkGrid
     cycles: float  # An estimate, for the whole.
     likelihood = 1.0  # The share of its work that a run is expected to do.
     shared_bytes: int = 0  # Read again by every unit of rows.
@@ -71,7 +71,7 @@ class Kernel(ABC, Generic[P]):
         self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), target)))
         self.target = target
         self.flops = primitive.flops
-        self.rows = self.columns = Grid(primitive.shape, {})
+        self.rows = self.columns = WorkGrid(primitive.shape, {})
         self.length = _cycles_per_vector(self.primitive, target.core)
         """Cycles to perform the stores for one vector."""
         self.cycles = (
@@ -162,7 +162,7 @@ class Kernel(ABC, Generic[P]):
 class Frame:
     """A kernel's function while it is being written."""
 
-    def __init__(self, kernel: Kernel, f: Function) -> None:
+    def __init__(self, kernel: CpuKernel, f: Function) -> None:
         self.f = f
         self.target = kernel.target
         self._kernel = kernel

@@ -61,7 +61,7 @@ def nest(f: Function, extents: Sequence[int], carry: list[Value] | None = None) 
             yield [index, *rest]
 
 
-class Grid:
+class WorkGrid:
     """Cuts a shape into boxes, numbered in row-major order. Axes that have no step stay whole.
 
     On an axis in `overlapping`, the last box moves back so that it is as large as the others.

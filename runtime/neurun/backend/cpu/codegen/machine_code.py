@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.linker import Code
+from neurun.backend.cpu.llvm.linker import LinkedCode
 from neurun.backend.cpu.runtime.records import PAGE
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
@@ -25,7 +25,7 @@ class MachineCode:
         self._target, self._worker = target, ThreadPoolExecutor(1)
         self._names: dict[Hashable, str] = {}
         self._waiting: list[Function] = []
-        self._parts: list[Future[Code]] = []
+        self._parts: list[Future[LinkedCode]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -33,7 +33,7 @@ class MachineCode:
     def __exit__(self, *_: object) -> None:
         self._worker.shutdown(cancel_futures=True)
 
-    def add(self, kernel: Kernel) -> None:
+    def add(self, kernel: CpuKernel) -> None:
         check_cancelled()
         if kernel.key not in self._names:
             self._names[kernel.key] = name = f"kernel{len(self._names)}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, EvaluationPoint
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
-from neurun.backend.cpu.codegen.loops import Grid, join_axes, nest, regrouped, store_views
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, nest, regrouped, store_views
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Target
@@ -19,7 +19,7 @@ UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image could
 LONG_EXPRESSION = 40  # Cycles. Past this, one vector at a time keeps the core busy.
 
 
-def vector_lanes(kernel: Kernel) -> int:
+def vector_lanes(kernel: CpuKernel) -> int:
     """How many elements to take at once: several registers' worth, so that the narrowest type fills one."""
     sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
     registers = max(4 // min(sizes, default=4), 32 // kernel.target.vector_bytes, 1)
@@ -38,7 +38,7 @@ def in_memory_order(primitive: Primitive) -> Map:
     )
 
 
-class MapKernel(Kernel[Map]):
+class MapKernel(CpuKernel[Map]):
     def __init__(self, primitive: Primitive, target: Target) -> None:
         super().__init__(in_memory_order(primitive), target)
         values = [store.value.op for store in primitive.stores]
@@ -48,7 +48,7 @@ class MapKernel(Kernel[Map]):
         shape = self.primitive.shape
         if self._transposed_loads():
             self.lanes = target.lanes
-            self.rows = Grid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
+            self.rows = WorkGrid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
             return
         # A unit is whole inner axes, and a part of the next one.
         room = max(1, int(UNIT_CYCLES / self.length) * target.lanes // self.lanes)
@@ -58,7 +58,7 @@ class MapKernel(Kernel[Map]):
             self._cut, step = self._cut - 1, max(room, 1)
         if self._cut < len(shape) - 1:
             step = max(1, min(step, UNIT_SPAN // abs(self.primitive.stores[0].view.strides[self._cut])))
-        self.rows = Grid(shape, dict.fromkeys(range(self._cut), 1) | {self._cut: step})
+        self.rows = WorkGrid(shape, dict.fromkeys(range(self._cut), 1) | {self._cut: step})
 
     def _span(self, axis: int) -> int:
         return self.primitive.shape[axis] * abs(self.primitive.stores[0].view.strides[axis])
@@ -92,7 +92,7 @@ class MapKernel(Kernel[Map]):
         if whole < length:
             yield whole, length - whole
 
-    def _points(self, frame: Frame, origin: list[Index]) -> Iterator[EvaluationPoint]:
+    def _points(self, frame: Frame, origin: list[Index]) -> Iterator[VectorPoint]:
         f, shape, cut = frame.f, self.primitive.shape, self._cut
         outer: list[Index] = [0] * cut
         if cut == len(shape) - 1:
@@ -106,13 +106,13 @@ class MapKernel(Kernel[Map]):
 
     def _along_row(
         self, frame: Frame, origin: list[Index], shift: list[Index], length: int
-    ) -> Iterator[EvaluationPoint]:
-        head = EvaluationPoint(frame, origin, shift, 1)
+    ) -> Iterator[VectorPoint]:
+        head = VectorPoint(frame, origin, shift, 1)
         gate = gate_of(self.primitive)
         for _ in frame.f.when(True if gate is None else head.value(gate)):
             head.compute(self._constant_in_row())
             for start, active in self._vectors(frame, length):
-                yield EvaluationPoint(frame, origin, [*shift, start], active, head.known)
+                yield VectorPoint(frame, origin, [*shift, start], active, head.known)
 
     def _constant_in_row(self) -> list[Expr]:
         """What need not be computed again for each vector, and is safe to compute regardless."""
@@ -125,13 +125,13 @@ class MapKernel(Kernel[Map]):
                 found[expr] = None
         return list(found)
 
-    def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[EvaluationPoint]:
+    def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[VectorPoint]:
         rank, across = len(self.primitive.shape), self._across
         for height in self.rows.sizes(frame.f, across, origin[across]):
             for start, active in self._vectors(frame, self.primitive.shape[-1]):
-                corner = EvaluationPoint(frame, origin, [*[0] * (rank - 1), start], active)
+                corner = VectorPoint(frame, origin, [*[0] * (rank - 1), start], active)
                 transposed = {expr: corner.load_transposed(expr.value, height) for expr in loads}
                 for row in range(height):
                     shift: list[Index] = [row if axis == across else 0 for axis in range(rank - 1)]
                     known = {expr: rows[row] for expr, rows in transposed.items()}
-                    yield EvaluationPoint(frame, origin, [*shift, start], active, known)
+                    yield VectorPoint(frame, origin, [*shift, start], active, known)

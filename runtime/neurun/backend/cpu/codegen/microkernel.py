@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.dots import Dot, with_signedness
 from neurun.backend.cpu.codegen.epilogue import finish_tile
-from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, load_strided, locate
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.evaluation import VectorPoint, load_strided, locate
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.codegen.packing import last_step_start
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
-from neurun.backend.cpu.primitives import Product
+from neurun.backend.cpu.primitives import Gemm
 from neurun.ir.tensor import BOOL, F32, I8, I16, I32, Shape
 from neurun.ir.view import View, ceil_div
 
@@ -52,14 +52,14 @@ class Blocking(NamedTuple):
         return math.prod(self.depth[:-1]) * self.steps
 
 
-class TileWriter:
+class Microkernel:
     name = "matrix product"
     steps_at_once = 1
     steps_in_a_vector = 1  # Of the packed weights.
 
     def __init__(
         self,
-        kernel: Kernel[Product],
+        kernel: CpuKernel[Gemm],
         blocking: Blocking,
         frame: Frame,
         origin: list[Index],
@@ -130,10 +130,10 @@ class TileWriter:
     def _zeros(self) -> Value:
         return self.f.constant(0, self.product.dtype, self.blocking.lanes)
 
-    def point(self, row: Index, vector: int) -> EvaluationPoint:
+    def point(self, row: Index, vector: int) -> VectorPoint:
         start = vector * self.blocking.lanes
         shift = [*[0] * (len(self.origin) - 2), row, start]
-        return EvaluationPoint(self.frame, self.origin, shift, min(self.blocking.lanes, self.width - start))
+        return VectorPoint(self.frame, self.origin, shift, min(self.blocking.lanes, self.width - start))
 
     def by_column(self, view: View, row: Index, vector: int) -> Value:
         value = self.point(row, vector).load(view)
@@ -262,7 +262,7 @@ class TileWriter:
                 sums[row - self.height] = dot.apply(target, sums[row - self.height], values, ones)
 
 
-class PairedTile(TileWriter):
+class PairedMicrokernel(Microkernel):
     """a0*b0 + a1*b1 is (a0 + b1)(a1 + b0), less terms that the sums start without: see `passes.scaling`."""
 
     name = "paired product"
@@ -314,7 +314,7 @@ class PairedTile(TileWriter):
                     sums[place] = added(added(sums[place], a0, b0), a1, b1)
 
 
-class NibbleTile(TileWriter):
+class Int4Microkernel(Microkernel):
     """Each byte holds the 4-bit weights of two steps."""
 
     name = "4-bit product"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.llvm.values import Index, Pointer
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.ir.tensor import U8
@@ -23,7 +23,7 @@ class Stream(NamedTuple):
 class Prefetcher:
     """A call's row tiles fetch the next panel between them, and all its tiles the bytes `ahead`."""
 
-    def __init__(self, kernel: Kernel, typical_tiles: int, steps: int, frame: Frame) -> None:
+    def __init__(self, kernel: CpuKernel, typical_tiles: int, steps: int, frame: Frame) -> None:
         self._kernel, self._typical_tiles, self._steps, self._frame = kernel, typical_tiles, steps, frame
         self._tiles = frame.end_row - frame.first_row
         if kernel.fetches_ahead:

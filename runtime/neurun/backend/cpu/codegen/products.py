@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.amx import MatrixTile
+from neurun.backend.cpu.codegen.amx import AmxMicrokernel
 from neurun.backend.cpu.codegen.dots import DOTS, flipped_zero
 from neurun.backend.cpu.codegen.epilogue import peel_bias
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
-from neurun.backend.cpu.codegen.loops import Grid
-from neurun.backend.cpu.codegen.microkernel import Blocking, NibbleTile, PairedTile, TileWriter
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.loops import WorkGrid
+from neurun.backend.cpu.codegen.microkernel import Blocking, Int4Microkernel, Microkernel, PairedMicrokernel
 from neurun.backend.cpu.codegen.packing import pack, to_nibbles
 from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.tiles import Problem, choose_tile
+from neurun.backend.cpu.codegen.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.llvm.values import Index
-from neurun.backend.cpu.primitives import Product
+from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import F16, I8, I32, Tensor
 from neurun.ir.view import View
@@ -28,11 +28,11 @@ MIN_PREFETCHED_WEIGHTS = 16 << 10  # Bytes.
 MAX_NIBBLE_DEPTH = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
 
 
-def problem_of(product: Product, target: Target) -> Problem:
+def problem_of(product: Gemm, target: Target) -> GemmProblem:
     *outer, rows, columns = product.shape
     source, dot = product.source, DOTS[product.dot]
     paired = product.row_terms is not None
-    return Problem(
+    return GemmProblem(
         math.prod(outer),
         rows,
         columns,
@@ -52,7 +52,7 @@ def problem_of(product: Product, target: Target) -> Problem:
     )
 
 
-def needs_offsets(product: Product) -> bool:
+def needs_offsets(product: Gemm) -> bool:
     """Whether its weights had a zero point, and so may not fit the signed bytes that they meet."""
     return DOTS[product.dot].weights == I8 != product.weights.dtype
 
@@ -63,14 +63,14 @@ def byte_offsets(matrix: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
 
 
-def _column_offsets(product: Product) -> np.ndarray | None:
+def _column_offsets(product: Gemm) -> np.ndarray | None:
     if not needs_offsets(product):
         return None
     offsets = byte_offsets(product.matrix(), tuple(range(-len(product.depth), 0)))
     return offsets if offsets.any() else None
 
 
-def _takes_nibbles(product: Product) -> bool:
+def _takes_nibbles(product: Gemm) -> bool:
     weights, few = product.weights, math.prod(product.shape[:-1]) <= FEW_ROWS
     if (
         not few
@@ -84,8 +84,8 @@ def _takes_nibbles(product: Product) -> bool:
     return weights.tensor.data.min() >= -8 and weights.tensor.data.max() < 8
 
 
-class ProductKernel(Kernel[Product]):
-    def __init__(self, product: Product, target: Target) -> None:
+class GemmKernel(CpuKernel[Gemm]):
+    def __init__(self, product: Gemm, target: Target) -> None:
         self.target = target
         dot, rank, flops = DOTS[product.dot], len(product.shape), product.flops
         packed, offsets, problem = (
@@ -94,15 +94,19 @@ class ProductKernel(Kernel[Product]):
             problem_of(product, target),
         )
         self._writer = (
-            PairedTile if product.row_terms else NibbleTile if _takes_nibbles(product) else TileWriter
+            PairedMicrokernel
+            if product.row_terms
+            else Int4Microkernel
+            if _takes_nibbles(product)
+            else Microkernel
         )
-        if offsets is not None or self._writer is NibbleTile:
+        if offsets is not None or self._writer is Int4Microkernel:
             problem = problem._replace(
                 can_split_k=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
             )
         tile = choose_tile(problem, target)
         if tile.on_matrix_unit:
-            self._writer, dot = MatrixTile, dot._replace(source=product.source.dtype)
+            self._writer, dot = AmxMicrokernel, dot._replace(source=product.source.dtype)
         self._blocking = Blocking(dot, product.depth, problem.lanes, tile.split_k, packed)
         # Outer axes that choose among constant weights count as columns, so that each weight is read once.
         reused = packed and self.likelihood == 1
@@ -112,10 +116,10 @@ class ProductKernel(Kernel[Product]):
             self._with_packed_weights(product, tile.columns, offsets) if packed else product, target
         )
         self.name, self.flops = self._writer.name, flops
-        self.rows = Grid(
+        self.rows = WorkGrid(
             product.shape, dict.fromkeys(outer, 1) | {rank - 2: tile.rows}, [rank - 2] * tile.on_matrix_unit
         )
-        self.columns = Grid(product.shape, dict.fromkeys(batch, 1) | {rank - 1: tile.columns})
+        self.columns = WorkGrid(product.shape, dict.fromkeys(batch, 1) | {rank - 1: tile.columns})
         self.cycles += tile.cycles
         self.columns_read_apart = any(product.source.strides[axis] for axis in batch)
         self.shared_bytes = self.primitive.weights.tensor.nbytes if packed else 0
@@ -123,7 +127,7 @@ class ProductKernel(Kernel[Product]):
     def _variant(self) -> tuple:
         return self._blocking, *self.rows.steps, *self.columns.steps
 
-    def _with_packed_weights(self, product: Product, panel: int, offsets: np.ndarray | None) -> Product:
+    def _with_packed_weights(self, product: Gemm, panel: int, offsets: np.ndarray | None) -> Gemm:
         blocking, matrix, rank = self._blocking, product.matrix(), len(product.shape)
         batch, columns = matrix.shape[: rank - 2], product.shape[-1]
         correction = np.zeros(columns, np.int64)
@@ -142,10 +146,10 @@ class ProductKernel(Kernel[Product]):
             table = pack(scales, panel, blocking.across, 1, F16 if halves else scales.dtype)
             product = replace(product, scales=View.of(Tensor.constant(table)))
         matrix = matrix.reshape(-1, columns, math.prod(product.depth[:-1]), product.depth[-1])
-        matrix = to_nibbles(matrix, blocking.unit) if self._writer is NibbleTile else matrix
+        matrix = to_nibbles(matrix, blocking.unit) if self._writer is Int4Microkernel else matrix
         packed = pack(matrix, panel, blocking.across, blocking.unit, blocking.dot.weights or matrix.dtype)
         product = replace(product, weights=View.of(Tensor.constant(packed), (*batch, packed.shape[1])))
-        return product if self._writer is PairedTile else peel_bias(product, correction)
+        return product if self._writer is PairedMicrokernel else peel_bias(product, correction)
 
     def fetch(self, tiles: int, ahead: bool) -> None:
         self.fetches_ahead = ahead

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, EvaluationPoint
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
-from neurun.backend.cpu.codegen.loops import Grid, join_axes, regrouped, store_views
+from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.primitives import ScaledRows, TileCheck
 from neurun.backend.cpu.target import Target
@@ -34,7 +34,7 @@ def in_row_order(primitive: Reduction) -> Reduction:
     )
 
 
-class ReductionKernel(Kernel[Reduction]):
+class ReductionKernel(CpuKernel[Reduction]):
     """Vectors run either along the row, or across several rows ("by columns")."""
 
     columns_read_apart = True
@@ -63,7 +63,7 @@ class ReductionKernel(Kernel[Reduction]):
             and shape[self._axis] >= ENOUGH_ROWS
         ):
             steps[self._axis] = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
-        self.rows, self.columns = Grid(shape, steps), Grid(shape, dict.fromkeys(batch, 1))
+        self.rows, self.columns = WorkGrid(shape, steps), WorkGrid(shape, dict.fromkeys(batch, 1))
         self.cycles += self.rows.count * self.columns.count * passes.count * target.overheads.reduced_row
 
     def emit(self, frame: Frame) -> None:
@@ -81,7 +81,7 @@ class ReductionKernel(Kernel[Reduction]):
                     passes.emit(
                         frame,
                         [
-                            EvaluationPoint(frame, origin, shift, min(spacing, size - start))
+                            VectorPoint(frame, origin, shift, min(spacing, size - start))
                             for start, shift in shifts.items()
                         ],
                     )

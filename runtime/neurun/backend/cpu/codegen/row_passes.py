@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from functools import reduce
 
-from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, locate
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
+from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
@@ -39,7 +39,7 @@ def _identity(reduction: Expr) -> float:
     return reduction_identity(reduction.op.removeprefix("reduce_"), reduction.dtype).item()
 
 
-def _accumulate(point: EvaluationPoint, reduction: Expr, total: Value) -> Value:
+def _accumulate(point: VectorPoint, reduction: Expr, total: Value) -> Value:
     f, term = point.frame.f, reduction.args[0]
     sums_products = reduction.op == "reduce_add" and term.op == "mul" and term.dtype.kind == "f"
     if sums_products and point.active == total.lanes:
@@ -54,7 +54,7 @@ def _accumulate(point: EvaluationPoint, reduction: Expr, total: Value) -> Value:
 class RowPasses:
     """A "head" is a site that holds what is known of one row, or of one vector of rows."""
 
-    def __init__(self, kernel: Kernel[Reduction]) -> None:
+    def __init__(self, kernel: CpuKernel[Reduction]) -> None:
         primitive = kernel.primitive
         self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.target.lanes
         self._unrolls = kernel.length < LONG_EXPRESSION
@@ -76,7 +76,7 @@ class RowPasses:
     def _moves(self, view: View) -> bool:
         return any(view.strides[axis] for axis in self._axes)
 
-    def emit(self, frame: Frame, heads: list[EvaluationPoint]) -> None:
+    def emit(self, frame: Frame, heads: list[VectorPoint]) -> None:
         waiting, self._saved = self.element_stores, {}
         for level in range(self.count):
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
@@ -90,7 +90,7 @@ class RowPasses:
             head.perform(self._row_stores)
 
     def _reduce(
-        self, frame: Frame, heads: list[EvaluationPoint], reductions: list[Expr], stores: list[Store]
+        self, frame: Frame, heads: list[VectorPoint], reductions: list[Expr], stores: list[Store]
     ) -> None:
         """One pass, which also performs the stores whose values are known by now."""
         f, terms = frame.f, [reduction.args[0] for reduction in reductions]
@@ -121,13 +121,13 @@ class RowPasses:
         costly = sum(expr in self._varying for expr in walk([term])) > COSTLY_OPERATIONS
         return costly and users > 1 and not self.by_columns and self.row_length <= MAX_KEPT_ROW
 
-    def _slot(self, point: EvaluationPoint, head: int, rows: Pointer) -> Pointer:
+    def _slot(self, point: VectorPoint, head: int, rows: Pointer) -> Pointer:
         strides = [0] * self._axes[0] + list(dense_strides(self._shape[self._axes[0] :]))
         return locate(rows.at(head * (self.row_length + self._lanes)), strides, *point.positions)
 
     def _sweep(
-        self, frame: Frame, heads: list[EvaluationPoint], roots: list[Expr], carry: list[Value] | None
-    ) -> Iterator[tuple[int, int, EvaluationPoint]]:
+        self, frame: Frame, heads: list[VectorPoint], roots: list[Expr], carry: list[Value] | None
+    ) -> Iterator[tuple[int, int, VectorPoint]]:
         """Visits the rows once. With each site come its head's number and its chain of sums."""
         first, last = self._axes[0], self._axes[-1]
         for head in heads:
@@ -136,16 +136,14 @@ class RowPasses:
         stretch = step * (CHAINS // len(heads) if self._unrolls else 1)
         whole = length - length % stretch
 
-        def points(
-            outer: list[Index], start: Index, count: int
-        ) -> Iterator[tuple[int, int, EvaluationPoint]]:
+        def points(outer: list[Index], start: Index, count: int) -> Iterator[tuple[int, int, VectorPoint]]:
             for turn, offset in enumerate(range(0, count, step)):
                 for number, head in enumerate(heads):
                     origin, shift = head.positions
                     corner = [*origin[:last], start, *origin[last + 1 :]]
                     moved = [*shift[:first], *outer, offset, *shift[last + 1 :]]
                     active = head.active if self.by_columns else min(step, count - offset)
-                    point = EvaluationPoint(frame, corner, moved, active, head.known)
+                    point = VectorPoint(frame, corner, moved, active, head.known)
                     for term, pointer in self._saved.items():
                         point.known[term] = self._slot(point, number, pointer).load(point.lanes)
                     yield number, turn * len(heads) + number, point

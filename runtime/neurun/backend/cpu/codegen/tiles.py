@@ -16,7 +16,7 @@ DIVIDED_ROWS = 24  # With fewer, threads divide a batch of products rather than 
 MATRIX_ROWS, MATRIX_SUMS = 16, 4  # In a register of AMX, and the registers that hold sums.
 
 
-class Problem(NamedTuple):
+class GemmProblem(NamedTuple):
     repeats: int  # How many such products there are.
     rows: int
     columns: int
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     suits_matrix_unit: bool = False
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """With a `split_k` above 1, that many neighbouring lanes share a column and divide its depth."""
 
     rows: int
@@ -47,7 +47,7 @@ def _parts(extent: int, step: int) -> list[tuple[int, int]]:
     return [(size, count) for size, count in ((step, extent // step), (extent % step, 1)) if size and count]
 
 
-def _tile_cycles(problem: Problem, target: Target, rows: int, vectors: int, split_k: int) -> float:
+def _tile_cycles(problem: GemmProblem, target: Target, rows: int, vectors: int, split_k: int) -> float:
     steps = problem.runs * ceil_div(problem.run, problem.group * split_k)
     core, caches = target.core, target.caches
     rate = core.paired_multiply_adds_per_cycle if problem.paired else core.multiply_adds_per_cycle
@@ -67,7 +67,7 @@ def _tile_cycles(problem: Problem, target: Target, rows: int, vectors: int, spli
     return steps * step + target.overheads.tile + rows * (1 + vectors * math.log2(split_k))
 
 
-def _priced(problem: Problem, target: Target, rows: int, columns: int, split_k: int) -> Tile:
+def _priced(problem: GemmProblem, target: Target, rows: int, columns: int, split_k: int) -> RegisterTile:
     parts = [
         down
         * along
@@ -83,7 +83,7 @@ def _priced(problem: Problem, target: Target, rows: int, columns: int, split_k: 
         cycles *= (
             1 + (_imbalance(problem.columns, columns) if by_columns else _imbalance(problem.rows, rows)) / 2
         )
-    return Tile(
+    return RegisterTile(
         rows, columns, split_k, cycles + (len(parts) - 1) * (target.overheads.tile_variant + cycles / 400)
     )
 
@@ -98,7 +98,7 @@ def matrix_depth(run: int) -> int:
     return max(depth for depth in range(0, 65, 4) if not depth or run % depth == 0)
 
 
-def _matrix_tile(problem: Problem, target: Target) -> Tile:
+def _matrix_tile(problem: GemmProblem, target: Target) -> RegisterTile:
     rows, depth = even_step(problem.rows, 2 * MATRIX_ROWS), matrix_depth(problem.run)
     halves, vectors = ceil_div(rows, MATRIX_ROWS), ceil_div(problem.columns, problem.lanes)
     passes = ceil_div(vectors * halves, MATRIX_SUMS)
@@ -107,11 +107,13 @@ def _matrix_tile(problem: Problem, target: Target) -> Tile:
     )
     strip = problem.runs * problem.run // depth * step + passes * target.overheads.amx_tile + rows * vectors
     cycles = problem.repeats * ceil_div(problem.rows, rows) * strip + target.overheads.amx_call
-    return Tile(rows, min(problem.columns, MATRIX_SUMS * problem.lanes), 1, cycles, on_matrix_unit=True)
+    return RegisterTile(
+        rows, min(problem.columns, MATRIX_SUMS * problem.lanes), 1, cycles, on_matrix_unit=True
+    )
 
 
 @lru_cache(4096)
-def choose_tile(problem: Problem, target: Target) -> Tile:
+def choose_tile(problem: GemmProblem, target: Target) -> RegisterTile:
     splits = [
         1 << n for n in range(problem.lanes.bit_length()) if (1 << n) * problem.group <= problem.run or not n
     ]

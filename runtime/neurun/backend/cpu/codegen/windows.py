@@ -11,9 +11,9 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import multiply_pairs
 from neurun.backend.cpu.codegen.epilogue import finish_tile, peel_bias
-from neurun.backend.cpu.codegen.evaluation import EvaluationPoint, locate
-from neurun.backend.cpu.codegen.kernel import Frame, Kernel
-from neurun.backend.cpu.codegen.loops import Grid, even_step, power_of_two
+from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
+from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.loops import WorkGrid, even_step, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Stencil
 from neurun.backend.cpu.runtime.records import CACHE_LINE
@@ -54,7 +54,7 @@ class Band(NamedTuple):
     uses: list[tuple[int, Index]]
 
 
-class WindowKernel(Kernel[Stencil]):
+class WindowKernel(CpuKernel[Stencil]):
     """Padding costs nothing: taps past the sides are left out, and rows past the ends read a blank row."""
 
     def __init__(self, window: Window, target: Target) -> None:
@@ -69,8 +69,8 @@ class WindowKernel(Kernel[Stencil]):
         self._height, self._width = self._choose_tile(window)
         super().__init__(self._stencil(window), target)
         first = window.batch_rank
-        self.rows = Grid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
-        self._channels = Grid(window.shape, {first + 2: self._vector}, [first + 2])
+        self.rows = WorkGrid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
+        self._channels = WorkGrid(window.shape, {first + 2: self._vector}, [first + 2])
         self.cycles += math.prod(window.shape[:-1] + window.taps) * self._channels.count * 0.5
 
     @property
@@ -162,7 +162,7 @@ class WindowKernel(Kernel[Stencil]):
 
     def _tile(self, frame: Frame, origin: list[Index], width: int, inside: range) -> None:
         f, window, across = frame.f, self.primitive, self._across
-        point = EvaluationPoint(frame, origin, [], self._vector)
+        point = VectorPoint(frame, origin, [], self._vector)
         identity = f.constant(reduction_identity(window.combine, window.dtype).item(), window.dtype)
         sums = [(point.load(window.bias) if window.bias else identity).spread(point.lanes)] * (
             self._height * width

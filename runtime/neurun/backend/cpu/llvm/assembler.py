@@ -8,7 +8,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.linker import Code, link
+from neurun.backend.cpu.llvm.linker import LinkedCode, link
 from neurun.backend.cpu.target import Target
 from neurun.system import MIB, require_room
 
@@ -38,7 +38,7 @@ def module_text(functions: Sequence[Function], target: Target) -> str:
     )
 
 
-def assemble(text: str, target: Target) -> Code:
+def assemble(text: str, target: Target) -> LinkedCode:
     require_room(24 * MIB + 64 * len(text))
     with (
         llvm.create_context() as context,

@@ -13,7 +13,7 @@ _ARM_PAGE = 275  # R_AARCH64_ADR_PREL_PG_HI21
 _ARM_LOW_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # The *_ABS_LO12_NC kinds, and their scale.
 
 
-class Code(NamedTuple):
+class LinkedCode(NamedTuple):
     image: bytes
     entries: dict[str, int]  # Where each function starts.
 
@@ -31,7 +31,7 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def link(elf: bytes) -> Code:
+def link(elf: bytes) -> LinkedCode:
     (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
     sections = [
         _Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
@@ -62,7 +62,7 @@ def link(elf: bytes) -> Code:
         if section.kind == _RELOCATIONS and section.info in placed:
             for place, kind, symbol, addend in struct.iter_unpack("<QIIq", contents(section)):
                 _relocate(image, placed[section.info] + place, kind, addresses[symbol] + addend)
-    return Code(bytes(image), entries)
+    return LinkedCode(bytes(image), entries)
 
 
 def _relocate(image: bytearray, place: int, kind: int, target: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.epilogue import peel_bias
 from neurun.backend.cpu.codegen.products import byte_offsets, needs_offsets
-from neurun.backend.cpu.primitives import Product, RowTerms
+from neurun.backend.cpu.primitives import Gemm, RowTerms
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import load
 from neurun.ir.primitives import Primitive
@@ -25,7 +25,7 @@ MIN_RUN = 32
 
 def sum_rows_apart(product: Primitive, target: Target) -> list[Primitive]:
     """A wide product would form the same sums for each panel, so a kernel before it does."""
-    if not isinstance(product, Product) or not needs_offsets(product):
+    if not isinstance(product, Gemm) or not needs_offsets(product):
         return [product]
     if product.shape[-1] < MIN_VECTORS * target.lanes or product.depth[-1] < MIN_RUN:
         return [product]

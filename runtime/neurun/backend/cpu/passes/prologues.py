@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.primitives import ScaledRows
 from neurun.compiler.primitives.fusion import pull
@@ -25,7 +25,7 @@ def single_use_inputs(program: Program) -> set[Tensor]:
     }
 
 
-def _joined(producer: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | None:
+def _joined(producer: CpuKernel, user: CpuKernel, sources: set[Tensor]) -> CpuKernel | None:
     first, second = producer.primitive, user.primitive
     if (
         type(first) is Map
@@ -41,8 +41,8 @@ def _joined(producer: Kernel, user: Kernel, sources: set[Tensor]) -> Kernel | No
     return None
 
 
-def with_prologues(kernels: Iterable[Kernel], sources: set[Tensor]) -> Iterator[Kernel]:
-    held: Kernel | None = None
+def with_prologues(kernels: Iterable[CpuKernel], sources: set[Tensor]) -> Iterator[CpuKernel]:
+    held: CpuKernel | None = None
     for kernel in kernels:
         joined = held and _joined(held, kernel, sources)
         if held and not joined:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.ir.primitives import Primitive
 from neurun.ir.signature import signature
 from neurun.ir.tensor import Tensor
@@ -25,13 +25,13 @@ def _starts(primitive: Primitive) -> dict[Tensor, int]:
 
 
 class Repeats:
-    def __init__(self, primitives: Iterable[Primitive], make: Callable[[Primitive], list[Kernel]]) -> None:
+    def __init__(self, primitives: Iterable[Primitive], make: Callable[[Primitive], list[CpuKernel]]) -> None:
         self._make = make
         uses = Counter(tensor for each in primitives for tensor in _starts(each) if tensor.data is not None)
         self._shared = {tensor for tensor, count in uses.items() if count > 1}
-        self._known: dict[Hashable, tuple[Primitive, list[Kernel]]] = {}
+        self._known: dict[Hashable, tuple[Primitive, list[CpuKernel]]] = {}
 
-    def kernels(self, primitive: Primitive) -> list[Kernel]:
+    def kernels(self, primitive: Primitive) -> list[CpuKernel]:
         starts = _starts(primitive)
         constants = [(tensor, start) for tensor, start in starts.items() if tensor.data is not None]
         if not constants or any(tensor not in self._shared for tensor, _ in constants):

@@ -18,7 +18,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import has_vnni
 from neurun.backend.cpu.codegen.products import FEW_ROWS, problem_of
-from neurun.backend.cpu.codegen.tiles import DIVIDED_ROWS, Problem, choose_tile
+from neurun.backend.cpu.codegen.tiles import DIVIDED_ROWS, GemmProblem, choose_tile
 from neurun.backend.cpu.passes.conditioning import (
     TOLERANCE,
     Balanced,
@@ -29,7 +29,7 @@ from neurun.backend.cpu.passes.conditioning import (
     sum_of_squares,
 )
 from neurun.backend.cpu.passes.sliding import with_joined_axes
-from neurun.backend.cpu.primitives import Product, RowTerms, ScaledRows, gate_of
+from neurun.backend.cpu.primitives import Gemm, RowTerms, ScaledRows, gate_of
 from neurun.backend.cpu.target import Target
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
@@ -47,14 +47,14 @@ MAX_DEPTH = 8192  # Errors grow faster with the depth than a plain sum's do.
 _TINY = float(np.finfo(F32).smallest_normal)
 
 
-def _can_pair(problem: Problem, target: Target, group: int) -> bool:
+def _can_pair(problem: GemmProblem, target: Target, group: int) -> bool:
     divides = problem.run % 2 == problem.runs * problem.run % (2 * group) == 0
     return (
         target.core.spare_adders and target.registers >= 32 and divides and (group == 1 or has_vnni(target))
     )
 
 
-def _scaled_cycles(problem: Problem, target: Target, paired: bool) -> float:
+def _scaled_cycles(problem: GemmProblem, target: Target, paired: bool) -> float:
     depth, rows, group = problem.runs * problem.run, problem.repeats * problem.rows, 1 + target.reduced
     possible = _can_pair(problem, target, group) if paired else target.reduced
     if not possible or depth > MAX_DEPTH or (rows if problem.runs > 1 else problem.rows) <= FEW_ROWS:
@@ -76,7 +76,7 @@ def _scaled_cycles(problem: Problem, target: Target, paired: bool) -> float:
     ) / WORTH
 
 
-def paired_words_cycles(problem: Problem, target: Target) -> float:
+def paired_words_cycles(problem: GemmProblem, target: Target) -> float:
     """Not for few rows, which wait for their weights anyway."""
     suits = problem.group == 2 and problem.runs == 1 and problem.rows >= DIVIDED_ROWS
     if not (suits and _can_pair(problem, target, 2)):
@@ -85,7 +85,7 @@ def paired_words_cycles(problem: Problem, target: Target) -> float:
     return choose_tile(problem._replace(can_split_k=False, paired=True), target).cycles + terms
 
 
-def best_cycles(problem: Problem, target: Target) -> float:
+def best_cycles(problem: GemmProblem, target: Target) -> float:
     """For a float product, in whichever form it will take."""
     return min(
         choose_tile(problem, target).cycles,
@@ -109,19 +109,19 @@ def _halves(view: View) -> list[View]:
     return [view.split(-1, (2, view.shape[-1] // 2)).at(-2, n) for n in (0, 1)]
 
 
-def _balanced_parts(product: Product, source: View, balanced: Balanced, halved: bool) -> list[Expr]:
+def _balanced_parts(product: Gemm, source: View, balanced: Balanced, halved: bool) -> list[Expr]:
     factors = View.of(Tensor.constant(balanced.depth_scales)).split(-1, product.depth)
     pairs = zip(_halves(source), _halves(factors), strict=True) if halved else [(source, factors)]
     return [load(part) * load(factor) for part, factor in pairs]
 
 
-def _halves_stored(product: Product, copy: View, values: list[Expr]) -> tuple[Store, ...]:
+def _halves_stored(product: Gemm, copy: View, values: list[Expr]) -> tuple[Store, ...]:
     """A row is copied as the first halves of its runs, then the second."""
     halves = [half.split(-1, (*product.depth[:-1], product.depth[-1] // 2)) for half in _halves(copy)]
     return tuple(map(Store, halves, values))
 
 
-def _in_pairs(product: Product, weights: np.ndarray, row_terms: View) -> tuple[np.ndarray, dict[str, Any]]:
+def _in_pairs(product: Gemm, weights: np.ndarray, row_terms: View) -> tuple[np.ndarray, dict[str, Any]]:
     """Weights of (*batch, 1, columns, depth) as steps from each half in turn, and the product's terms."""
     leading, dtype = weights.shape[:-1], row_terms.dtype
     halves = (
@@ -141,7 +141,7 @@ def _word_term(first: Expr, second: Expr) -> Expr:
 
 
 def _paired(
-    product: Product, source: View, balanced: Balanced, target: Target, conditioning: Conditioning | None
+    product: Gemm, source: View, balanced: Balanced, target: Target, conditioning: Conditioning | None
 ) -> list[Primitive]:
     """Each row's term and scale lie behind its copy. The term is NaN for a row that fails the guard."""
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
@@ -172,7 +172,7 @@ def _least_terms(depth: int) -> float:
 
 
 def _rounded(
-    product: Product, source: View, balanced: Balanced, target: Target, paired: bool
+    product: Gemm, source: View, balanced: Balanced, target: Target, paired: bool
 ) -> list[Primitive]:
     rank, depth = len(product.shape) - 1, math.prod(product.depth)
     copy = _rows_like(source, rank, depth + 2 * target.lanes, I16).along(-1, slice(depth))
@@ -197,7 +197,7 @@ def _rounded(
 
 
 def _finished(
-    product: Product,
+    product: Gemm,
     stores: tuple[Store, ...],
     copy: View,
     scale: View,
@@ -223,7 +223,7 @@ def _finished(
 
 
 def scale_product(product: Primitive, target: Target) -> list[Primitive]:
-    if not isinstance(product, Product) or product.weights.tensor.data is None:
+    if not isinstance(product, Gemm) or product.weights.tensor.data is None:
         return [product]
     if gate_of(product) is not None:
         return [product]
@@ -248,7 +248,7 @@ def scale_product(product: Primitive, target: Target) -> list[Primitive]:
 
 def pair_words(product: Primitive, target: Target) -> list[Primitive]:
     """An int16 product is paired where it lies, if its source is known to leave room for the weights."""
-    if not isinstance(product, Product) or product.source_limit is None:
+    if not isinstance(product, Gemm) or product.source_limit is None:
         return [product]
     problem, rank, matrix = problem_of(product, target), len(product.shape) - 1, product.matrix()
     if paired_words_cycles(problem, target) >= choose_tile(problem, target).cycles:

@@ -13,7 +13,7 @@ from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.products import FEW_ROWS
 from neurun.backend.cpu.codegen.windows import suits_stencil
-from neurun.backend.cpu.primitives import Product, WinogradProducts
+from neurun.backend.cpu.primitives import Gemm, WinogradGemms
 from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.unfolding import as_reduction, memory_order, padded, unfolded
 from neurun.ir.evaluate import evaluate, reduction_identity
@@ -133,7 +133,7 @@ def distinct_weights(contraction: Contraction) -> np.ndarray:
     return real_weights(contraction).compact(contraction.batch_rank).array()
 
 
-def as_product(contraction: Contraction, dot: str, weights: View) -> Product:
+def as_product(contraction: Contraction, dot: str, weights: View) -> Gemm:
     """The product that a padded contraction is, with as few axes as memory allows."""
     first = contraction.batch_rank
     outer, taps = unfolded(contraction)
@@ -142,7 +142,7 @@ def as_product(contraction: Contraction, dot: str, weights: View) -> Product:
     )
     spatial = [(extent, 0) for extent in contraction.shape[first:-1]]
     weights = weights.with_axes([*weights.axes[:first], *spatial, weights.axes[-1], *weights.axes[first:-1]])
-    product = Product(
+    product = Gemm(
         contraction.shape,
         contraction.stores,
         source,
@@ -151,12 +151,12 @@ def as_product(contraction: Contraction, dot: str, weights: View) -> Product:
         dot,
         contraction.source_zero,
     )
-    if isinstance(contraction, WinogradProducts):
+    if isinstance(contraction, WinogradGemms):
         product = replace(product, source_limit=contraction.source_limit, transformed=True)
     return with_joined_axes(_along_pixels(product))
 
 
-def _along_pixels(product: Product) -> Product:
+def _along_pixels(product: Gemm) -> Gemm:
     """Where memory runs along the width, as in NCHW, vectors do too: the two operands change places."""
     width, rank = len(product.shape) - 2, len(product.shape)
     if (
@@ -175,7 +175,7 @@ def _along_pixels(product: Product) -> Product:
     return product.reindexed(swapped, source=swapped(filters), weights=swapped(product.source))
 
 
-def with_joined_axes(product: Product) -> Product:
+def with_joined_axes(product: Gemm) -> Gemm:
     source, weights, rank = product.source, product.weights, len(product.shape)
     terms = {name: view for name, view in product.operands.items() if name not in ("source", "weights")}
     order = sorted(range(rank - 1), key=lambda axis: not weights.strides[axis])
@@ -238,7 +238,7 @@ def _with_narrow_weights(contraction: Contraction, target: Target) -> list[Primi
     return [*steps, _in_blocks(product, contraction.scales)]
 
 
-def _in_blocks(product: Product, scales: View) -> Product:
+def _in_blocks(product: Gemm, scales: View) -> Gemm:
     blocks = (scales.shape[0], product.depth[0] // scales.shape[0])
     return replace(
         product,

@@ -12,9 +12,9 @@ import numpy as np
 from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.sliding import distinct_weights
 from neurun.backend.cpu.passes.toom_cook import WholeFiltering
-from neurun.backend.cpu.passes.winograd_guard import Filters, Tiling, check_tiles, fallback
-from neurun.backend.cpu.passes.winograd_plans import Plan, choose_plans
-from neurun.backend.cpu.primitives import WinogradInput, WinogradOutput, WinogradProducts, gated, predicated
+from neurun.backend.cpu.passes.winograd_guard import Filters, WinogradTiling, check_tiles, fallback
+from neurun.backend.cpu.passes.winograd_plans import AxisPlan, choose_plans
+from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, gated, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.unfolding import memory_order, padded
@@ -45,7 +45,9 @@ def _tiled(view: View, first: int, steps: Sequence[int], counts: Sequence[int], 
     return view.with_axes(axes, offset)
 
 
-def _domain(like: View, first: int, plans: Sequence[Plan], counts: Sequence[int], dtype: np.dtype) -> View:
+def _domain(
+    like: View, first: int, plans: Sequence[AxisPlan], counts: Sequence[int], dtype: np.dtype
+) -> View:
     """(products, *batch, *tiles, channels). A tile's products lie together, so that bands of tiles stream."""
     shape = (math.prod(plan.form.size for plan in plans), *like.shape[:first], *counts, like.shape[-1])
     last = max(axis for axis, plan in enumerate(plans, first + 1) if plan.form.size > 1)
@@ -58,7 +60,7 @@ def _domain(like: View, first: int, plans: Sequence[Plan], counts: Sequence[int]
     return View(Tensor((size,), dtype), (), ()).with_axes(list(zip(shape, strides, strict=True)))
 
 
-def _transformed_weights(conv: Contraction, plans: Sequence[Plan]) -> View:
+def _transformed_weights(conv: Contraction, plans: Sequence[AxisPlan]) -> View:
     """(products, *batch, *groups, depth, channels)"""
     first, weights = conv.batch_rank, distinct_weights(conv)
     matrices = []
@@ -79,7 +81,7 @@ def _transformed_weights(conv: Contraction, plans: Sequence[Plan]) -> View:
 
 
 def _finishing_stores(
-    conv: Contraction, plans: Sequence[Plan], tiles: Sequence[int], sums: np.ndarray
+    conv: Contraction, plans: Sequence[AxisPlan], tiles: Sequence[int], sums: np.ndarray
 ) -> list[Store]:
     """The convolution's own stores for each position of a tile, predicated where the last tile overhangs."""
     first, stores, gain = conv.batch_rank, [], math.prod(plan.form.gain for plan in plans)
@@ -122,7 +124,7 @@ def _divided(value: Expr, gain: int) -> Expr:
     return value * np.uint32(pow(gain >> twos, -1, 2**32)).view(I32) >> twos if gain > 1 else value
 
 
-def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
+def _transformed(conv: Contraction, plans: Sequence[AxisPlan]) -> list[Primitive]:
     first, sizes = conv.batch_rank, tuple(plan.form.size for plan in plans)
     spacings = [plan.form.outputs * plan.form.stride for plan in plans]
     tiles = [plan.tiles(n) for plan, n in zip(plans, conv.shape[first:-1], strict=True)]
@@ -151,7 +153,7 @@ def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
     stores = store(products, accumulator(conv.dtype))
     limit = None if conv.dtype == F32 else WholeFiltering.BYTE_LIMIT
     steps.append(
-        WinogradProducts(products.shape, stores, spread, geometries, conv.dtype, weights, source_limit=limit)
+        WinogradGemms(products.shape, stores, spread, geometries, conv.dtype, weights, source_limit=limit)
     )
 
     loaded = np.array([load(products.at(0, n)) for n in range(products.shape[0])], object)
@@ -159,10 +161,10 @@ def _transformed(conv: Contraction, plans: Sequence[Plan]) -> list[Primitive]:
     return [*steps, WinogradOutput(products.shape[1:], tuple(_finishing_stores(conv, plans, tiles, sums)))]
 
 
-def _tiling(conv: Contraction, plans: Sequence[Plan], in_blocks: bool) -> Tiling:
+def _tiling(conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool) -> WinogradTiling:
     """`in_blocks`: the plans are for the convolution after `space_to_depth`."""
     periods = [geometry.stride if in_blocks else 1 for geometry in conv.geometries]
-    return Tiling(
+    return WinogradTiling(
         tuple(plan.form.outputs for plan in plans),
         tuple(plan.form.taps * plan.groups * period for plan, period in zip(plans, periods, strict=True)),
         math.prod(plan.form.amplification for plan in plans),
@@ -170,7 +172,9 @@ def _tiling(conv: Contraction, plans: Sequence[Plan], in_blocks: bool) -> Tiling
     )
 
 
-def _guarded(conv: Contraction, filters: Filters, plans: Sequence[Plan], in_blocks: bool) -> list[Primitive]:
+def _guarded(
+    conv: Contraction, filters: Filters, plans: Sequence[AxisPlan], in_blocks: bool
+) -> list[Primitive]:
     """The float form, with the plain sum for the tiles that need it."""
     tiling = _tiling(conv, plans, in_blocks)
     padding, conv = padded(conv, 0, tiling.reaches(conv))
@@ -182,7 +186,7 @@ def _guarded(conv: Contraction, filters: Filters, plans: Sequence[Plan], in_bloc
     return [*padding, *checks, *copies, *steps, output, fallback(conv, tiling, verdicts)]
 
 
-def _is_plain(plans: Sequence[Plan]) -> bool:
+def _is_plain(plans: Sequence[AxisPlan]) -> bool:
     return all(plan.form.size == 1 for plan in plans)
 
 
@@ -196,7 +200,7 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
         for geometry in conv.geometries
     )
 
-    def is_accurate(plans: Sequence[Plan], in_blocks: bool = False) -> bool:
+    def is_accurate(plans: Sequence[AxisPlan], in_blocks: bool = False) -> bool:
         least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
         return filters.conditioning.suits(taps * conv.depth, least_terms)
 

@@ -52,7 +52,7 @@ class Filters(NamedTuple):
         return Filters(conditioning._replace(typical=typical), balanced.depth_scales)
 
 
-class Tiling(NamedTuple):
+class WinogradTiling(NamedTuple):
     """Along each spatial axis of a convolution, and for all of them together."""
 
     outputs: Shape  # Of a tile.
@@ -118,7 +118,7 @@ def _strided(view: View, axis: int, extent: int, stride: int) -> View:
     return view.with_axes(axes)
 
 
-def check_tiles(conv: Contraction, filters: Filters, tiling: Tiling) -> tuple[list[Primitive], View]:
+def check_tiles(conv: Contraction, filters: Filters, tiling: WinogradTiling) -> tuple[list[Primitive], View]:
     """Kernels that decide for each tile whether it is trusted, and their verdicts as (*batch, *tiles).
 
     The source must be padded to the tiling's `reaches`.
@@ -165,7 +165,7 @@ def check_tiles(conv: Contraction, filters: Filters, tiling: Tiling) -> tuple[li
     return steps, lines.broadcast_to(verdicts.shape)
 
 
-def fallback(conv: Contraction, tiling: Tiling, verdicts: View) -> Contraction:
+def fallback(conv: Contraction, tiling: WinogradTiling, verdicts: View) -> Contraction:
     """The plain convolution of the tiles that are not trusted."""
     first, counts, outputs = conv.batch_rank, list(tiling.counts(conv)), list(tiling.outputs)
     for n, (extent, stride) in enumerate(verdicts.axes[first:]):

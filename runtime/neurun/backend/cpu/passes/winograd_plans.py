@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.dots import byte_dot
-from neurun.backend.cpu.codegen.tiles import Problem, choose_tile
+from neurun.backend.cpu.codegen.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.passes.scaling import best_cycles, paired_words_cycles
 from neurun.backend.cpu.passes.sliding import vector_axis
 from neurun.backend.cpu.passes.toom_cook import (
@@ -29,7 +29,7 @@ MAX_PRODUCTS = 64
 WORTH = 0.9  # Of the plain product's time.
 
 
-class Plan(NamedTuple):
+class AxisPlan(NamedTuple):
     """How one axis is done. A long filter is `groups` filters, each as long as a tile, a tile apart."""
 
     form: Filtering
@@ -48,24 +48,24 @@ class Plan(NamedTuple):
         return self.geometry.reach(self.tiles(outputs))
 
 
-def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: bool) -> list[Plan]:
-    plans = [Plan(filtering(1, 1), geometry.taps, geometry.stride, geometry.dilation)]
+def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: bool) -> list[AxisPlan]:
+    plans = [AxisPlan(filtering(1, 1), geometry.taps, geometry.stride, geometry.dilation)]
     if transformable and geometry.taps > 1 and geometry.stride == geometry.dilation == 1:
         if whole:
-            return plans + [Plan(whole_filtering(size), 1) for size in (2, 4) if geometry.taps == 3]
+            return plans + [AxisPlan(whole_filtering(size), 1) for size in (2, 4) if geometry.taps == 3]
         sizes = range(2, min(outputs, MAX_POINTS + 1 - geometry.taps) + 1)
-        plans += [Plan(filtering(size, geometry.taps), 1) for size in sizes]
+        plans += [AxisPlan(filtering(size, geometry.taps), 1) for size in sizes]
         plans += [
-            Plan(filtering(size, size), ceil_div(geometry.taps, size))
+            AxisPlan(filtering(size, size), ceil_div(geometry.taps, size))
             for size in range(3, min(6, geometry.taps - 1))
         ]
     elif transformable and not whole and geometry.dilation == 1 < geometry.stride < geometry.taps:
         sizes = range(2, min(outputs, MAX_POINTS + 1 - ceil_div(geometry.taps, geometry.stride)) + 1)
-        plans += [Plan(strided_filtering(size, geometry.taps, geometry.stride), 1) for size in sizes]
+        plans += [AxisPlan(strided_filtering(size, geometry.taps, geometry.stride), 1) for size in sizes]
     return plans
 
 
-def _cycles(conv: Contraction, plans: Sequence[Plan], target: Target, planar: bool) -> float:
+def _cycles(conv: Contraction, plans: Sequence[AxisPlan], target: Target, planar: bool) -> float:
     batch, spatial, channels = (
         math.prod(conv.shape[: conv.batch_rank]),
         conv.shape[conv.batch_rank : -1],
@@ -79,18 +79,18 @@ def _cycles(conv: Contraction, plans: Sequence[Plan], target: Target, planar: bo
     if conv.dtype != F32:
         group = 4 if products == 1 and byte_dot(target) else 2 if target.is_x86 else 1
         size = 1 if group == 4 else 2
-        problem = Problem(
+        problem = GemmProblem(
             products * count // rows, rows, channels, groups, conv.depth, target.lanes, group, True
         )
         gemm = choose_tile(problem._replace(suits_matrix_unit=True), target).cycles
         gemm = min(gemm, paired_words_cycles(problem, target)) if products > 1 else gemm
     elif planar:
         gemm = choose_tile(
-            Problem(products * count // tiles[-1], channels, tiles[-1], 1, depth, target.lanes, 1), target
+            GemmProblem(products * count // tiles[-1], channels, tiles[-1], 1, depth, target.lanes, 1), target
         ).cycles
     else:
         gemm = best_cycles(
-            Problem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True),
+            GemmProblem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True),
             target,
         )
     cached = target.caches.l2_winograd_bytes
@@ -114,8 +114,8 @@ def _cycles(conv: Contraction, plans: Sequence[Plan], target: Target, planar: bo
 
 
 def choose_plans(
-    conv: Contraction, target: Target, is_accurate: Callable[[Sequence[Plan]], bool]
-) -> tuple[float, Sequence[Plan]]:
+    conv: Contraction, target: Target, is_accurate: Callable[[Sequence[AxisPlan]], bool]
+) -> tuple[float, Sequence[AxisPlan]]:
     """The cycles, and a plan for each axis."""
     # Vectors must not run along a transformed axis.
     vectors = vector_axis(conv.stores[0].view) - conv.batch_rank
@@ -139,14 +139,14 @@ def choose_plans(
         and is_accurate(plans)
     ]
 
-    def multiplications(plans: Sequence[Plan]) -> float:
+    def multiplications(plans: Sequence[AxisPlan]) -> float:
         sizes = conv.shape[conv.batch_rank : -1]
         return math.prod(
             plan.form.size * plan.groups * plan.tiles(n) for plan, n in zip(plans, sizes, strict=True)
         )
 
     # The model is too slow to ask about all: the plain form, and the two leanest of each size.
-    by_size: dict[int, list[Sequence[Plan]]] = {}
+    by_size: dict[int, list[Sequence[AxisPlan]]] = {}
     for plans in sorted(allowed, key=multiplications):
         by_size.setdefault(math.prod(plan.form.size for plan in plans) // 6, []).append(plans)
     shortlist = [plain, *(plans for group in by_size.values() for plans in group[:2])]

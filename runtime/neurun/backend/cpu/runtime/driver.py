@@ -12,7 +12,7 @@ from functools import cache
 
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.linker import Code
+from neurun.backend.cpu.llvm.linker import LinkedCode
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.runtime.records import LINE, Call, Job, Loop, Pool, Task
 from neurun.backend.cpu.target import Target
@@ -25,7 +25,7 @@ COUNT_BITS = 11  # A ticket is the step's serial number, then the tasks taken fr
 
 
 @cache
-def driver_code(target: Target) -> Code:
+def driver_code(target: Target) -> LinkedCode:
     """Defines `run(job)`, `repeat(loop)`, and `worker(pool)`, which is a thread's whole life."""
     functions = [_Driver("run", target).run(), _Driver("worker", target).worker(), _repeat()]
     return assemble(module_text(functions, target), target)

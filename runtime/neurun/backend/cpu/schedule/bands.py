@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.codegen.carry import CarryKernel
-from neurun.backend.cpu.codegen.kernel import AccessRange, Kernel
+from neurun.backend.cpu.codegen.kernel import AccessRange, CpuKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.schedule.tasks import Call, Step, Task
+from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep, ThreadTask
 from neurun.ir.tensor import Tensor
 
 FAR = 1 << 60
@@ -29,12 +29,12 @@ class Progress(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    kernel: Kernel
+    kernel: CpuKernel
     reads: dict[Tensor, Progress]
     writes: dict[Tensor, Progress]
 
     @staticmethod
-    def of(kernel: Kernel) -> Footprint:
+    def of(kernel: CpuKernel) -> Footprint:
         return Footprint(kernel, *map(_by_tensor, kernel.access_ranges()))
 
 
@@ -131,14 +131,16 @@ class Bands:
 
     def _calls(
         self, starts: list[np.ndarray], band: int, until: int, scratch: dict[Tensor, int]
-    ) -> list[Call]:
+    ) -> list[KernelCall]:
         return [
-            Call(part.kernel, (int(first[band]), int(done[until])), (0, part.kernel.columns.count), scratch)
+            KernelCall(
+                part.kernel, (int(first[band]), int(done[until])), (0, part.kernel.columns.count), scratch
+            )
             for part, first, done in zip(self.chain, starts, self.done, strict=True)
             if first[band] < done[until]
         ]
 
-    def step(self) -> Step:
+    def step(self) -> ParallelStep:
         kernels = [each.kernel for each in self.chain]
         sizes = [int((end - start).max()) for start, end in self.windows.values()]
         homes = dict(zip(self.windows, np.cumsum([0, *sizes]).tolist(), strict=False))
@@ -158,10 +160,10 @@ class Bands:
                         carry.source: scratch[tensor] + int(start[band + 1]),
                     }
                     calls.append(
-                        Call(carry, (0, int(end[band] - start[band + 1]) // CACHE_LINE), (0, 1), places)
+                        KernelCall(carry, (0, int(end[band] - start[band + 1]) // CACHE_LINE), (0, 1), places)
                     )
-            tasks.append(Task(preparing + calls, len(preparing)))
+            tasks.append(ThreadTask(preparing + calls, len(preparing)))
         carries = any(call.kernel is carry for task in tasks for call in task.calls)
-        return Step(
+        return ParallelStep(
             kernels + [carry] * carries, tasks, sum(sizes), self.private | {carry.source, carry.destination}
         )

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from neurun.backend.cpu.codegen.kernel import Kernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.primitives import PixelNorms, RowTerms, ScaledRows, TileCheck, WindowNorms
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.schedule.bands import Bands, Footprint
 from neurun.backend.cpu.schedule.tasks import (
     STRAYING_SHARE,
-    Division,
     Machine,
-    Step,
+    ParallelStep,
+    ThreadGrid,
     divide,
     single_step,
     with_fills,
@@ -27,7 +27,7 @@ MAX_CHAIN = 32
 PATIENCE = 2  # Longer chains are not tried after this many in a row were no better.
 
 
-class Choice(NamedTuple):
+class ChainChoice(NamedTuple):
     cycles: float  # From this kernel to the end of the segment.
     end: int
     bands: Bands | None = None
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
 class _Planner:
     def __init__(
-        self, kernels: Sequence[Kernel], external: set[Tensor], changing: set[Tensor], machine: Machine
+        self, kernels: Sequence[CpuKernel], external: set[Tensor], changing: set[Tensor], machine: Machine
     ) -> None:
         self.kernels, self.external, self.changing, self.machine = kernels, external, changing, machine
         self.target = kernels[0].target
@@ -52,7 +52,7 @@ class _Planner:
         self.divisions = [divide(kernel, machine) for kernel in kernels]
         for place, kernel in enumerate(kernels):
             if self.is_padding(place):
-                self.divisions[place] = Division(kernel.cycles / machine.threads, 1, 1)
+                self.divisions[place] = ThreadGrid(kernel.cycles / machine.threads, 1, 1)
             elif (
                 isinstance(kernel.primitive, ScaledRows)
                 and kernel.columns.count >= self.divisions[place + 1].across > 1
@@ -136,24 +136,24 @@ class _Planner:
                 bands,
             )
 
-    def choose(self) -> list[Choice]:
-        best = [Choice(0.0, len(self.kernels))] * (len(self.kernels) + 1)
+    def choose(self) -> list[ChainChoice]:
+        best = [ChainChoice(0.0, len(self.kernels))] * (len(self.kernels) + 1)
         for start in reversed(range(len(self.kernels))):
             check_cancelled()
-            best[start] = Choice(self.divisions[start].cycles + best[start + 1].cycles, start + 1)
+            best[start] = ChainChoice(self.divisions[start].cycles + best[start + 1].cycles, start + 1)
             losses = 0
             for end in self.ends(start) if self.begins_operator(start) else ():
                 losses += 1
                 for cycles, bands in self.streamed(start, end):
                     if cycles + best[end].cycles < best[start].cycles:
-                        best[start], losses = Choice(cycles + best[end].cycles, end, bands), 0
+                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands), 0
                 if losses >= PATIENCE:
                     break
         return best
 
-    def steps(self, best: list[Choice]) -> list[Step]:
-        steps: list[Step] = []
-        fills: list[Kernel] = []
+    def steps(self, best: list[ChainChoice]) -> list[ParallelStep]:
+        steps: list[ParallelStep] = []
+        fills: list[CpuKernel] = []
         filled: set[Tensor] = set()
         start = 0
         while start < len(self.kernels):
@@ -172,17 +172,17 @@ class _Planner:
         return steps[:-1] + _padded(steps[-1:], fills)
 
 
-def _padded(latest: list[Step], fills: list[Kernel]) -> list[Step]:
+def _padded(latest: list[ParallelStep], fills: list[CpuKernel]) -> list[ParallelStep]:
     """Padding joins the step before its first reader, unless that step reads the same tensor."""
     read = {view.tensor for step in latest for kernel in step.kernels for view in kernel.primitive.reads()}
     if latest and not any(fill.written & read for fill in fills):
         return [with_fills(latest[0], fills)]
-    return latest + [single_step(fill, Division(0, 1, 1)) for fill in fills]
+    return latest + [single_step(fill, ThreadGrid(0, 1, 1)) for fill in fills]
 
 
 def schedule(
-    kernels: Sequence[Kernel], external: set[Tensor], changing: set[Tensor], machine: Machine
-) -> tuple[list[Step], int]:
+    kernels: Sequence[CpuKernel], external: set[Tensor], changing: set[Tensor], machine: Machine
+) -> tuple[list[ParallelStep], int]:
     """The steps, and how many threads are worth using.
 
     `changing` tensors have elements that are written twice, so the order of their accesses must stay.

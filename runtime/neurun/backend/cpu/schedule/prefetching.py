@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
-from neurun.backend.cpu.codegen.kernel import Kernel
-from neurun.backend.cpu.codegen.products import ProductKernel
+from neurun.backend.cpu.codegen.kernel import CpuKernel
+from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.bands import Footprint
-from neurun.backend.cpu.schedule.tasks import ByteSpan, Call, Step
+from neurun.backend.cpu.schedule.tasks import ByteSpan, KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
@@ -22,7 +22,7 @@ from neurun.ir.tensor import Tensor
 ENOUGH_TILES = 12
 
 
-def weight_rate(kernels: Sequence[Kernel], target: Target) -> float:
+def weight_rate(kernels: Sequence[CpuKernel], target: Target) -> float:
     """The bytes a cycle at which one core can read this model's weights."""
     cached = (
         sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
@@ -31,7 +31,7 @@ def weight_rate(kernels: Sequence[Kernel], target: Target) -> float:
     return target.transfers.l3_bytes_per_cycle if cached else target.transfers.prefetched_bytes_per_cycle
 
 
-def _with_spans(call: Call, spans: Sequence[ByteSpan]) -> list[Call]:
+def _with_spans(call: KernelCall, spans: Sequence[ByteSpan]) -> list[KernelCall]:
     """A call fetches one stretch, so it is cut into a part for each."""
     by_columns = call.columns[1] - call.columns[0] >= len(spans)
     first, end = call.columns if by_columns else call.rows
@@ -54,7 +54,7 @@ def _take(wanted: list[ByteSpan], room: int) -> Iterator[ByteSpan]:
         yield ByteSpan(tensor, start + left, size - left)
 
 
-def _newly_touched(call: Call, footprint: Footprint, cold: set[Tensor]) -> Iterator[ByteSpan]:
+def _newly_touched(call: KernelCall, footprint: Footprint, cold: set[Tensor]) -> Iterator[ByteSpan]:
     first, end = call.rows
     for tensor, (ahead, behind) in [*footprint.reads.items(), *footprint.writes.items()]:
         start, stop = int(max(ahead[0], behind[first])), int(min(behind[end], tensor.size))
@@ -62,10 +62,10 @@ def _newly_touched(call: Call, footprint: Footprint, cold: set[Tensor]) -> Itera
             yield ByteSpan(tensor, start * tensor.dtype.itemsize, (stop - start) * tensor.dtype.itemsize)
 
 
-def _room(call: Call) -> int:
+def _room(call: KernelCall) -> int:
     """The bytes that a call can fetch beside its own weights."""
     kernel = call.kernel
-    if not isinstance(kernel, ProductKernel):
+    if not isinstance(kernel, GemmKernel):
         return 0
     share = (call.rows[1] - call.rows[0]) / kernel.rows.count
     return int(
@@ -77,7 +77,7 @@ def _room(call: Call) -> int:
     )
 
 
-def _fetch_for_chain(step: Step, threads: int) -> None:
+def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
     """Goes backwards through each thread's bands, so that a want falls to the latest product with room."""
     touched = {tensor for kernel in step.kernels for tensor, _ in kernel.arguments if tensor.data is None}
     cold = {
@@ -100,10 +100,10 @@ def _fetch_for_chain(step: Step, threads: int) -> None:
                     wanted += _newly_touched(call, footprints[call.kernel], cold)
 
 
-def plan_fetching(steps: Sequence[Step], threads: int) -> None:
+def plan_fetching(steps: Sequence[ParallelStep], threads: int) -> None:
     for step in steps:
         check_cancelled()
-        products = [kernel for kernel in step.kernels if isinstance(kernel, ProductKernel)]
+        products = [kernel for kernel in step.kernels if isinstance(kernel, GemmKernel)]
         if products and step.private:
             _fetch_for_chain(step, threads)
         for kernel in products:

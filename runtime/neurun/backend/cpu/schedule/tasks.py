@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.kernel import Kernel
-from neurun.backend.cpu.codegen.loops import Grid
+from neurun.backend.cpu.codegen.kernel import CpuKernel
+from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
@@ -28,23 +28,23 @@ class ByteSpan(NamedTuple):
     size: int
 
 
-class Call(NamedTuple):
-    kernel: Kernel
+class KernelCall(NamedTuple):
+    kernel: CpuKernel
     rows: tuple[int, int]
     columns: tuple[int, int]
     scratch: Mapping[Tensor, int] = {}  # For tensors kept in scratch memory: where their first byte would be.
     ahead: ByteSpan | None = None  # What it prefetches for later calls.
 
 
-class Task(NamedTuple):
-    calls: list[Call]
+class ThreadTask(NamedTuple):
+    calls: list[KernelCall]
     preparing: int = 0  # How many of the calls a thread skips if it has just done the task before.
 
 
 @dataclass
-class Step:
-    kernels: list[Kernel]
-    tasks: list[Task]
+class ParallelStep:
+    kernels: list[CpuKernel]
+    tasks: list[ThreadTask]
     scratch_bytes: int = 0
     private: set[Tensor] = field(default_factory=set)  # Kept in scratch memory, a band at a time.
 
@@ -59,7 +59,7 @@ class Machine(NamedTuple):
         return max(cycles, fetching) + 0.2 * min(cycles, fetching)
 
 
-class Division(NamedTuple):
+class ThreadGrid(NamedTuple):
     """Threads stand in a grid over a kernel's rows and columns."""
 
     cycles: float
@@ -67,24 +67,24 @@ class Division(NamedTuple):
     across: int
 
 
-def _source_bytes(kernel: Kernel) -> int:
+def _source_bytes(kernel: CpuKernel) -> int:
     views = [view for view in kernel.primitive.operands.values() if view.tensor.data is None]
     return sum(min(view.distinct * view.dtype.itemsize, view.tensor.nbytes) for view in views)
 
 
-def result_bytes(kernel: Kernel) -> int:
+def result_bytes(kernel: CpuKernel) -> int:
     return sum(view.distinct * view.dtype.itemsize for view in kernel.primitive.writes())
 
 
-def _shares(grid: Grid, parts: int) -> list[tuple[int, int]]:
+def _shares(grid: WorkGrid, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(sorted(set(grid.cuts(parts)))))
 
 
-def _largest_share(grid: Grid, parts: int) -> float:
+def _largest_share(grid: WorkGrid, parts: int) -> float:
     return max(min(end, grid.weight) - start for start, end in _shares(grid, parts)) / grid.weight
 
 
-def divide(kernel: Kernel, machine: Machine) -> Division:
+def divide(kernel: CpuKernel, machine: Machine) -> ThreadGrid:
     """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
     check_cancelled()
     rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
@@ -94,7 +94,9 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
         * kernel.likelihood
         * threading.migration_cycles_per_byte
     )
-    choices = [Division(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)]
+    choices = [
+        ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)
+    ]
     for across in (
         count for count in range(1, min(threads, columns) + 1) if threads % count == 0 < threads - 1
     ):
@@ -104,7 +106,7 @@ def divide(kernel: Kernel, machine: Machine) -> Division:
             kernel.cycles * share * _largest_share(kernel.rows, down), kernel.shared_bytes * share
         )
         sharing = moved * (1 if across > 1 else STRAYING_SHARE) / max(1, down)
-        choices.append(Division(cycles + sharing + threading.barrier_cycles, down, across))
+        choices.append(ThreadGrid(cycles + sharing + threading.barrier_cycles, down, across))
     return min(choices)
 
 
@@ -114,7 +116,7 @@ def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
     return list(pairwise(start + (2 * count * part + parts) // (2 * parts) for part in range(parts + 1)))
 
 
-def single_step(kernel: Kernel, division: Division) -> Step:
+def single_step(kernel: CpuKernel, division: ThreadGrid) -> ParallelStep:
     """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
     check_cancelled()
     _, down, across = division
@@ -133,20 +135,21 @@ def single_step(kernel: Kernel, division: Division) -> Step:
     blocks = max(1, min(max(blocks, ceil_div(pieces, slices)), kernel.rows.count // down))
     tasks = []
     for rows, columns in product(_shares(kernel.rows, down), _shares(kernel.columns, across)):
-        calls = [Call(kernel, *box) for box in product(_cut(rows, blocks), _cut(columns, slices))]
+        calls = [KernelCall(kernel, *box) for box in product(_cut(rows, blocks), _cut(columns, slices))]
         tasks += [
-            Task(calls[first:end]) for first, end in _cut((0, len(calls)), min(pieces, MAX_TASKS // threads))
+            ThreadTask(calls[first:end])
+            for first, end in _cut((0, len(calls)), min(pieces, MAX_TASKS // threads))
         ]
-    return Step([kernel], tasks)
+    return ParallelStep([kernel], tasks)
 
 
-def with_fills(step: Step, fills: list[Kernel]) -> Step:
+def with_fills(step: ParallelStep, fills: list[CpuKernel]) -> ParallelStep:
     """Adds the padding of a step's result to it. Each part goes to the task that writes nearby."""
-    tasks = [Task(list(task.calls), task.preparing) for task in step.tasks]
+    tasks = [ThreadTask(list(task.calls), task.preparing) for task in step.tasks]
     for fill in fills:
         ((tensor, low, _),) = fill.access_ranges()[1]
         owners = np.maximum.accumulate(low) * len(tasks) // tensor.size
         starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
         for start, end in pairwise([*starts, len(owners)]):
-            tasks[owners[start]].calls.append(Call(fill, (start, end), (0, 1)))
+            tasks[owners[start]].calls.append(KernelCall(fill, (start, end), (0, 1)))
     return replace(step, kernels=step.kernels + fills, tasks=tasks)
