@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from neurun.backend.cpu.assembly import lay_out
 from neurun.backend.cpu.codegen.byte_windows import ByteWindowKernel, suits_bytes
-from neurun.backend.cpu.codegen.fallback import FallbackKernel
+from neurun.backend.cpu.codegen.gemm.fallback import FallbackKernel
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.codegen.maps import MapKernel
-from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
@@ -24,7 +24,7 @@ from neurun.backend.cpu.passes.scaling import pair_words, scale_product
 from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, prepare_contraction
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
-from neurun.backend.cpu.passes.winograd import winograd
+from neurun.backend.cpu.passes.winograd.convolution import winograd
 from neurun.backend.cpu.primitives import Gemm, gate_of
 from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.codegen import amx
 from neurun.backend.cpu.codegen.dots import has_vnni
+from neurun.backend.cpu.codegen.gemm import amx
 from neurun.formulas.fixed_point import Multiplier, requantize
 from neurun.ir.expr import constant
 from neurun.ir.tensor import I8, I32, U8, Tensor

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.backend.cpu.codegen.epilogue import peel_bias
-from neurun.backend.cpu.codegen.products import byte_offsets, needs_offsets
+from neurun.backend.cpu.codegen.gemm.kernel import byte_offsets, needs_offsets
 from neurun.backend.cpu.primitives import Gemm, RowTerms
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import load

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import has_vnni
-from neurun.backend.cpu.codegen.products import FEW_ROWS, problem_of
-from neurun.backend.cpu.codegen.tiles import DIVIDED_ROWS, GemmProblem, choose_tile
+from neurun.backend.cpu.codegen.gemm.kernel import FEW_ROWS, problem_of
+from neurun.backend.cpu.codegen.gemm.tiles import DIVIDED_ROWS, GemmProblem, choose_tile
 from neurun.backend.cpu.passes.conditioning import (
     TOLERANCE,
     Balanced,

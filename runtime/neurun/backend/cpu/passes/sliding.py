@@ -10,8 +10,8 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE
+from neurun.backend.cpu.codegen.gemm.kernel import FEW_ROWS
 from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
-from neurun.backend.cpu.codegen.products import FEW_ROWS
 from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.primitives import Gemm, WinogradGemms
 from neurun.backend.cpu.target import Target

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.kernel import CpuKernel
-from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.bands import Footprint
 from neurun.backend.cpu.schedule.tasks import ByteSpan, KernelCall, ParallelStep

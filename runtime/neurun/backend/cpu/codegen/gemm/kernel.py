@@ -8,15 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.amx import AmxMicrokernel
 from neurun.backend.cpu.codegen.dots import DOTS, flipped_zero
 from neurun.backend.cpu.codegen.epilogue import peel_bias
+from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
+from neurun.backend.cpu.codegen.gemm.microkernel import (
+    Blocking,
+    Int4Microkernel,
+    Microkernel,
+    PairedMicrokernel,
+)
+from neurun.backend.cpu.codegen.gemm.packing import pack, to_nibbles
+from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
+from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
-from neurun.backend.cpu.codegen.microkernel import Blocking, Int4Microkernel, Microkernel, PairedMicrokernel
-from neurun.backend.cpu.codegen.packing import pack, to_nibbles
-from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target

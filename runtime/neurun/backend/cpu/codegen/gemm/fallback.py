@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from neurun.backend.cpu.codegen.evaluation import VectorPoint
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.kernel import Frame
-from neurun.backend.cpu.codegen.products import GemmKernel
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.primitives import Gemm, gate_of
 from neurun.backend.cpu.target import Target

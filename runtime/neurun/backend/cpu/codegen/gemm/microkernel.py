@@ -11,10 +11,10 @@ from typing import NamedTuple
 from neurun.backend.cpu.codegen.dots import Dot, with_signedness
 from neurun.backend.cpu.codegen.epilogue import finish_tile
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, load_strided, locate
+from neurun.backend.cpu.codegen.gemm.packing import last_step_start
+from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest
-from neurun.backend.cpu.codegen.packing import last_step_start
-from neurun.backend.cpu.codegen.prefetch import Prefetcher
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Gemm

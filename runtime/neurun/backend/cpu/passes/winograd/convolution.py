@@ -9,11 +9,11 @@ from functools import partial, reduce
 
 import numpy as np
 
-from neurun.backend.cpu.passes.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.sliding import distinct_weights
-from neurun.backend.cpu.passes.toom_cook import WholeFiltering
-from neurun.backend.cpu.passes.winograd_guard import Filters, WinogradTiling, check_tiles, fallback
-from neurun.backend.cpu.passes.winograd_plans import AxisPlan, choose_plans
+from neurun.backend.cpu.passes.winograd.guard import Filters, WinogradTiling, check_tiles, fallback
+from neurun.backend.cpu.passes.winograd.phases import by_phases, space_to_depth
+from neurun.backend.cpu.passes.winograd.plans import AxisPlan, choose_plans
+from neurun.backend.cpu.passes.winograd.toom_cook import WholeFiltering
 from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, gated, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target

@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.dots import byte_dot
-from neurun.backend.cpu.codegen.tiles import GemmProblem, choose_tile
+from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.passes.scaling import best_cycles, paired_words_cycles
 from neurun.backend.cpu.passes.sliding import vector_axis
-from neurun.backend.cpu.passes.toom_cook import (
+from neurun.backend.cpu.passes.winograd.toom_cook import (
     MAX_POINTS,
     Filtering,
     filtering,

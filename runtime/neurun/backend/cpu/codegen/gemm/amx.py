@@ -9,10 +9,10 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.epilogue import finish_rows, stored_rows
 from neurun.backend.cpu.codegen.evaluation import locate
+from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
+from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
+from neurun.backend.cpu.codegen.gemm.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_depth
 from neurun.backend.cpu.codegen.loops import nest
-from neurun.backend.cpu.codegen.microkernel import Blocking, Microkernel
-from neurun.backend.cpu.codegen.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_depth
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.tensor import I8, I32, U8
