@@ -20,11 +20,11 @@ __version__ = "0.1.0"
 
 # Everything else loads on first use, so that importing this package does not import NumPy.
 if TYPE_CHECKING:
-    from neurun.backend.table import canonical_backend, describe_backend, list_backends  # noqa: F401
     from neurun.config import environment_settings  # noqa: F401
     from neurun.executor.arrays import convert_input  # noqa: F401
     from neurun.frontend.package import Package, open_package  # noqa: F401
     from neurun.ops.custom import register_operator  # noqa: F401
+    from neurun.placement.backends import canonical_backend, describe_backend, list_backends  # noqa: F401
     from neurun.plan.cache import cache_directory, cache_is_usable, cache_usage, clear_cache  # noqa: F401
     from neurun.records import (  # noqa: F401
         BackendInfo,
@@ -52,12 +52,12 @@ _HOMES = {
     "cache_directory": "plan.cache",
     "cache_is_usable": "plan.cache",
     "cache_usage": "plan.cache",
-    "canonical_backend": "backend.table",
+    "canonical_backend": "placement.backends",
     "clear_cache": "plan.cache",
     "convert_input": "executor.arrays",
-    "describe_backend": "backend.table",
+    "describe_backend": "placement.backends",
     "environment_settings": "config",
-    "list_backends": "backend.table",
+    "list_backends": "placement.backends",
     "open_package": "frontend.package",
     "register_operator": "ops.custom",
     "usable_cores": "system",

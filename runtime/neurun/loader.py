@@ -8,22 +8,22 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from neurun.backend.choice import Choice
 from neurun.compiling import check_cancelled
 from neurun.config import Settings
 from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
 from neurun.frontend.stored import Contents, Held, OverwrittenError
 from neurun.ir.tensor import Shape
+from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.plan.cache import Cache
 from neurun.plan.compiled import EXEC_TIME_FILE, Description, Plan, Prepared
 
 if TYPE_CHECKING:
     from neurun.compiler.driver import Driver
-    from neurun.compiler.placement.scheduler import ExecTimes
     from neurun.compiler.planner import Planner
     from neurun.ir.graph import Graph, Model
+    from neurun.placement.scheduler import ExecTimes
 
 
 class Source:
@@ -147,15 +147,15 @@ class Loader:
 
     @cached_property
     def _times(self) -> ExecTimes:
-        from neurun.compiler.placement.scheduler import ExecTimes
+        from neurun.placement.scheduler import ExecTimes
 
         return ExecTimes(self._recorded_times)
 
     @cached_property
     def _planner(self) -> Planner:
-        from neurun.compiler.placement.placer import Placer
-        from neurun.compiler.placement.scheduler import Scheduler
         from neurun.compiler.planner import Planner
+        from neurun.placement.placer import Placer
+        from neurun.placement.scheduler import Scheduler
 
         placer = Placer(self._choice.requests, self._choice.backends)
         adviser = Scheduler(self._times, placer).advise if self._scheduling else None

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from neurun.backend.choice import Choice
 from neurun.compiling import compiling, note_abandoned_imports
 from neurun.config import Settings, given_settings
 from neurun.errors import CancelledError, InputError, ModelError, NeurunError, RunError
@@ -24,6 +23,7 @@ from neurun.executor.instance import Instance
 from neurun.executor.shortcut import Shortcut
 from neurun.ir.tensor import Shape
 from neurun.loader import Loader, Source
+from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress, StaleSegmentError
 from neurun.records import Intermediate, KernelTiming, Placed, Range, SegmentInfo, TensorInfo, Transfer
 

@@ -17,10 +17,10 @@ from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Cutter, Piece, grouped, stands_alone
 from neurun.analysis.rounding import Judgement, allowances, judge
 from neurun.analysis.trace import Arrays, Step, Tracer, count_non_finite
-from neurun.compiler.placement.placer import REFERENCE
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.arrays import convert_input
 from neurun.ir.graph import Graph, Model
+from neurun.placement.placer import REFERENCE
 from neurun.plan.backend import Progress
 from neurun.session import Session
 

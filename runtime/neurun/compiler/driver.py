@@ -9,11 +9,11 @@ from neurun.compiler.graph.link import entry_outputs, link
 from neurun.compiler.graph.linked import Deferred, DynamicTensor, all_nodes
 from neurun.compiler.graph.ranges import input_ranges
 from neurun.compiler.graph.specialize import specialize
-from neurun.compiler.placement.placer import Placer
 from neurun.compiler.planner import Planner, peak_bytes
 from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, Shape
 from neurun.limits import check_bytes
+from neurun.placement.placer import Placer
 from neurun.plan.compiled import Description, Prepared
 from neurun.records import Placed, TensorInfo
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from neurun.compiler.graph.folding import numpy_settings
 from neurun.compiler.graph.linked import Branch, Deferred, DynamicTensor, Loop, Nesting, all_nodes, written
+from neurun.compiler.graph.partition import cut_apart, dependencies, partition
 from neurun.compiler.graph.specialize import specialize
-from neurun.compiler.placement.partition import cut_apart, dependencies, partition
-from neurun.compiler.placement.placer import REFERENCE, Decision, Placer
 from neurun.compiler.primitives.lowering import lower
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Shape, Tensor
 from neurun.limits import check_bytes
 from neurun.ops.base.operator import NoLoweringError
+from neurun.placement.placer import REFERENCE, Decision, Placer
 from neurun.plan.backend import Backend, Progress
 from neurun.plan.compiled import HOST, Plan, Step
 from neurun.records import Transfer

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from neurun.backend.table import BACKENDS
 from neurun.compiling import compiling
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.bursts import bursts_of
+from neurun.placement.backends import BACKENDS
 from neurun.plan.backend import Control, Runner
 from neurun.plan.compiled import Plan, Step
 from neurun.records import KernelTiming

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from neurun.backend.table import BACKENDS
 from neurun.errors import RangeFault
 from neurun.executor.executable import Context, Executable, Values
 from neurun.executor.shortcut import Shortcut, find_shortcut
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
+from neurun.placement.backends import BACKENDS
 from neurun.plan.compiled import HOST, Description, Prepared
 from neurun.records import Placed, SegmentInfo, Transfer
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from neurun.compiler.graph.linked import Nesting, all_nodes
 from neurun.compiler.graph.ranges import input_ranges
-from neurun.compiler.placement.placer import Placer
-from neurun.compiler.placement.scheduler import PERMUTE, ExecTimes, Key, key_of
 from neurun.compiler.planner import Planner, work_of
 from neurun.executor.executable import TRANSFER, Context, Executable, Values
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import STRING
+from neurun.placement.placer import Placer
+from neurun.placement.scheduler import PERMUTE, ExecTimes, Key, key_of
 from neurun.plan.backend import Backend, Control
 from neurun.plan.compiled import Requests
 from neurun.records import KernelTiming

@@ -23,8 +23,8 @@ from neurun.compiler.graph.linked import (
     written,
 )
 from neurun.compiler.graph.lists import Lists
+from neurun.compiler.graph.partition import cut_apart
 from neurun.compiler.graph.trip_counts import count_steps
-from neurun.compiler.placement.partition import cut_apart
 from neurun.compiling import check_cancelled
 from neurun.errors import LimitError, ModelError
 from neurun.ir.graph import Graph, Node

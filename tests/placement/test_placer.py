@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from neurun import ConfigError, Session
-from neurun.backend import table
 from neurun.ir.tensor import C64
+from neurun.placement import backends
 from tests.support.corpus import corpus_path
 from tests.support.models import assert_same, tensor
 from tests.support.networks import Net, chain, eight_operators, normal
@@ -38,7 +38,9 @@ def partly_lowered():
 
 @pytest.fixture
 def no_opencl(monkeypatch):
-    monkeypatch.setitem(table.BACKENDS, "opencl", table.BACKENDS["opencl"]._replace(class_name="Missing"))
+    monkeypatch.setitem(
+        backends.BACKENDS, "opencl", backends.BACKENDS["opencl"]._replace(class_name="Missing")
+    )
 
 
 @pytest.mark.parametrize("name", KEYS)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from importlib.util import find_spec
 
-from neurun.backend.table import BACKENDS, CHOICES, canonical_backend, create_backend
 from neurun.config import OP_PREFIX, Settings
 from neurun.errors import ConfigError
+from neurun.placement.backends import BACKENDS, CHOICES, canonical_backend, create_backend
 from neurun.plan.backend import Backend
 from neurun.plan.compiled import Requests
 from neurun.records import Placed

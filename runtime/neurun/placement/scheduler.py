@@ -10,11 +10,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from neurun.compiler.placement.placer import REFERENCE, Decision, Placer
 from neurun.errors import ConfigError
 from neurun.ir.graph import Node
 from neurun.ir.tensor import U8, Tensor
 from neurun.ops.table import OPERATORS
+from neurun.placement.placer import REFERENCE, Decision, Placer
 from neurun.plan.compiled import EXEC_TIME_FILE
 
 PERMUTE = "Permute"  # Upstream's name for a copy between backends.
