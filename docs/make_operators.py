@@ -5,7 +5,7 @@ from pathlib import Path
 from neurun.ir.tensor import STRING
 from neurun.ops.base.operator import CUSTOM_CODE, Operator
 from neurun.ops.table import OPERATORS
-from neurun.placement.placer import spellings
+from neurun.placement.keys import spellings
 
 PAGE = Path(__file__).with_name("operators.md")
 

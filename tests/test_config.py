@@ -18,7 +18,7 @@ def test_placement_need_not_be_inherited(monkeypatch):
     monkeypatch.setenv("OP_BACKEND_Add", "srcn")
     packaged = {"OP_BACKEND_MAP": "0=cpu", "BACKENDS": "cpu", "NUM_THREADS": "3"}
     settings = Settings({"OP_BACKEND_ALLOPS": "reference"}, packaged, inherit_placement=False)
-    assert settings.with_prefix("OP_BACKEND_") == [(0, "ALLOPS", "reference")]
+    assert settings.with_prefix("OP_BACKEND_") == [(0, "OP_BACKEND_ALLOPS", "reference")]
     assert (settings.get("BACKENDS"), settings.threads) == ("", 3)
 
 

@@ -69,12 +69,12 @@ class Settings:
             raise ConfigError(f"{key} is {text!r}", "give a whole number") from None
 
     def with_prefix(self, prefix: str) -> list[tuple[int, str, str]]:
-        """The source's rank (0 is strongest), the rest of the key, and the value, of each key in force."""
+        """The source's rank (0 is strongest), the key and the value, of each such key in force."""
         found: dict[str, tuple[int, str, str]] = {}
         for rank, source in enumerate(self._sources):
             for key, text in source.items():
                 if key.startswith(prefix):
-                    found.setdefault(key, (rank, key.removeprefix(prefix), text))
+                    found.setdefault(key, (rank, key, text))
         return sorted(found.values())
 
     def _find(self, keys: tuple[str, ...]) -> tuple[str, str]:

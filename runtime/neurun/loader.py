@@ -17,13 +17,12 @@ from neurun.ir.tensor import Shape
 from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.plan.cache import Cache
-from neurun.plan.compiled import EXEC_TIME_FILE, Description, Plan, Prepared
+from neurun.plan.compiled import Description, Plan, Prepared
 
 if TYPE_CHECKING:
     from neurun.compiler.driver import Driver
     from neurun.compiler.planner import Planner
     from neurun.ir.graph import Graph, Model
-    from neurun.placement.scheduler import ExecTimes
 
 
 class Source:
@@ -102,8 +101,6 @@ class Loader:
         self._force_float = force_float
         self._progress = partial(_report, progress)
         self._overlap = settings.executor == "Parallel"
-        self._scheduling = choice.scheduling and not choice.requests.all_operators
-        self._recorded_times = self._read_times() if self._scheduling or choice.measuring else None
         self._cache = Cache(settings)
         self._key: tuple[object, ...] | None = None
         if (
@@ -112,18 +109,8 @@ class Loader:
             and (identity := source.identity())
         ):
             devices = {name: backend.identity for name, backend in choice.backends.items()}
-            compiling = (choice.requests, settings.tuning, self._overlap, self._recorded_times)
+            compiling = (choice.requests, settings.tuning, self._overlap, choice.recorded_times)
             self._key = (identity, signature, force_float, devices, compiling)
-
-    def _read_times(self) -> bytes | None:
-        if os.path.isfile(EXEC_TIME_FILE):
-            with open(EXEC_TIME_FILE, "rb") as file:
-                return file.read()
-        if self._choice.measuring:
-            return None
-        raise ConfigError(
-            f"USE_SCHEDULER needs {EXEC_TIME_FILE} in the current directory", "run once with PROFILING_MODE=1"
-        )
 
     def _cached(self, part: object, make: Callable[[], Any], afresh: bool = False) -> Any:
         if self._key is None:
@@ -146,20 +133,10 @@ class Loader:
         return Driver(source.models, source.package, self._signature, self._force_float)
 
     @cached_property
-    def _times(self) -> ExecTimes:
-        from neurun.placement.scheduler import ExecTimes
-
-        return ExecTimes(self._recorded_times)
-
-    @cached_property
     def _planner(self) -> Planner:
         from neurun.compiler.planner import Planner
-        from neurun.placement.placer import Placer
-        from neurun.placement.scheduler import Scheduler
 
-        placer = Placer(self._choice.requests, self._choice.backends)
-        adviser = Scheduler(self._times, placer).advise if self._scheduling else None
-        return Planner(placer, self._choice.backends, self._overlap, adviser, self._progress)
+        return Planner(self._choice.placer, self._overlap, self._progress)
 
     def description(self) -> Description:
         return self._cached("description", lambda: self.driver.describe(self._planner.placer))
@@ -170,8 +147,7 @@ class Loader:
             if self._choice.measuring and not expose:
                 from neurun.executor.measuring import measure
 
-                measure(graph, self._choice.requests, self._choice.backends, self._control, self._times)
-                self._times.save()
+                measure(graph, self._choice, self._control)
             return self.driver.prepare(graph, self._planner)
 
         return self._cached((shapes, expose), make, afresh)

@@ -235,7 +235,7 @@ class Session:
     def _summarize(self, instance: Instance) -> None:
         """Says what runs where if the user had a part in choosing, and again only if that changes."""
         if self._explains_placement and instance.has_new_plans():
-            summary = self._choice.summary(instance.placement())
+            summary = self._choice.summary(instance.placement(), instance.decisions().values())
             if summary != self._summary:
                 self._summary = summary
                 self._notify(summary)

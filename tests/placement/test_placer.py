@@ -7,7 +7,7 @@ import pytest
 
 from neurun import ConfigError, Session
 from neurun.ir.tensor import C64
-from neurun.placement import backends
+from neurun.placement.backends import BACKENDS
 from tests.support.corpus import corpus_path
 from tests.support.models import assert_same, tensor
 from tests.support.networks import Net, chain, eight_operators, normal
@@ -38,9 +38,7 @@ def partly_lowered():
 
 @pytest.fixture
 def no_opencl(monkeypatch):
-    monkeypatch.setitem(
-        backends.BACKENDS, "opencl", backends.BACKENDS["opencl"]._replace(class_name="Missing")
-    )
+    monkeypatch.setitem(BACKENDS, "opencl", BACKENDS["opencl"]._replace(class_name="Missing"))
 
 
 @pytest.mark.parametrize("name", KEYS)

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from neurun.compiler.graph.linked import GLUE, Deferred, DynamicTensor, Nesting, all_nodes
+from neurun.compiler.graph.linked import Deferred, Nesting, all_nodes
 from neurun.compiler.primitives.lowering import lower
-from neurun.ir.graph import Model, Node
+from neurun.ir.graph import GLUE, Model, Node
 from neurun.ir.primitives import Contraction, Sliding, Window
+from neurun.ir.tensor import DynamicTensor
 from neurun.loader import Source
 from neurun.ops.base.operator import NoLoweringError
 from neurun.ops.custom import Missing
-from neurun.placement.backends import create_backend, list_backends
-from neurun.placement.placer import REFERENCE
+from neurun.placement.backends import REFERENCE, create_backend, list_backends
 from neurun.plan.backend import Tuning
 from neurun.records import BackendInfo, TensorInfo
 from neurun.session import Session

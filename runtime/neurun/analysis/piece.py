@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.analysis.trace import Arrays, Step, Tracer
-from neurun.compiler.graph.linked import DynamicTensor, written
+from neurun.compiler.graph.linked import written
 from neurun.compiler.graph.partition import cut
 from neurun.config import OP_PREFIX
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Graph, Model, Node
-from neurun.ir.tensor import Tensor
+from neurun.ir.tensor import DynamicTensor, Tensor
 from neurun.ops.table import OPERATORS
-from neurun.placement.placer import REFERENCE
+from neurun.placement.backends import REFERENCE
 
 
 class Piece(NamedTuple):

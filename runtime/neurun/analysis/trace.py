@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.compiler.graph.folding import numpy_settings, run_eagerly, run_node
-from neurun.compiler.graph.linked import Branch, Deferred, DynamicTensor, Nesting
+from neurun.compiler.graph.linked import Branch, Deferred, Nesting
 from neurun.compiler.graph.specialize import specialize
 from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import Tensor
+from neurun.ir.tensor import DynamicTensor, Tensor
 
 Arrays = list[np.ndarray]
 

@@ -20,7 +20,7 @@ from neurun.analysis.trace import Arrays, Step, Tracer, count_non_finite
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.arrays import convert_input
 from neurun.ir.graph import Graph, Model
-from neurun.placement.placer import REFERENCE
+from neurun.placement.backends import REFERENCE
 from neurun.plan.backend import Progress
 from neurun.session import Session
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from neurun.compiler.graph.link import entry_outputs, link
-from neurun.compiler.graph.linked import Deferred, DynamicTensor, all_nodes
+from neurun.compiler.graph.linked import Deferred, all_nodes
 from neurun.compiler.graph.ranges import input_ranges
 from neurun.compiler.graph.specialize import specialize
 from neurun.compiler.planner import Planner, peak_bytes
 from neurun.ir.graph import Graph, Model, Node
-from neurun.ir.tensor import F32, Shape
+from neurun.ir.tensor import F32, DynamicTensor, Shape
 from neurun.limits import check_bytes
 from neurun.placement.placer import Placer
 from neurun.plan.compiled import Description, Prepared
@@ -95,10 +95,10 @@ class Driver:
         waiting = {node.index for inner in deferred for node in all_nodes(inner)}
         placement = []
         for index, (node, (model, subgraph, position)) in enumerate(self._linked.operators):
-            origin = (
-                f"model {model}, " * (len(self._models) > 1) + f"subgraph {subgraph}, operator {position}"
-            )
-            backend, _ = placer.first_choice(index, node.op.name)
+            origin = f"subgraph {subgraph}, operator {position}"
+            if len(self._models) > 1:
+                origin = f"model {model}, {origin}"
+            backend = next(iter(placer.candidates(node)))
             idle = _why_idle(node)
             if index in waiting and not idle:
                 reason, ran = "its shapes depend on data, so the run may place it elsewhere", True

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from neurun.compiler.graph.folding import numpy_settings
-from neurun.compiler.graph.linked import Branch, Deferred, DynamicTensor, Loop, Nesting, all_nodes, written
+from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_nodes, written
 from neurun.compiler.graph.partition import cut_apart, dependencies, partition
 from neurun.compiler.graph.specialize import specialize
 from neurun.compiler.primitives.lowering import lower
 from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import Shape, Tensor
+from neurun.ir.tensor import DynamicTensor, Shape, Tensor
 from neurun.limits import check_bytes
 from neurun.ops.base.operator import NoLoweringError
-from neurun.placement.placer import REFERENCE, Decision, Placer
-from neurun.plan.backend import Backend, Progress
+from neurun.placement.placer import Placer
+from neurun.plan.backend import Progress
 from neurun.plan.compiled import HOST, Plan, Step
 from neurun.records import Transfer
 
 LIGHT_WORK = 1 << 24  # In arithmetic operations. NumPy does less than this sooner than it is compiled.
-_LIGHT = (REFERENCE, "its shapes change with the data, and it is too light to compile for each")
-
-Adviser = Callable[[list[Node]], Mapping[Node, Decision]]
-"""Suggests places for a graph's static nodes."""
 
 
 def work_of(node: Node) -> int:
@@ -54,9 +49,7 @@ def _known_bytes(tensor: Tensor) -> int:
 
 
 def _is_static(node: Node) -> bool:
-    return not isinstance(node.op, Nesting) and not any(
-        isinstance(each, DynamicTensor) for each in node.outputs
-    )
+    return not isinstance(node.op, Nesting) and not node.is_dynamic
 
 
 def _is_light(graph: Graph) -> bool:
@@ -66,18 +59,9 @@ def _is_light(graph: Graph) -> bool:
 
 
 class Planner:
-    def __init__(
-        self,
-        placer: Placer,
-        backends: Mapping[str, Backend],
-        overlap: bool = False,
-        adviser: Adviser | None = None,
-        progress: Progress | None = None,
-    ) -> None:
+    def __init__(self, placer: Placer, overlap: bool = False, progress: Progress | None = None) -> None:
         self.placer = placer
-        self._backends = backends
         self._overlap = overlap
-        self._adviser = adviser
         self._progress = progress
 
     def plan_deferred(self, graph: Graph, shapes: list[Shape | np.ndarray], in_loop: bool) -> Plan:
@@ -92,14 +76,9 @@ class Planner:
 
     @numpy_settings()  # Extreme scales and weights may overflow while they are lowered and packed.
     def plan(self, graph: Graph, in_loop: bool = False, light: bool = False) -> Plan:
-        static = [node for node in graph.nodes if _is_static(node)]
-        advice = dict.fromkeys(static, _LIGHT) if light else self._adviser(static) if self._adviser else {}
-        decisions = {
-            node: self.placer.place(node, advice.get(node))
-            for node in graph.nodes
-            if not isinstance(node.op, Nesting)
-        }
-        places = [decisions[node][0] if _is_static(node) else HOST for node in graph.nodes]
+        leaves = [node for node in graph.nodes if not isinstance(node.op, Nesting)]
+        decisions = self.placer.place(leaves, light)
+        places = [decisions[node].backend if _is_static(node) else HOST for node in graph.nodes]
         groups = partition(graph.nodes, places, self._overlap)
 
         slots = {tensor: slot for slot, tensor in enumerate(graph.inputs)}
@@ -130,7 +109,7 @@ class Planner:
 
     def _work(self, place: str, piece: Graph, in_loop: bool, light: bool) -> tuple[Any, Any]:
         if place != HOST:
-            return "segment", self._backends[place].compile(piece, self._progress)
+            return "segment", self.placer.backends[place].compile(piece, self._progress)
         (node,) = piece.nodes
         match node.op:
             case Branch(graphs=graphs):

@@ -15,6 +15,7 @@ from neurun.executor.shortcut import Shortcut, find_shortcut
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
 from neurun.placement.backends import BACKENDS
+from neurun.placement.decision import Decision
 from neurun.plan.compiled import HOST, Description, Prepared
 from neurun.records import Placed, SegmentInfo, Transfer
 
@@ -96,12 +97,16 @@ class Instance:
         before, self._members = self._members, list(self.executable.family())
         return before != self._members
 
+    def decisions(self) -> dict[int, Decision]:
+        """By operator, in order."""
+        plans = [member.plan for member in self.executable.family()]
+        made = {index: decision for plan in plans for index, decision in plan.decisions.items()}
+        return {index: made[index] for index in sorted(made) if index >= 0}
+
     def placement(self) -> list[Placed]:
         placement = list(self.prepared.placement)
-        for member in self.executable.family():
-            for index, (backend, reason) in member.plan.decisions.items():
-                if index >= 0:
-                    placement[index] = placement[index]._replace(backend=backend, reason=reason, ran=True)
+        for index, each in self.decisions().items():
+            placement[index] = placement[index]._replace(backend=each.backend, reason=each.reason, ran=True)
         return placement
 
     def segments(self) -> list[SegmentInfo]:

@@ -15,20 +15,19 @@ from neurun.compiler.planner import Planner, work_of
 from neurun.executor.executable import TRANSFER, Context, Executable, Values
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import STRING
+from neurun.placement.choice import Choice
+from neurun.placement.exec_times import PERMUTE, Key, key_of
 from neurun.placement.placer import Placer
-from neurun.placement.scheduler import PERMUTE, ExecTimes, Key, key_of
-from neurun.plan.backend import Backend, Control
-from neurun.plan.compiled import Requests
+from neurun.plan.backend import Control
 from neurun.records import KernelTiming
 
 _RUNS = 20
 _BUDGET_NS = 300_000_000  # For each backend; one run is timed however long it takes.
 
 
-def measure(
-    graph: Graph, requests: Requests, backends: Mapping[str, Backend], control: Control, times: ExecTimes
-) -> None:
+def measure(graph: Graph, choice: Choice, control: Control) -> None:
     """Takes a specialised graph. What a backend lacks is timed where it falls back to."""
+    requests, times = choice.requests, choice.times
     arguments = [
         np.full(tensor.shape, b"" if tensor.dtype == STRING else limits[0] if limits else 0, tensor.dtype)
         for tensor, limits in zip(graph.inputs, input_ranges(graph), strict=True)
@@ -37,7 +36,7 @@ def measure(
     edge_bytes = sum(tensor.nbytes for tensor in graph.inputs + graph.outputs)
     for name in requests.preferences or ("reference",):
         alone = requests._replace(all_operators=name, keyed=(), mapped={}, strict=False)
-        planner = Planner(Placer(alone, backends), backends)
+        planner = Planner(Placer(alone, choice.backends))
         executable = Executable(planner.plan(graph), Context(control, planner.plan_deferred))
         wall, timeline = _fastest(executable, arguments)
         shares = _shares(timeline, nodes)
@@ -45,12 +44,13 @@ def measure(
         scale = min(1, wall / max(sum(shares.values()), 1))
         samples: dict[tuple[str, Key], list[float]] = defaultdict(list)
         for member in executable.family():
-            for index, (backend, _) in member.plan.decisions.items():
+            for index, decision in member.plan.decisions.items():
                 if index >= 0:
-                    samples[backend, key_of(nodes[index])].append(shares[index] * scale / 1000)
+                    samples[decision.backend, key_of(nodes[index])].append(shares[index] * scale / 1000)
         for (backend, key), microseconds in samples.items():
             times.record(backend, key, fmean(microseconds))
         times.record(name, (PERMUTE, "0", edge_bytes), (wall - sum(shares.values()) * scale) / 1000)
+    times.save()
 
 
 def _fastest(executable: Executable, arguments: Values) -> tuple[int, list[KernelTiming]]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from neurun.ir.tensor import ABSENT, Tensor
+from neurun.ir.tensor import ABSENT, DynamicTensor, Tensor
 
 if TYPE_CHECKING:
     from neurun.ops.base.operator import Operator
+
+GLUE = -1
+"""The index of a node that the model does not list."""
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +24,11 @@ class Node:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the shape of an output depends on data."""
+        return any(isinstance(tensor, DynamicTensor) for tensor in self.outputs)
 
     def optional(self, position: int) -> Tensor | None:
         present = position < len(self.inputs) and self.inputs[position] is not ABSENT

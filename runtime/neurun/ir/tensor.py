@@ -106,5 +106,11 @@ class Tensor:
         return f"{self.name!r} {_type_name(self.dtype)}{list(self.shape)}"
 
 
+class DynamicTensor(Tensor):
+    """Its shape is known only during the run. `shape` keeps what the model stored."""
+
+    __slots__ = ()
+
+
 ABSENT = Tensor((0,), F32, "absent", data=np.zeros(0, F32))
 """Stands for an optional input that was left out."""

@@ -17,11 +17,12 @@ class Entry(NamedTuple):
     has_own_memory: bool = False
 
 
+REFERENCE = "reference"  # It runs everything.
 BACKENDS = {
     "cpu": Entry("CpuBackend", ("acl_neon", "xnnpack", "ruy", "ggml")),
     "opencl": Entry("OpenclBackend", ("acl_cl", "gpu_cl", "arm_compute"), has_own_memory=True),
     "srcn": Entry("SrcnBackend"),
-    "reference": Entry("ReferenceBackend"),
+    REFERENCE: Entry("ReferenceBackend"),
 }
 CHOICES = "choose from " + ", ".join(
     f"{name} ({', '.join(entry.aliases)})" if entry.aliases else name for name, entry in BACKENDS.items()

@@ -1,16 +1,25 @@
-"""Reads the placement settings, and opens the backends that they name."""
+"""One session's placement: reads the settings, opens the backends that they name, and sums up the result."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
+from collections.abc import Collection
+from functools import cached_property
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from neurun.config import OP_PREFIX, Settings
 from neurun.errors import ConfigError
-from neurun.placement.backends import BACKENDS, CHOICES, canonical_backend, create_backend
+from neurun.placement.backends import BACKENDS, CHOICES, REFERENCE, canonical_backend, create_backend
+from neurun.placement.decision import Decision
+from neurun.placement.requests import ALL_KEY, EXEC_TIME_FILE, MAP_KEY, Demand, Requests, parse_map
 from neurun.plan.backend import Backend
-from neurun.plan.compiled import Requests
 from neurun.records import Placed
+
+if TYPE_CHECKING:
+    from neurun.placement.exec_times import ExecTimes
+    from neurun.placement.placer import Placer
 
 
 class Choice:
@@ -21,19 +30,46 @@ class Choice:
         self.scheduling = settings.flag("USE_SCHEDULER")
         self._tuning = settings.tuning
         self._aliases: dict[str, str] = {}
-        self._open("reference")
+        self._open(REFERENCE)
 
         everything, keyed, mapped = "", [], {}
-        for rank, suffix, text in settings.with_prefix(OP_PREFIX):
-            if suffix == "MAP":
-                mapped = {index: self._demand("MAP", name) for index, name in _parse_map(text).items()}
-            elif suffix == "ALLOPS":
-                everything = self._demand(suffix, text)
+        for rank, key, text in settings.with_prefix(OP_PREFIX):
+            if key == MAP_KEY:
+                mapped = {index: self._demand(key, name, rank) for index, name in parse_map(text).items()}
+            elif key == ALL_KEY:
+                everything = self._demand(key, text, rank).backend
             else:
-                keyed.append((rank, suffix, self._demand(suffix, text)))
+                keyed.append(self._demand(key, text, rank))
         listed = settings.get("BACKENDS")
         preferences = self._listed(listed) if listed else self._default(everything)
         self.requests = Requests(preferences, bool(listed), everything, tuple(keyed), mapped, strict)
+        self._follows_times = self.scheduling and not everything
+        self.recorded_times = self._read_times() if self._follows_times or self.measuring else None
+
+    @cached_property
+    def times(self) -> ExecTimes:
+        from neurun.placement.exec_times import ExecTimes
+
+        return ExecTimes(self.recorded_times)
+
+    @cached_property
+    def placer(self) -> Placer:
+        from neurun.placement.placer import Placer
+        from neurun.placement.scheduler import Scheduler
+
+        if self._follows_times:
+            return Scheduler(self.requests, self.backends, self.times)
+        return Placer(self.requests, self.backends)
+
+    def _read_times(self) -> bytes | None:
+        if os.path.isfile(EXEC_TIME_FILE):
+            with open(EXEC_TIME_FILE, "rb") as file:
+                return file.read()
+        if self.measuring:
+            return None
+        raise ConfigError(
+            f"USE_SCHEDULER needs {EXEC_TIME_FILE} in the current directory", "run once with PROFILING_MODE=1"
+        )
 
     def _open(self, spelling: str) -> str:
         name = canonical_backend(spelling)
@@ -43,12 +79,12 @@ class Choice:
             self._aliases[spelling.lower()] = name
         return name
 
-    def _demand(self, suffix: str, spelling: str) -> str:
+    def _demand(self, key: str, spelling: str, rank: int) -> Demand:
         try:
-            return self._open(spelling)
+            return Demand(key, self._open(spelling), rank)
         except ConfigError as error:
             hint = error.hint if error.hint == CHOICES else "; or ".join(filter(None, (error.hint, CHOICES)))
-            raise ConfigError(f"{OP_PREFIX}{suffix}: {error.message}", hint) from error
+            raise ConfigError(f"{key}: {error.message}", hint) from error
 
     def _try(self, spellings: list[str]) -> tuple[tuple[str, ...], str]:
         """The backends that open, and what is wrong with the rest."""
@@ -71,10 +107,10 @@ class Choice:
         return usable
 
     def _default(self, everything: str) -> tuple[str, ...]:
-        if everything == "reference":
+        if everything == REFERENCE:
             return ()
         if self.measuring or self.scheduling:
-            return self._try([name for name in BACKENDS if name != "reference"])[0]
+            return self._try([name for name in BACKENDS if name != REFERENCE])[0]
         try:
             return (self._open("cpu"),)
         except ConfigError as error:
@@ -83,12 +119,13 @@ class Choice:
             self.notices.append(f"running on reference, which is slow: {error}")
             return ()
 
-    def summary(self, placement: list[Placed]) -> str:
+    def summary(self, placement: list[Placed], decisions: Collection[Decision]) -> str:
         """One line on what runs where."""
+        requests = self.requests
         counts = Counter(each.backend for each in placement if each.ran)
-        asked = [self.requests.all_operators, *self.requests.mapped.values()]
-        asked += [name for _, _, name in self.requests.keyed]
-        asked += self.requests.preferences[:1] if self.requests.listed else []
+        asked = [requests.all_operators]
+        asked += [demand.backend for demand in (*requests.mapped.values(), *requests.keyed)]
+        asked += requests.preferences[:1] if requests.listed else []
         parts = []
         for name in dict.fromkeys(filter(None, [*counts, *asked])):
             device = f" ({self.backends[name].device})" if BACKENDS[name].has_own_memory else ""
@@ -96,20 +133,9 @@ class Choice:
         if idle := len(placement) - counts.total():
             parts.append(f"{idle} with nothing to run")
         notes = [f"{alias} is {name}" for alias, name in self._aliases.items()]
-        reasons = Counter(each.reason for each in placement if each.ran)
-        keys = [suffix for _, suffix, _ in self.requests.keyed] + ["MAP"] * bool(self.requests.mapped)
-        notes += [f"{OP_PREFIX}{suffix} places {reasons[OP_PREFIX + suffix]}" for suffix in keys]
-        # A reason that starts with a key and says more is that of a demand that could not be met.
-        unmet = (each for each in placement if each.reason.startswith(OP_PREFIX) and " " in each.reason)
-        notes += dict.fromkeys(f"{each.reason}, so it runs on {each.backend}" for each in unmet)
+        met = Counter(each.cause.key for each in decisions if isinstance(each.cause, Demand))
+        keys = dict.fromkeys(demand.key for demand in (*requests.keyed, *requests.mapped.values()))
+        notes += [f"{key} places {met[key]}" for key in keys]
+        missed = (each for each in decisions if each.misses_demand)
+        notes += dict.fromkeys(f"{each.reason}, so it runs on {each.backend}" for each in missed)
         return "; ".join([f"operators: {', '.join(parts) or 'none'}", *notes])
-
-
-def _parse_map(text: str) -> dict[int, str]:
-    mapped: dict[int, str] = {}
-    for item in filter(str.strip, text.split(";")):
-        index, _, name = (part.strip() for part in item.partition("="))
-        if not (index.isdecimal() and len(index) < 10 and name) or "=" in name:
-            raise ConfigError(f"{OP_PREFIX}MAP holds {item!r}", "write it as 0=cpu;3=opencl")
-        mapped.setdefault(int(index), name)
-    return mapped

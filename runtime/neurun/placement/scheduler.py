@@ -2,86 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-import numpy as np
-
-from neurun.errors import ConfigError
 from neurun.ir.graph import Node
-from neurun.ir.tensor import U8, Tensor
-from neurun.ops.table import OPERATORS
-from neurun.placement.placer import REFERENCE, Decision, Placer
-from neurun.plan.compiled import EXEC_TIME_FILE
+from neurun.ir.tensor import Tensor
+from neurun.placement.backends import REFERENCE
+from neurun.placement.decision import Decision, Rule
+from neurun.placement.exec_times import ExecTimes, key_of
+from neurun.placement.placer import Placer
+from neurun.placement.requests import Requests
+from neurun.plan.backend import Backend
 
-PERMUTE = "Permute"  # Upstream's name for a copy between backends.
-
-_BYTES_PER_MICROSECOND = 400  # Of a copy that was never measured.
-_SEGMENT_MICROSECONDS = 5
 # The times come from whole runs on one backend. A cut loses fusion and warm caches, which they cannot show,
 # so each cut is charged a share of the run, and a mixed placement must promise a clear gain.
 _CUT_SHARE = 0.03
 _CLEAR_GAIN = 0.85
-
-Key = tuple[str, str, int]
-"""An operator's name, "1" if it has a quantised uint8 input, and the bytes of its operands."""
-
-
-def key_of(node: Node) -> Key:
-    quantized = any(tensor.dtype == U8 and tensor.quantization for tensor in node.inputs)
-    kind = OPERATORS.get(node.op.name, type(node.op))
-    name = (*kind.keys, kind.__name__)[0]
-    return name, str(int(quantized)), sum(tensor.nbytes for tensor in node.inputs + node.outputs)
-
-
-class ExecTimes:
-    """Microseconds by backend, operator, quantisation and size."""
-
-    def __init__(self, text: bytes | None) -> None:
-        self._times: dict[tuple[str, str, str], dict[int, float]] = {}
-        try:
-            for backend, operators in json.loads(text or "{}").items():
-                for name, kinds in operators.items():
-                    for quantized, pairs in kinds.items():
-                        for size, time in pairs:
-                            self.record(backend, (name, quantized, int(size)), int(time))
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise ConfigError(
-                f"{EXEC_TIME_FILE} is malformed", "remove it and run once with PROFILING_MODE=1"
-            ) from None
-
-    def record(self, backend: str, key: Key, microseconds: float) -> None:
-        self._times.setdefault((backend, *key[:2]), {})[key[2]] = max(microseconds, 0)
-
-    def estimate(self, backend: str, key: Key) -> float:
-        """Interpolates between the measured sizes, and scales past them. Infinite if there are none."""
-        measured, size = self._times.get((backend, *key[:2])), key[2]
-        if not measured:
-            return math.inf
-        if size in measured:
-            return measured[size]
-        sizes, times = zip(*sorted(measured.items()), strict=True)
-        return float(np.interp(size, sizes, times)) * max(1, size / max(sizes[-1], 1))
-
-    def crossing(self, backend: str, nbytes: int) -> float:
-        """The time for this many bytes to enter or to leave a segment."""
-        both_ways = self.estimate(backend, (PERMUTE, "0", 2 * nbytes))
-        return _SEGMENT_MICROSECONDS + (
-            both_ways / 2 if both_ways < math.inf else nbytes / _BYTES_PER_MICROSECOND
-        )
-
-    def save(self) -> None:
-        tree: dict[str, dict[str, dict[str, list[tuple[int, int]]]]] = {}
-        for (backend, name, quantized), measured in self._times.items():
-            pairs = [(size, round(time)) for size, time in sorted(measured.items())]
-            tree.setdefault(backend, {}).setdefault(name, {})[quantized] = pairs
-        unfinished = f"{EXEC_TIME_FILE}.{os.urandom(4).hex()}"
-        with open(unfinished, "w") as file:
-            json.dump(tree, file)
-        os.replace(unfinished, EXEC_TIME_FILE)
 
 
 def _bytes_across(nodes: Sequence[Node]) -> list[int]:
@@ -102,11 +39,11 @@ def _bytes_across(nodes: Sequence[Node]) -> list[int]:
     return list(accumulate(changes[:-1]))
 
 
-class Scheduler:
-    def __init__(self, times: ExecTimes, placer: Placer) -> None:
+class Scheduler(Placer):
+    def __init__(self, requests: Requests, backends: Mapping[str, Backend], times: ExecTimes) -> None:
+        super().__init__(requests, backends)
         self._times = times
-        self._placer = placer
-        self._backends = list(dict.fromkeys([*placer.requests.preferences, REFERENCE]))
+        self._eligible = list(dict.fromkeys([*requests.preferences, REFERENCE]))
 
     def advise(self, nodes: list[Node]) -> Mapping[Node, Decision]:
         """Nodes that no backend has a time for are left to the usual order."""
@@ -116,23 +53,23 @@ class Scheduler:
         across, options = _bytes_across(list(costs)), list(costs.values())
         singles = [
             [backend if backend in known else min(known, key=known.__getitem__) for known in options]
-            for backend in self._backends
+            for backend in self._eligible
         ]
         best = min(singles, key=lambda path: self._total(path, options, across))
         time = self._total(best, options, across)
         mixed = self._cheapest(options, across, _CUT_SHARE * time)
         if self._total(mixed, options, across) < _CLEAR_GAIN * time:
             best = mixed
-        return {node: (backend, "USE_SCHEDULER") for node, backend in zip(costs, best, strict=True)}
+        return {node: Decision(backend, Rule.SCHEDULED) for node, backend in zip(costs, best, strict=True)}
 
     def _costs(self, node: Node) -> dict[str, float]:
-        demand = self._placer.demand(node.index, node.op.name)
-        candidates = [demand[0]] if demand else self._backends
+        demand = self.demand(node)
+        candidates = [demand.backend] if demand else self._eligible
         times = {backend: self._times.estimate(backend, key_of(node)) for backend in candidates}
         return {
             backend: time
             for backend, time in times.items()
-            if time < math.inf and self._placer.refusal(backend, node) is None
+            if time < math.inf and self.refusal(backend, node) is None
         }
 
     def _switch(self, source: str, target: str, nbytes: int) -> float:

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from neurun.ir.tensor import Shape
+from neurun.placement.decision import Decision
 from neurun.records import Placed, Range, TensorInfo, Transfer
 
 HOST = "host"
-EXEC_TIME_FILE = "exec_time.json"  # In the current directory, as upstream keeps it.
 
 
 class Step(NamedTuple):
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     outputs: tuple[int, ...]
     steps: list[Step]
     transfers: list[Transfer]
-    decisions: dict[int, tuple[str, str]]  # The backend and the reason, by operator.
+    decisions: dict[int, Decision]  # By operator.
 
 
 class Description(NamedTuple):
@@ -60,18 +60,3 @@ class Prepared(NamedTuple):
     exposed: list[tuple[int, int, TensorInfo]]  # Operator and position of each output after the state.
     operand_shapes: dict[int, list[Shape]]  # By operator.
     peak_bytes: int
-
-
-class Requests(NamedTuple):
-    """The placement settings, with canonical backend names."""
-
-    preferences: tuple[str, ...]  # The usable entries of BACKENDS.
-    listed: bool  # Whether the user set BACKENDS.
-    all_operators: str
-    keyed: tuple[tuple[int, str, str], ...]  # The source's rank, the text after OP_BACKEND_, the backend.
-    mapped: dict[int, str]
-    strict: bool
-
-    @property
-    def chosen(self) -> bool:
-        return bool(self.listed or self.all_operators or self.keyed or self.mapped)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun.compiler.graph.folding import check_operands
-from neurun.compiler.graph.linked import GLUE, Branch, Identity, Loop, blank, same_quantization, zeros_of
+from neurun.compiler.graph.linked import Branch, Identity, Loop, blank, same_quantization, zeros_of
 from neurun.errors import ModelError, UnsupportedError
-from neurun.ir.graph import Graph, Model, Node
+from neurun.ir.graph import GLUE, Graph, Model, Node
 from neurun.ir.tensor import BOOL, I32, I64, STRING, Tensor
 from neurun.limits import MAX_OPERATORS, MAX_SUBGRAPH_DEPTH, check_count
 from neurun.ops import control, resources

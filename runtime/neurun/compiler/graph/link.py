@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from neurun.compiler.graph.inline import Linker, Origin, Scope
-from neurun.compiler.graph.linked import GLUE, blank, same_quantization, zeros_of
+from neurun.compiler.graph.linked import blank, same_quantization, zeros_of
 from neurun.compiler.graph.specialize import specialize
 from neurun.errors import ConfigError, ModelError, UnsupportedError
-from neurun.ir.graph import Graph, Model, Node
+from neurun.ir.graph import GLUE, Graph, Model, Node
 from neurun.ir.tensor import F16, F32, Tensor
 from neurun.ops.base.common import is_quantized
 from neurun.ops.table import OPERATORS

@@ -1,4 +1,4 @@
-"""What stands in a graph only after linking: operators that hold graphs, and tensors with no shape yet."""
+"""What stands in a graph only after linking: operators that hold graphs."""
 
 from __future__ import annotations
 
@@ -13,15 +13,6 @@ from neurun.ir.tensor import STRING, Shape, Tensor
 from neurun.ir.view import View
 from neurun.limits import check_shape
 from neurun.ops.base.operator import Operator
-
-GLUE = -1
-"""The index of a node that the model does not list."""
-
-
-class DynamicTensor(Tensor):
-    """Its shape is known only during the run. `shape` keeps what the model stored."""
-
-    __slots__ = ()
 
 
 def blank(like: Tensor, shape: Shape | None = None, kind: type[Tensor] = Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from neurun.compiler.graph.linked import DynamicTensor, same_quantization
+from neurun.compiler.graph.linked import same_quantization
 from neurun.formulas.floating import clamp
 from neurun.ir.expr import load, lookup, position, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
-from neurun.ir.tensor import Shape, Tensor
+from neurun.ir.tensor import DynamicTensor, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.movement import element, index_from, require_inside
 from neurun.ops.base.operator import Operator

@@ -12,23 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun.compiler.graph.folding import check_operands, infer_node, numpy_settings, run_node
-from neurun.compiler.graph.linked import (
-    Branch,
-    Deferred,
-    DynamicTensor,
-    Loop,
-    Nesting,
-    all_nodes,
-    blank,
-    written,
-)
+from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_nodes, blank, written
 from neurun.compiler.graph.lists import Lists
 from neurun.compiler.graph.partition import cut_apart
 from neurun.compiler.graph.trip_counts import count_steps
 from neurun.compiling import check_cancelled
 from neurun.errors import LimitError, ModelError
 from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import NotConstantError, Shape, Tensor
+from neurun.ir.tensor import DynamicTensor, NotConstantError, Shape, Tensor
 from neurun.limits import MAX_OPERATORS, check_shape
 
 UNROLLED_NODES = 4096  # For a whole model. Past this, compiling would cost more than the loops' Python.

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from neurun.compiler.graph.folding import run_node
-from neurun.compiler.graph.linked import DynamicTensor, Nesting
+from neurun.compiler.graph.linked import Nesting
 from neurun.compiling import check_cancelled
 from neurun.errors import RunError
 from neurun.ir.graph import Graph
-from neurun.ir.tensor import Tensor
+from neurun.ir.tensor import DynamicTensor, Tensor
 
 MAX_EVALUATIONS = 50_000  # About a quarter of a second.
 MAX_ELEMENTS = 64  # A larger tensor is data, not a counter.
