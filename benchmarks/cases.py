@@ -14,7 +14,7 @@ from benchmarks.contenders import LITERT, NEURUN, Worker, WorkerError
 from benchmarks.worker import Arrays
 from neurun import analysis
 from nnpackage_run.tensors.inputs import random_inputs
-from nnpackage_run.tensors.random_inputs import RandomStream
+from nnpackage_run.tensors.random_stream import RandomStream
 
 # Root-mean-square error, as a share of the output's. Runtimes round quantised values in different ways.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1

@@ -20,7 +20,7 @@ from benchmarks.gpu_torch import Style, Translation, styles_for
 from benchmarks.tables import mean_ratio, milliseconds, print_head, print_row, times
 from neurun.ir.graph import Graph
 from nnpackage_run.tensors.inputs import random_inputs
-from nnpackage_run.tensors.random_inputs import RandomStream
+from nnpackage_run.tensors.random_stream import RandomStream
 
 Run = Callable[[], Sequence[np.ndarray]]
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnpackage_run.run.measure import LOAD, PREPARE, Measurements
+from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 from nnpackage_run.terminal import counted, table
 
 if TYPE_CHECKING:

@@ -161,6 +161,6 @@ def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any)
     if options.timeout:
         stop_after(options.timeout)
 
-    from nnpackage_run.run.command import run
+    from nnpackage_run.run.runner import run
 
     return run(options)

@@ -12,7 +12,7 @@ from neurun import Session, quantization
 from nnpackage_run.files import write_file
 from nnpackage_run.tensors.files import read_samples
 from nnpackage_run.tensors.inputs import Shapes, loaded_inputs, random_inputs, raw_inputs
-from nnpackage_run.tensors.random_inputs import RandomStream
+from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted, notify
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import neurun
 from neurun import limits
 from nnpackage_run.errors import FileError
 from nnpackage_run.tensors.files import TensorFile, read_samples
-from nnpackage_run.tensors.random_inputs import RandomStream
+from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted, notify
 
 Shapes = Mapping[int, tuple[int, ...]]

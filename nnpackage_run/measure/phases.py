@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from nnpackage_run.run.memory import Memory, MemoryPoller
+from nnpackage_run.measure.memory import Memory, MemoryPoller
 from nnpackage_run.terminal import ProgressBar, printable
 
 if TYPE_CHECKING:

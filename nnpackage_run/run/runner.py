@@ -12,9 +12,9 @@ from neurun import Session, cache_is_usable
 from nnpackage_run import files
 from nnpackage_run.errors import MISMATCH, FileError, UsageError
 from nnpackage_run.flags import FROM_FILE
+from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 from nnpackage_run.plugins import load_plugins
 from nnpackage_run.process import in_child, program_name, scratch_folder
-from nnpackage_run.run.measure import LOAD, PREPARE, Measurements
 from nnpackage_run.tensors.files import check_capacity, read_tensors, write_tensors
 from nnpackage_run.tensors.inputs import (
     Shapes,
@@ -25,7 +25,7 @@ from nnpackage_run.tensors.inputs import (
     raw_paths,
     reshaped,
 )
-from nnpackage_run.tensors.random_inputs import RandomStream
+from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from nnpackage_run.tensors.random_inputs import BLOCK, RandomStream
+from nnpackage_run.tensors.random_stream import BLOCK, RandomStream
 
 f32 = np.float32
 
