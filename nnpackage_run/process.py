@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def run_main() -> NoReturn:
-    _execute("nnpackage_run.run.options", "nnpackage_run")
+    _execute("nnpackage_run.run.command", "nnpackage_run")
 
 
 def nnpkg_main() -> NoReturn:

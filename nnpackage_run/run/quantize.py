@@ -16,7 +16,7 @@ from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted, notify
 
 if TYPE_CHECKING:
-    from nnpackage_run.run.options import Options
+    from nnpackage_run.run.command import Options
 
 ERROR_SAMPLES = 16
 

@@ -30,7 +30,7 @@ from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
-    from nnpackage_run.run.options import Options
+    from nnpackage_run.run.command import Options
     from nnpackage_run.tensors.compare import Comparison
 
 
