@@ -73,7 +73,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[
     numeric = {column for row in rows for column, cell in enumerate(row) if isinstance(cell, int | float)}
     yield "<table>"
     for name, row in [("th", header), *(("td", row) for row in rows)]:
-        cells = (_tag(name, cell, "number" * (column in numeric)) for column, cell in enumerate(row))
+        cells = (_tag(name, cell, "number" if column in numeric else "") for column, cell in enumerate(row))
         yield f"<tr>{''.join(cells)}</tr>"
     yield "</table>"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -11,6 +10,7 @@ import neurun
 from nnpackage_run import flags
 from nnpackage_run.errors import UsageError
 from nnpackage_run.process import program_name, stop_after
+from nnpackage_run.run.options import Options
 
 SWITCHES = ("-m", "--mem_poll", "-g", "--gpumem_poll", "-p", "--write_report")
 BOOLEAN_WORDS = ("0", "1", "true", "false", "yes", "no", "on", "off")
@@ -27,10 +27,6 @@ Placement comes from the environment, then from the package's config file:
 Exit status: 0 success, 1 usage or a missing file, 3 outputs differ, 255 failed.
 See also `nnpkg --help`: diff, test, verify, inspect, pack, backends, cache.
 """
-
-
-class Options(SimpleNamespace):
-    """The parsed flags, named as on the command line; `path` is the package, however it was given."""
 
 
 class _SwitchCommand(click.Command):

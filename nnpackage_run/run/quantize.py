@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from neurun import Session, quantization
 from nnpackage_run.files import write_file
+from nnpackage_run.run.options import Options
 from nnpackage_run.tensors.files import read_samples
 from nnpackage_run.tensors.inputs import Shapes, loaded_inputs, random_inputs, raw_inputs
 from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted, notify
-
-if TYPE_CHECKING:
-    from nnpackage_run.run.command import Options
 
 ERROR_SAMPLES = 16
 

@@ -15,6 +15,9 @@ from nnpackage_run.flags import FROM_FILE
 from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 from nnpackage_run.plugins import load_plugins
 from nnpackage_run.process import in_child, program_name, scratch_folder
+from nnpackage_run.reports.placement import operator_kinds, plan_lines
+from nnpackage_run.reports.timings import csv_report, run_lines, table_lines
+from nnpackage_run.run.options import Options
 from nnpackage_run.tensors.files import check_capacity, read_tensors, write_tensors
 from nnpackage_run.tensors.inputs import (
     Shapes,
@@ -30,7 +33,6 @@ from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
-    from nnpackage_run.run.command import Options
     from nnpackage_run.tensors.compare import Comparison
 
 
@@ -194,7 +196,7 @@ def _dump(arrays: list[np.ndarray], path: str | None, raw_prefix: str | None) ->
 
 
 def _dump_intermediates(session: Session, inputs: list[np.ndarray], path: str) -> None:
-    kinds = {placed.index: placed.op for placed in session.placement}
+    kinds = operator_kinds(session)
     tensors = session.intermediates(inputs)
     names = [f"@{tensor.operator} {kinds[tensor.operator]} {tensor.name}" for tensor in tensors]
     write_tensors(path, [tensor.value for tensor in tensors], names)
@@ -210,7 +212,7 @@ def _report(
     if options.write_report:
         _write_csv(options.path, measured)
     if options.json:
-        from nnpackage_run.reports.placement import json_report
+        from nnpackage_run.reports.json_report import json_report
 
         files.write_file(options.json, json_report(session, measured, profile, comparison))
     if options.html:
@@ -218,10 +220,8 @@ def _report(
 
         files.write_file(options.html, html_page(options.path, profile, comparison))
 
-    lines = [*(measured.run_lines() if options.verbose_level else ()), *measured.table()]
+    lines = [*(run_lines(measured) if options.verbose_level else ()), *table_lines(measured)]
     if options.plan:
-        from nnpackage_run.reports.placement import plan_lines
-
         lines += plan_lines(session)
     if profile and options.profile:
         lines += profile.lines()
@@ -234,6 +234,6 @@ def _write_csv(path: str, measured: Measurements) -> None:
     model, backend = os.path.basename(os.path.realpath(path)), os.environ.get("BACKENDS") or "cpu"
     name = f"{program_name()}-{model}-{backend}.csv".replace(os.sep, "_")
     try:
-        files.write_file(name, measured.csv(model, backend))
+        files.write_file(name, csv_report(measured, model, backend))
     except FileError as error:  # Upstream's scripts count on status 0 here.
         notify(f"warning: {error}")

@@ -1,0 +1,7 @@
+"""What the command line asked for."""
+
+from types import SimpleNamespace
+
+
+class Options(SimpleNamespace):
+    """The parsed flags, named as on the command line; `path` is the package, however it was given."""
