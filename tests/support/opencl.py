@@ -7,7 +7,7 @@ import pytest
 
 from neurun.backend.opencl.backend import OpenclBackend
 from neurun.backend.opencl.codegen import contraction, launches
-from neurun.backend.opencl.passes.tiling import Tiling
+from neurun.backend.opencl.codegen.tiling import Tiling
 from neurun.errors import ConfigError
 from neurun.ir.graph import Graph
 from neurun.plan.backend import Control, Tuning

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from neurun.backend.opencl.codegen.engines import Engine, engine_for
-from neurun.backend.opencl.passes.tiling import Tiling
+from neurun.backend.opencl.codegen.tiling import Tiling
 from neurun.backend.opencl.target import Target
 from neurun.ir import expr as ex
 from neurun.ir.expr import accumulator, constant, load

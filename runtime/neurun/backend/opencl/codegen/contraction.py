@@ -18,8 +18,8 @@ from neurun.backend.opencl.codegen.engines import HalfEngine, Quad, engine_for
 from neurun.backend.opencl.codegen.kernel import QUAD, EvaluationPoint, Kernel, Task, quad_width
 from neurun.backend.opencl.codegen.maps import has_padding, tap_guard, unroll_limit
 from neurun.backend.opencl.codegen.reduction import accumulated_by, reduction_tasks
-from neurun.backend.opencl.passes.tiling import Problem, Tiling, choose_tiling
-from neurun.backend.opencl.passes.weights import Packings, Weights, pack
+from neurun.backend.opencl.codegen.tiling import Problem, Tiling, choose_tiling
+from neurun.backend.opencl.codegen.weights import Packings, Weights, pack
 from neurun.backend.opencl.target import Target
 from neurun.ir.expr import accumulator, load
 from neurun.ir.primitives import Contraction, Store

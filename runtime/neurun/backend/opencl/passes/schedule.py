@@ -12,7 +12,7 @@ from neurun.backend.opencl.codegen.contraction import contraction_tasks, contrac
 from neurun.backend.opencl.codegen.kernel import Task
 from neurun.backend.opencl.codegen.maps import map_task, map_time, window_task, window_time
 from neurun.backend.opencl.codegen.reduction import reduction_tasks, reduction_time
-from neurun.backend.opencl.passes.weights import Packings
+from neurun.backend.opencl.codegen.weights import Packings
 from neurun.backend.opencl.target import Target
 from neurun.compiling import check_cancelled
 from neurun.ir.primitives import Contraction, Primitive, Reduction, Window

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.codegen.engines import SMALLEST_SPLIT
-from neurun.backend.opencl.passes.tiling import Problem
+from neurun.backend.opencl.codegen.tiling import Problem
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View, ceil_div
 
