@@ -17,8 +17,9 @@ from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.compiler import LOWERING_PASSES, SHAPING_PASSES, kernel_of, rewritten
 from neurun.backend.cpu.primitives import Gemm, TileCheck
 from neurun.backend.cpu.schedule.tasks import ThreadGrid, single_step
+from neurun.config import Tuning
 from neurun.ir.graph import Graph
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 
 
 def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:

@@ -109,7 +109,7 @@ def table(kinds, with_codes):
     rows = [["Operator", "Code", "Types", "Backends", "Keys"], ["---"] * 5]
     for kind in sorted(kinds, key=lambda kind: kind.name):
         types = sorted(kind.types, key=lambda dtype: ("fiubcO".index(dtype.kind), dtype.itemsize))
-        keys = spellings(kind)[1:] + [f"*{kind.family}*"] * bool(kind.family)
+        keys = spellings(kind)[1:] + ([f"*{kind.family}*"] if kind.family else [])
         rows.append(
             [kind.name, str(kind.code), " ".join(map(short, types)) or "any", backends(kind), " ".join(keys)]
         )

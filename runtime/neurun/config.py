@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from neurun.errors import ConfigError
-from neurun.plan.backend import Tuning
 from neurun.system import usable_cores
 
 OP_PREFIX = "OP_BACKEND_"
@@ -34,6 +34,15 @@ _KEYS = (
 # A downloaded package must not choose where files are written, or where code is loaded from.
 _NOT_FROM_PACKAGES = ("TRACE_FILEPATH", "WORKSPACE_DIR", "NEURUN_CACHE_DIR", "NEURUN_CACHE_MB")
 _FALSE = ("0", "off", "false", "n", "no")
+
+
+class Tuning(NamedTuple):
+    """The settings that change a compiled segment."""
+
+    isa: str = ""  # NEURUN_ISA; empty for the host's widest.
+    reduced_precision: bool = False  # FP16_ENABLE
+    planar: bool = True  # NCNN_LAYOUT is not NHWC.
+    threads: int = 1  # It changes how work is shared, never a result.
 
 
 class Settings:

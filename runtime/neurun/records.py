@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.ir.tensor import Quantization, Shape, Tensor
-from neurun.plan.backend import KernelInfo
 
 Range = tuple[Any, Any]
 """The least and the greatest valid value: integers, or arrays that broadcast to the tensor."""
@@ -31,6 +30,12 @@ class Placed(NamedTuple):
     reason: str
     ran: bool  # False if no backend has to run it: it is folded, unused or control flow.
     origin: str  # Where it stands in the file, unless that is at `index` in the entry graph.
+
+
+class KernelInfo(NamedTuple):
+    name: str  # What it does, such as "winograd 4x4" or "Permute".
+    operators: tuple[int, ...]  # `Node.index` of each operator that it computes a part of.
+    flops: int
 
 
 class SegmentInfo(NamedTuple):

@@ -8,9 +8,10 @@ import pytest
 from neurun.backend.opencl.backend import OpenclBackend
 from neurun.backend.opencl.codegen import contraction, launches
 from neurun.backend.opencl.codegen.tiling import Tiling
+from neurun.config import Tuning
 from neurun.errors import ConfigError
 from neurun.ir.graph import Graph
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from neurun.compiler.graph.linked import Deferred, Nesting, all_nodes
 from neurun.compiler.primitives.lowering import lower
+from neurun.config import Tuning
 from neurun.ir.graph import GLUE, Model, Node
 from neurun.ir.primitives import Contraction, Sliding, Window
 from neurun.ir.tensor import DynamicTensor
@@ -15,7 +16,6 @@ from neurun.loader import Source
 from neurun.ops.base.operator import NoLoweringError
 from neurun.ops.custom import Missing
 from neurun.placement.backends import REFERENCE, create_backend, list_backends
-from neurun.plan.backend import Tuning
 from neurun.records import BackendInfo, TensorInfo
 from neurun.session import Session
 

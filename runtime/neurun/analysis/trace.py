@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.compiler.graph.folding import numpy_settings, run_eagerly, run_node
+from neurun.compiler.graph.blas import numpy_settings
+from neurun.compiler.graph.folding import run_eagerly, run_node
 from neurun.compiler.graph.linked import Branch, Deferred, Nesting
 from neurun.compiler.graph.specialize import specialize
 from neurun.ir.graph import Graph, Node

@@ -58,12 +58,7 @@ class Driver:
                 positions |= signature.inputs
             elif self._signature is None and signature.graph == 0:
                 positions = signature.inputs | positions
-        count = len(self._linked.operators)
-        notices = [
-            f"OP_BACKEND_MAP: there is no operator {index}; the model has {count}"
-            for index in placer.requests.mapped
-            if index >= count
-        ]
+        notices = placer.requests.notices(len(self._linked.operators))
         return Description(inputs, outputs, positions, list(signatures), state, notices)
 
     def specialized(self, shapes: Sequence[Shape], expose: bool = False) -> Graph:
@@ -98,19 +93,7 @@ class Driver:
             origin = f"subgraph {subgraph}, operator {position}"
             if len(self._models) > 1:
                 origin = f"model {model}, {origin}"
-            backend = next(iter(placer.candidates(node)))
-            idle = _why_idle(node)
-            if index in waiting and not idle:
-                reason, ran = "its shapes depend on data, so the run may place it elsewhere", True
-            else:
-                reason, ran = idle or "folded into a constant, or unused", False
             placement.append(
-                Placed(index, node.op.name, backend, reason, ran, origin if index != position else "")
+                placer.undecided(index, node, index in waiting, "" if index == position else origin)
             )
         return placement
-
-
-def _why_idle(node: Node) -> str:
-    if node.op.control_flow:
-        return "control flow, which the runtime performs"
-    return "state, which the runtime keeps" if node.op.resource else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from neurun.compiler.graph.folding import numpy_settings
+from neurun.compiler.graph.blas import numpy_settings
 from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_nodes, written
 from neurun.compiler.graph.partition import cut_apart, dependencies, partition
 from neurun.compiler.graph.specialize import specialize

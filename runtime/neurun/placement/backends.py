@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import NamedTuple
 
-from neurun.config import Settings
+from neurun.config import Settings, Tuning
 from neurun.errors import ConfigError
-from neurun.plan.backend import Backend, Tuning
+from neurun.plan.backend import Backend
 from neurun.records import BackendInfo
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from neurun.config import OP_PREFIX
 from neurun.errors import ConfigError
 from neurun.ir.graph import GLUE, Node
 from neurun.placement.backends import REFERENCE
-from neurun.placement.decision import Decision, Rejection, Rule
+from neurun.placement.decision import Decision, Rejection, Rule, Undecided
 from neurun.placement.keys import demands_by_operator
 from neurun.placement.requests import Demand, Requests
 from neurun.plan.backend import Backend
+from neurun.records import Placed
 
 
 class Placer:
@@ -29,7 +31,7 @@ class Placer:
             return None
         return self.requests.mapped.get(node.index) or self._keyed.get(node.op.name)
 
-    def candidates(self, node: Node) -> dict[str, Rule | Demand]:
+    def _candidates(self, node: Node) -> dict[str, Rule | Demand]:
         """The backends to try, in order, each with the cause for trying it."""
         first = {demand.backend: demand} if (demand := self.demand(node)) else {}
         return {**first, **{name: rule for name, rule in self._order.items() if name not in first}}
@@ -51,9 +53,18 @@ class Placer:
     def advise(self, nodes: list[Node]) -> Mapping[Node, Decision]:
         return {}
 
+    def undecided(self, index: int, node: Node, deferred: bool, origin: str) -> Placed:
+        """What users are told of an operator as the file has it, unless a plan decides about it."""
+        if node.op.control_flow or node.op.resource:
+            why = Undecided.CONTROL_FLOW if node.op.control_flow else Undecided.STATE
+        else:
+            why = Undecided.DEFERRED if deferred else Undecided.FOLDED
+        backend = next(iter(self._candidates(replace(node, index=index))))
+        return Placed(index, node.op.name, backend, why.value, why is Undecided.DEFERRED, origin)
+
     def _first_able(self, node: Node) -> Decision:
         rejections: list[Rejection] = []
-        for backend, cause in self.candidates(node).items():
+        for backend, cause in self._candidates(node).items():
             if (refusal := self.refusal(backend, node)) is None:
                 return Decision(backend, cause, tuple(rejections))
             if self.requests.strict and node.index != GLUE:

@@ -29,6 +29,10 @@ class Requests(NamedTuple):
     def chosen(self) -> bool:
         return bool(self.listed or self.all_operators or self.keyed or self.mapped)
 
+    def notices(self, operators: int) -> list[str]:
+        absent = [index for index in self.mapped if index >= operators]
+        return [f"{MAP_KEY}: there is no operator {index}; the model has {operators}" for index in absent]
+
 
 def parse_map(text: str) -> dict[int, str]:
     mapped: dict[int, str] = {}

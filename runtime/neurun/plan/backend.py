@@ -6,11 +6,13 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from neurun.config import Tuning
 from neurun.errors import RunError
+from neurun.records import KernelInfo
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
@@ -24,27 +26,12 @@ Progress = Callable[[int, int], None]
 """Told how many kernels are compiled, and of how many."""
 
 
-class Tuning(NamedTuple):
-    """The settings that change a compiled segment."""
-
-    isa: str = ""  # NEURUN_ISA; empty for the host's widest.
-    reduced_precision: bool = False  # FP16_ENABLE
-    planar: bool = True  # NCNN_LAYOUT is not NHWC.
-    threads: int = 1  # It changes how work is shared, never a result.
-
-
 class Control:
     """What a session shares with all its runners."""
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
         self.cancel = ctypes.c_int32(0)  # Any thread may set it; runners poll it and return early.
-
-
-class KernelInfo(NamedTuple):
-    name: str  # What it does, such as "winograd 4x4" or "Permute".
-    operators: tuple[int, ...]  # `Node.index` of each operator that it computes a part of.
-    flops: int
 
 
 class StaleSegmentError(RunError):

@@ -14,7 +14,8 @@ from neurun.backend.cpu.runtime import segment
 from neurun.backend.cpu.runtime.pool import executable, pages
 from neurun.backend.cpu.runtime.records import Job
 from neurun.backend.cpu.target import NEON
-from neurun.plan.backend import Control, Tuning
+from neurun.config import Tuning
+from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.primitives import GENERATORS, check
 

@@ -3,9 +3,9 @@ import pytest
 
 import neurun
 from neurun.backend.srcn import SrcnBackend
+from neurun.config import Tuning
 from neurun.ops.elementwise.binary import Add
 from neurun.ops.linear.convolution import Conv2D
-from neurun.plan.backend import Tuning
 from tests.backend.cpu.chains import random_chain
 from tests.support.models import Builder, assert_same, random_array, random_inputs, run_reference
 from tests.support.primitives import check

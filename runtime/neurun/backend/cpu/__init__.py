@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from neurun import system
 from neurun.backend.cpu.host import host_target
+from neurun.config import Tuning
 from neurun.errors import ConfigError
-from neurun.plan.backend import Backend, Progress, Segment, Tuning
+from neurun.plan.backend import Backend, Progress, Segment
 
 if TYPE_CHECKING:
     from neurun.backend.cpu.target import Target

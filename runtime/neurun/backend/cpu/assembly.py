@@ -18,7 +18,8 @@ from neurun.compiler.memory import plan_arena
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
-from neurun.plan.backend import LARGE_ARRAY, KernelInfo, Progress
+from neurun.plan.backend import LARGE_ARRAY, Progress
+from neurun.records import KernelInfo
 
 SPARE_BYTES = 24 << 20
 LARGE_TABLE = 1 << 20

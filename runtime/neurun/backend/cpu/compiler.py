@@ -35,12 +35,13 @@ from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.copies import write_in_place
 from neurun.compiler.primitives.lowering import lower
 from neurun.compiler.primitives.program import Program
+from neurun.config import Tuning
 from neurun.ir.expr import ELEMENTARY
 from neurun.ir.graph import Graph, Node
 from neurun.ir.primitives import Primitive, Reduction, Window
 from neurun.ir.tensor import F16, F64
 from neurun.ops.base.operator import NoLoweringError
-from neurun.plan.backend import Progress, Tuning
+from neurun.plan.backend import Progress
 
 Rewrite = Callable[[Primitive, Target], list[Primitive]]
 SHAPING_PASSES: list[Rewrite] = [tabulate_bytes, lower_window, winograd, prepare_contraction]

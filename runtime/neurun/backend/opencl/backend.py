@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from neurun.backend.opencl.runtime.device import open_device
-from neurun.plan.backend import Backend, Progress, Segment, Tuning
+from neurun.config import Tuning
+from neurun.plan.backend import Backend, Progress, Segment
 
 if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node

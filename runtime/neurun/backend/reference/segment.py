@@ -7,10 +7,12 @@ from time import perf_counter_ns
 
 import numpy as np
 
-from neurun.compiler.graph.folding import numpy_settings, run_node
+from neurun.compiler.graph.blas import numpy_settings
+from neurun.compiler.graph.folding import run_node
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
-from neurun.plan.backend import Control, KernelInfo, Runner, Segment
+from neurun.plan.backend import Control, Runner, Segment
+from neurun.records import KernelInfo
 
 
 class ReferenceSegment(Segment):

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from neurun.compiler.graph.blas import numpy_settings
 from neurun.errors import LimitError, ModelError, NeurunError, RangeFault, RunError, UnsupportedError
 from neurun.ir.graph import Node
 from neurun.ir.tensor import ABSENT, NotConstantError
 from neurun.limits import check_shape
 from neurun.ops.base.operator import OperandError, require
-from neurun.system import MIB, require_room
 
 
 def _problem(node: Node, error: Exception) -> str:
@@ -88,51 +84,3 @@ def run_eagerly(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     with numpy_settings():
         infer_node(known)
         return run_node(known, arrays)
-
-
-@cache
-def _blas_libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    # BLAS takes its buffer at the first call that needs it, and keeps it.
-    require_room(36 * MIB)
-    np.linalg.inv(np.eye(2))
-    return ThreadpoolController().select(user_api="blas").lib_controllers
-
-
-class _BlasPin:
-    """BLAS has one thread count for the process, so the first user sets it and the last restores it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._counts: list[tuple[Any, int]] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._counts = [(each, n) for each in _blas_libraries() if (n := each.get_num_threads()) != 1]
-                for library, _ in self._counts:
-                    library.set_num_threads(1)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                for library, count in self._counts:
-                    library.set_num_threads(count)
-
-    def renew_lock(self) -> None:
-        self._lock = threading.Lock()
-
-
-_one_blas_thread = _BlasPin()
-os.register_at_fork(after_in_child=_one_blas_thread.renew_lock)
-
-
-@contextmanager
-def numpy_settings() -> Iterator[None]:
-    """One BLAS thread, since sums change with their number; and no warnings about NaN or overflow."""
-    with _one_blas_thread, np.errstate(all="ignore"):
-        yield

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neurun.compiler.graph.folding import check_operands, infer_node, numpy_settings, run_node
+from neurun.compiler.graph.blas import numpy_settings
+from neurun.compiler.graph.folding import check_operands, infer_node, run_node
 from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_nodes, blank, written
 from neurun.compiler.graph.lists import Lists
 from neurun.compiler.graph.partition import cut_apart
@@ -105,7 +106,7 @@ class _Builder:
         if any(isinstance(tensor, DynamicTensor) or tensor in self._deferred_variables for tensor in inputs):
             self._deferred_variables.update(tensor for tensor in inputs if tensor.variable)
             self._deferred_nodes.append(node)
-            return _unsize(node)
+            return _made_dynamic(node)
         if isinstance(node.op, Nesting):
             if inputs[0].size != 1:
                 raise ModelError(f"{node}: its condition has shape {list(inputs[0].shape)}, not one element")
@@ -120,7 +121,7 @@ class _Builder:
                 self._deferred_nodes.append(node)
             else:
                 self._nodes.append(node)
-            return _unsize(node)
+            return _made_dynamic(node)
         if not self._fold(node):
             self._nodes.append(node)
         return node.outputs
@@ -243,7 +244,7 @@ def _same_shape(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _unsize(node: Node) -> list[Tensor]:
+def _made_dynamic(node: Node) -> list[Tensor]:
     for tensor in node.outputs:
         tensor.__class__ = DynamicTensor  # In place, since the tensor may already be known by its identity.
     return node.outputs

@@ -6,10 +6,10 @@ import pytest
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen.dots import has_vnni
 from neurun.backend.cpu.codegen.gemm import amx
+from neurun.config import Tuning
 from neurun.formulas.fixed_point import Multiplier, requantize
 from neurun.ir.expr import constant
 from neurun.ir.tensor import I8, I32, U8, Tensor
-from neurun.plan.backend import Tuning
 from tests.support.models import random_array
 from tests.support.primitives import check, convolution, graph_of
 

@@ -7,13 +7,14 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.host import host_targets
+from neurun.config import Tuning
 from neurun.errors import ConfigError, RangeFault
 from neurun.formulas import floating as formulas
 from neurun.ir import expr as e
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I32, I64, Tensor
 from neurun.ir.view import View
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 from tests.support.primitives import GENERATORS, check, graph_of, run_runner
 
 ISAS = [

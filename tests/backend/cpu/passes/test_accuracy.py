@@ -8,11 +8,12 @@ import pytest
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen.dots import byte_dot
 from neurun.backend.cpu.target import Core
+from neurun.config import Tuning
 from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize
 from neurun.ir.expr import constant, load, round_product
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I8, I16, I32, U8, Tensor
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 from tests.support.interpreter import interpret
 from tests.support.models import random_array
 from tests.support.primitives import check, convolution, graph_of, run_runner

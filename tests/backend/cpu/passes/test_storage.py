@@ -7,12 +7,12 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.target import AVX512, NEON
 from neurun.compiler.primitives.program import Program
+from neurun.config import Tuning
 from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
 from neurun.ir.expr import accumulator, load, lookup, maximum
 from neurun.ir.primitives import Contraction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I8, I16, I32, U8, Tensor
 from neurun.ir.view import View
-from neurun.plan.backend import Tuning
 from tests.support.models import random_array
 from tests.support.primitives import check, convolution, graph_of
 

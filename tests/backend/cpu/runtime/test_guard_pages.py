@@ -13,11 +13,12 @@ from neurun.backend.cpu import assembly as layout
 from neurun.backend.cpu.host import host_targets
 from neurun.backend.cpu.runtime.pool import pages
 from neurun.compiler.memory import Arena
+from neurun.config import Tuning
 from neurun.ir.expr import load, lookup
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I32, Tensor
 from neurun.ir.view import View
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.models import random_array
 from tests.support.primitives import GENERATORS, graph_of

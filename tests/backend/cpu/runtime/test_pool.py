@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.plan.backend import Control, Tuning
+from neurun.config import Tuning
+from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.models import random_array
 from tests.support.primitives import graph_of, run_runner

@@ -5,8 +5,9 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.runtime.records import Task
+from neurun.config import Tuning
 from neurun.ir.tensor import F32, I8
-from neurun.plan.backend import Control, Tuning
+from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array

@@ -8,8 +8,8 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend, compiler
 from neurun.backend.cpu.schedule import prefetching as lookahead
+from neurun.config import Tuning
 from neurun.ir.tensor import F32, Tensor
-from neurun.plan.backend import Tuning
 from tests.support.models import random_array
 from tests.support.primitives import convolution, graph_of
 

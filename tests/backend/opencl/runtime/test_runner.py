@@ -139,7 +139,7 @@ def test_a_wrong_choice_of_device_lists_the_devices(monkeypatch):
 
 def test_without_a_device_the_error_says_what_to_install(tmp_path):
     script = (
-        "import sys; from neurun.backend.opencl import backend; from neurun.plan.backend import Tuning;"
+        "import sys; from neurun.backend.opencl import backend; from neurun.config import Tuning;"
         "from neurun.backend.opencl.runtime import runner;"
         "assert 'pyopencl' not in sys.modules; backend.OpenclBackend(Tuning())"
     )

@@ -18,7 +18,8 @@ from neurun.backend.cpu.runtime.pool import address_of, executable, pages, threa
 from neurun.backend.cpu.runtime.records import CACHE_LINE, LINE, Call, Job, Loop, Region
 from neurun.errors import RangeFault
 from neurun.limits import check_bytes
-from neurun.plan.backend import Control, Copies, KernelInfo, Runner, Segment
+from neurun.plan.backend import Control, Copies, Runner, Segment
+from neurun.records import KernelInfo
 
 # Below these, the first run's cold caches and new threads would outweigh it, and a rehearsal costs little.
 SHORT_RUN_FLOPS = 200_000_000  # For each thread.

@@ -15,7 +15,7 @@ from neurun.ir.expr import Expr, walk
 from neurun.ir.primitives import Primitive, Store
 from neurun.ir.tensor import F16, Tensor
 from neurun.ir.view import POSITIONS, View
-from neurun.plan.backend import KernelInfo
+from neurun.records import KernelInfo
 
 QUAD = 4  # Elements that one aligned access moves.
 MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.

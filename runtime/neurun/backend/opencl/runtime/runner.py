@@ -12,7 +12,8 @@ import numpy as np
 
 from neurun.backend.opencl.runtime.device import open_device
 from neurun.errors import RangeFault, RunError
-from neurun.plan.backend import Control, KernelInfo, Runner, Segment, StaleSegmentError
+from neurun.plan.backend import Control, Runner, Segment, StaleSegmentError
+from neurun.records import KernelInfo
 
 if TYPE_CHECKING:
     import pyopencl

@@ -1,0 +1,60 @@
+"""The settings under which NumPy gives the same results on every run."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from neurun.system import MIB, require_room
+
+
+@cache
+def _blas_libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    # BLAS takes its buffer at the first call that needs it, and keeps it.
+    require_room(36 * MIB)
+    np.linalg.inv(np.eye(2))
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+class _BlasPin:
+    """BLAS has one thread count for the process, so the first user sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._counts: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._counts = [(each, n) for each in _blas_libraries() if (n := each.get_num_threads()) != 1]
+                for library, _ in self._counts:
+                    library.set_num_threads(1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for library, count in self._counts:
+                    library.set_num_threads(count)
+
+    def renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+_one_blas_thread = _BlasPin()
+os.register_at_fork(after_in_child=_one_blas_thread.renew_lock)
+
+
+@contextmanager
+def numpy_settings() -> Iterator[None]:
+    """One BLAS thread, since sums change with their number; and no warnings about NaN or overflow."""
+    with _one_blas_thread, np.errstate(all="ignore"):
+        yield
