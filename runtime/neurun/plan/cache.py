@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128
 
-import neurun
 from neurun.config import Settings
 from neurun.ir.tensor import ABSENT
 
@@ -149,7 +148,7 @@ class Cache:
 
     def _remembered_source_digest(self) -> str:
         """Reading every source would slow each start, so it is done once for each installation."""
-        root = os.path.dirname(neurun.__file__)
+        root = os.path.dirname(os.path.dirname(__file__))
         place = self._place(_source_stamps(root), _SOURCE_DIGEST)
         if (digest := self._read(*place)) is None:
             digest = _source_digest(root)

@@ -1,12 +1,14 @@
 """A model after compiling: plain data that the compiler makes, the cache keeps and the executor loads."""
 
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from neurun.ir.tensor import Shape
-from neurun.placement.decision import Decision
 from neurun.records import Placed, Range, TensorInfo, Transfer
+
+if TYPE_CHECKING:
+    from neurun.placement.decision import Decision
 
 HOST = "host"
 
@@ -35,7 +37,7 @@ class Plan(NamedTuple):
     outputs: tuple[int, ...]
     steps: list[Step]
     transfers: list[Transfer]
-    decisions: dict[int, Decision]  # By operator.
+    decisions: dict[int, "Decision"]  # By operator.
 
 
 class Description(NamedTuple):
