@@ -6,7 +6,7 @@ Boxes are (x1, y1, x2, y2). These classes set `name` themselves, so as to stay o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import constant
 from neurun.ir.graph import Node
 from neurun.ir.tensor import F32, Shape, Tensor
+from neurun.ops.base.arrays import real_values
 from neurun.ops.base.operator import Operator, option, require
-from neurun.ops.vision.detection import dequantized, intersection_over_union
+from neurun.ops.vision.detection import suppress
 
 
 def _sizes(role: str, tensor: Tensor, *pattern: int | None) -> Shape:
@@ -51,10 +52,7 @@ class InFloat(Operator):
         raise NotImplementedError
 
     def reference(self, node: Node, *arrays: Any) -> list[np.ndarray]:
-        given = zip(node.inputs, arrays, strict=True)
-        results = self.compute(
-            *(dequantized(each, array) if each.quantization else array for each, array in given)
-        )
+        results = self.compute(*map(real_values, node.inputs, arrays))
         return list(map(_stored, results, node.outputs))
 
 
@@ -155,22 +153,6 @@ class AxisAlignedBboxTransform(InFloat, inputs=4):
         return [_moved(boxes[:, None], by_class, image_sizes[batches, None]).reshape(deltas.shape)]
 
 
-def _suppress(
-    candidates: np.ndarray,
-    scores: np.ndarray,
-    boxes: np.ndarray,
-    limit: int,
-    survives: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> list[int]:
-    """Takes the best candidate again and again, keeping the others that survive their overlap with it."""
-    taken: list[int] = []
-    while len(candidates) and len(taken) != limit:
-        taken.append(best := candidates[scores[candidates].argmax()])
-        others = candidates[candidates != best]
-        candidates = others[survives(others, intersection_over_union(boxes[[best]], boxes[others])[0])]
-    return taken
-
-
 class BoxWithNmsLimit(Selecting, inputs=3, outputs=4):
     name = "BOX_WITH_NMS_LIMIT"
     score_threshold: float = option(None, "float32", default=0.0)
@@ -204,7 +186,7 @@ class BoxWithNmsLimit(Selecting, inputs=3, outputs=4):
             found = []
             for label in range(1, classes):  # Class 0 is the background.
                 own = rows * classes + label
-                found += _suppress(own[scores[own] > self.score_threshold], scores, boxes, self.limit, decay)
+                found += suppress(own[scores[own] > self.score_threshold], scores, boxes, self.limit, decay)
             best = sorted(found, key=lambda each: -scores[each])[: self.limit if self.limit >= 0 else None]
             selected += sorted(best, key=lambda each: each % classes)
         chosen = np.array(selected, int)
@@ -240,7 +222,7 @@ class GenerateProposals(Selecting, inputs=4, outputs=3):
                 : self.limit_before if self.limit_before > 0 else None
             ]
             large = best[(own_boxes[best, 2:] - own_boxes[best, :2] > self.least_size).all(1)]
-            taken = _suppress(
+            taken = suppress(
                 large, own_scores, own_boxes, self.limit_after or -1, lambda _, iou: iou < self.iou_threshold
             )
             selected += [(batch, each) for each in taken]

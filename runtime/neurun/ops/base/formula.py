@@ -1,8 +1,8 @@
-"""Bases for operators whose meaning is a scalar formula, which NumPy evaluates and backends compile."""
+"""Bases for operators that lower to maps and reductions of scalar formulas."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -13,7 +13,8 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, load
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
-from neurun.ir.tensor import I32, Shape, Tensor
+from neurun.ir.tensor import F64, I32, Shape, Tensor
+from neurun.ops.base.arrays import activated, as_output, real_values
 from neurun.ops.base.common import (
     Activation,
     all_per_tensor,
@@ -105,24 +106,44 @@ def check_operands(inputs: Sequence[Tensor], output: Tensor, *, per_channel: boo
 
 
 class Formula(Operator):
-    """An operator that lowers to maps and reductions alone, and whose meaning is to run them in NumPy."""
+    """On `reference`, floats come from `definition`, which shares no arithmetic with the lowering.
+
+    Integer results follow LiteRT's rule to the bit. That rule is written once, so NumPy runs its primitives.
+    """
 
     parameters: ClassVar[tuple[int, ...]] = ()  # Inputs whose values the lowering reads.
+    precision: ClassVar[np.dtype] = F64  # Of `definition`. Float32 is enough for what rounds at most once.
 
-    def meaning(self, node: Node) -> Iterable[Primitive]:
+    def definition(self, node: Node, *values: Any) -> Any:
+        """The result, or a list of them, in plain NumPy, from the real values of the inputs."""
+        raise NotImplementedError
+
+    def on_floats(self, node: Node) -> bool:
+        return node.output.dtype.kind in "fc"
+
+    def integer_primitives(self, node: Node) -> Iterable[Primitive]:
         return self.lower(node)
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
+        if not node.output.size:
+            return [np.empty(each.shape, each.dtype) for each in node.outputs]
         node, values = bind(node, arrays, self.parameters)
-        if node.output.size:
-            perform(self.meaning(node), values)
-        return [values[each] if each.size else np.empty(each.shape, each.dtype) for each in node.outputs]
+        if not self.on_floats(node):
+            return [perform(self.integer_primitives(node), values)[node.output]]
+        found = self.definition(
+            node, *(real_values(each, values[each], self.precision) for each in node.inputs)
+        )
+        return list(map(as_output, found if isinstance(found, list) else [found], node.outputs))
 
 
 class Elementwise(Formula, planar=True):
     """One formula over inputs that broadcast. It takes plain integers if `types` lists int32."""
 
     fused_activation_function = Activation.NONE
+    function: Callable[..., Any]  # Its definition, on arrays of floats.
+
+    def definition(self, node: Node, *values: np.ndarray) -> np.ndarray:
+        return activated(self.fused_activation_function, self.function(*values))
 
     def formula(self, *values: Any) -> Expr:
         """On real numbers, or plain integers."""
@@ -152,8 +173,8 @@ class Elementwise(Formula, planar=True):
                 return exact
         return activation.store(self.formula(*map(real, node.inputs)), node.output)
 
-    def meaning(self, node: Node) -> Iterable[Primitive]:
+    def integer_primitives(self, node: Node) -> Iterable[Primitive]:
         return [assign(node.output, self.expression(node))]
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        return self.meaning(node)
+        return [assign(node.output, self.expression(node))]

@@ -17,6 +17,7 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, load, maximum, select
 from neurun.ir.graph import Node
 from neurun.ir.tensor import F32, I16, Tensor
+from neurun.ops.base.arrays import clamped, erfc, sigmoid
 from neurun.ops.base.common import NUMBERS, REALS, Activation, centered, scale_of, stored_bounds, zero_of
 from neurun.ops.base.formula import Elementwise, requantized
 from neurun.ops.base.operator import option
@@ -25,8 +26,11 @@ from neurun.ops.elementwise.unary import Unary, every
 FAMILY = "ElementwiseActivation"
 
 
-class Clamp(Unary, family=FAMILY, scale_rule="own"):
+class Clamp(Unary, family=FAMILY, scale_rule="own", precision=F32):
     limits: ClassVar[tuple[float, float]]
+
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return clamped(values, *self.limits)
 
     def formula(self, value: Expr) -> Expr:
         low, high = self.limits
@@ -65,6 +69,9 @@ class LeakyRelu(Unary, name="LEAKY_RELU", code=98, tag=75, family=FAMILY, keys=(
     scale_rule = "own"
     alpha: float = option(0, "float32", default=0.0)
 
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return np.where(values >= 0, values, values * self.alpha)
+
     def formula(self, value: Expr) -> Expr:
         return formulas.leaky_relu(value, self.alpha)
 
@@ -77,6 +84,9 @@ class LeakyRelu(Unary, name="LEAKY_RELU", code=98, tag=75, family=FAMILY, keys=(
 
 
 class PReLU(Elementwise, name="PRELU", code=54, inputs=2, types=REALS, scale_rule="own"):
+    def function(self, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        return np.where(values >= 0, values, values * slopes)
+
     def formula(self, value: Expr, slope: Expr) -> Expr:
         return formulas.leaky_relu(value, slope)
 
@@ -85,12 +95,20 @@ class PReLU(Elementwise, name="PRELU", code=54, inputs=2, types=REALS, scale_rul
 
 
 class Elu(Unary, name="ELU", code=111, family=FAMILY):
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return np.where(values < 0, np.expm1(values), values)
+
     def formula(self, value: Expr) -> Expr:
         return formulas.elu(value)
 
 
 class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=True, scale_rule="own"):
     approximate: bool = option(0, "bool", default=False)
+
+    def function(self, values: np.ndarray) -> np.ndarray:
+        if self.approximate:  # (1 + tanh(x)) / 2 is sigmoid(2 * x), which keeps the digits of the tail.
+            return values * sigmoid(2 * math.sqrt(2 / math.pi) * values * (1 + 0.044715 * values**2))
+        return values / 2 * erfc(-values / math.sqrt(2))
 
     def formula(self, value: Expr) -> Expr:
         return formulas.gelu(value, self.approximate)
@@ -99,11 +117,14 @@ class Gelu(Unary, name="GELU", code=150, tag=116, family=FAMILY, interpolates=Tr
         if self.approximate:
             inner = math.sqrt(2 / math.pi) * (reals + 0.044715 * reals * reals * reals)
             return 0.5 * reals * (1 + tables.rounded_once(np.tanh, inner))
-        return 0.5 * reals * tables.rounded_once(np.vectorize(math.erfc), reals * -math.sqrt(0.5))
+        return 0.5 * reals * tables.rounded_once(erfc, reals * -math.sqrt(0.5))
 
 
 class Sigmoid(Unary, family=FAMILY, scale_rule="own"):
     hyperbolic: ClassVar[bool]
+
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return np.tanh(values) if self.hyperbolic else sigmoid(values)
 
     def formula(self, value: Expr) -> Expr:
         return expr.tanh(value) if self.hyperbolic else formulas.logistic(value)
@@ -125,6 +146,9 @@ class Tanh(Sigmoid, name="TANH", code=28, hyperbolic=True):
 
 
 class HardSwish(Unary, name="HARD_SWISH", code=117, tag=91, scale_rule="own"):
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return values * ((values + 3).clip(0, 6) / 6)
+
     def formula(self, value: Expr) -> Expr:
         return formulas.hard_swish(value)
 

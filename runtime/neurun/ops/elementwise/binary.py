@@ -19,7 +19,7 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, checked, load, maximum, minimum, scalar, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
-from neurun.ir.tensor import BOOL, F64, I8, I16, I32, U8, Quantization, Shape, Tensor
+from neurun.ir.tensor import BOOL, F32, F64, I8, I16, I32, U8, Quantization, Shape, Tensor
 from neurun.ops.base.common import (
     COMPLEX,
     FLOATS,
@@ -44,7 +44,7 @@ class Binary(Elementwise, inputs=2, types=NUMBERS):
     pass
 
 
-class Arithmetic(Binary, family="BinaryArithmetic"):
+class Arithmetic(Binary, family="BinaryArithmetic", precision=F32):
     fused_activation_function: Activation = option(0, Activation, default=Activation.NONE)
 
     def infer(self, node: Node) -> list[Shape]:
@@ -116,25 +116,27 @@ def _plane(
     return fit_plane(evaluate(op.expression(node)), values, slopes, op.bounds(node))
 
 
-class Add(Additive, name="ADD", code=0, tag=11, types=(*NUMBERS, BOOL, *COMPLEX)):
+class Add(Additive, name="ADD", code=0, tag=11, types=(*NUMBERS, BOOL, *COMPLEX), function=np.add):
     def formula(self, left: Expr, right: Expr) -> Expr:
         if left.dtype.kind == "f":
             return expr.apply("add", left, right)  # `+` drops a constant 0, which would keep -0 negative.
         return left | right if left.dtype == BOOL else left + right
 
 
-class AddV2(Arithmetic, name="AddV2", keys=("Add", "ADD"), types=Add.types):
+class AddV2(Arithmetic, name="AddV2", keys=("Add", "ADD"), types=Add.types, function=np.add):
     fused_activation_function: Activation = option(None, Activation, default=Activation.NONE)
 
     formula = Add.formula
 
 
-class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX):
+class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX, function=np.subtract):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return expr.apply("sub", left, right) if left.dtype.kind == "f" else left - right
 
 
 class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types, typed_by_operands=True, scale_rule="own"):
+    function = np.multiply
+
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left & right if left.dtype == BOOL else left * right
 
@@ -171,6 +173,8 @@ class Division(Binary):
 
 
 class Div(Division, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COMPLEX, typed_by_operands=True):
+    function = np.divide
+
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left / right
 
@@ -202,18 +206,17 @@ def _floor_quotient(left: Expr, right: Expr) -> Expr:
 
 
 class FloorDiv(Division, name="FLOOR_DIV", code=90, tag=65, family="ElementwiseBinary", whole=True):
+    function = np.floor_divide
+
     def formula(self, left: Expr, right: Expr) -> Expr:
         return _floor_quotient(left, right)
 
 
 class FloorMod(Division, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary", whole=True):
+    function = np.mod
+
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left - _floor_quotient(left, right) * right
-
-    def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
-        return (
-            np.asarray(np.mod(*arrays)) if node.output.dtype in FLOATS else super().reference(node, *arrays)
-        )
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         if node.output.dtype in FLOATS:
@@ -222,6 +225,9 @@ class FloorMod(Division, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseB
 
 
 class SquaredDifference(Binary, name="SQUARED_DIFFERENCE", code=99, tag=76, scale_rule="own"):
+    def function(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return (left - right) ** 2
+
     def formula(self, left: Expr, right: Expr) -> Expr:
         difference = left - right
         return difference * difference
@@ -233,8 +239,11 @@ class SquaredDifference(Binary, name="SQUARED_DIFFERENCE", code=99, tag=76, scal
         return requantized(self.formula(*values), scale**2 / scale_of(node.output), node.output)
 
 
-class Extremum(Binary, family="ElementwiseBinary", types=(*NUMBERS, BOOL), copies=(0, 1)):
+class Extremum(Binary, family="ElementwiseBinary", types=(*NUMBERS, BOOL), copies=(0, 1), precision=F32):
     greatest: ClassVar[bool]
+
+    def function(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.where(left > right if self.greatest else left < right, left, right)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         if left.dtype == BOOL:
@@ -254,7 +263,7 @@ class Minimum(Extremum, name="MINIMUM", code=57, tag=39, keys=("Min",), greatest
     pass
 
 
-class Pow(Binary, name="POW", code=78, tag=56):
+class Pow(Binary, name="POW", code=78, tag=56, function=np.float_power):
     def formula(self, base: Expr, exponent: Expr) -> Expr:
         one = scalar(1, base.dtype)
         if exponent.op == "const" and exponent.value in (1, 2, 3, 4):
@@ -293,16 +302,16 @@ def _plain_signed(tensor: Tensor) -> bool:
     return tensor.dtype.kind == "i" and not is_quantized(tensor)
 
 
-class Atan2(Binary, name="ATAN2", code=156, tag=122, types=FLOATS):
-    def reference(self, node: Node, *arrays: Any) -> np.ndarray:
-        return np.asarray(np.arctan2(*arrays))
-
+class Atan2(Binary, name="ATAN2", code=156, tag=122, types=FLOATS, function=np.arctan2):
     def lower(self, node: Node) -> Iterable[Primitive]:
         raise NoLoweringError("it has no generated kernel")
 
 
 class AddN(Elementwise, name="ADD_N", code=106, tag=82, inputs=(1, None), types=NUMBERS):
     TERMS_AT_ONCE = 16  # The time to compile one primitive grows with the square of its operands.
+
+    def function(self, *values: np.ndarray) -> np.ndarray:
+        return functools.reduce(np.add, values)
 
     def formula(self, *values: Expr) -> Expr:
         return total(list(values))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from neurun.formulas.integer_math import scaled
 from neurun.ir.expr import Expr, load, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
-from neurun.ir.tensor import BOOL, I8, I16, STRING, U8, Shape
+from neurun.ir.tensor import BOOL, F32, I8, I16, STRING, U8, Shape
 from neurun.ir.view import View
 from neurun.ops.base.common import (
     COMPLEX,
@@ -30,8 +30,8 @@ from neurun.ops.base.formula import Formula, check_operands, converted
 from neurun.ops.base.operator import NoLoweringError, require
 
 
-class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL)):
-    test: ClassVar[Callable[[Expr, Expr], Expr]]
+class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL), precision=F32):
+    test: ClassVar[Callable[[Any, Any], Any]]  # Of two expressions, or two arrays.
     rounded: ClassVar[tuple[np.dtype, ...]] = (I8, U8)  # LiteRT first rounds their real values to 1/256.
 
     def infer(self, node: Node) -> list[Shape]:
@@ -39,6 +39,12 @@ class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL))
         check_quantization(*node.inputs)
         require(node.output.dtype == BOOL, f"{node.output} must be bool")
         return [broadcast_shape(*(each.shape for each in node.inputs))]
+
+    def on_floats(self, node: Node) -> bool:
+        return node.inputs[0].dtype.kind not in "biu"
+
+    def definition(self, node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return type(self).test(left, right)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         if node.inputs[0].dtype == STRING:
@@ -53,10 +59,8 @@ class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL))
 
 
 class Equality(Comparison, types=(*Comparison.types, STRING, *COMPLEX), rounded=(I8, U8, I16)):
-    def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
-        if node.inputs[0].dtype == STRING:
-            return np.asarray(np.equal(*arrays) == isinstance(self, Equal))
-        return super().reference(node, *arrays)
+    def definition(self, node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.equal(left, right) == isinstance(self, Equal)
 
 
 class Equal(Equality, name="EQUAL", code=71, tag=53, test=Expr.equals):
@@ -84,6 +88,7 @@ class GreaterEqual(Comparison, name="GREATER_EQUAL", code=62, tag=45, test=opera
 
 
 class SelectV2(Formula, name="SELECT_V2", code=123, tag=98, inputs=3, main=1, family="Select", copies=(1, 2)):
+    precision = F32
     scale_rule = "joined"
     types = (*NUMBERS, BOOL, *COMPLEX)
 
@@ -95,6 +100,9 @@ class SelectV2(Formula, name="SELECT_V2", code=123, tag=98, inputs=3, main=1, fa
         require(condition.dtype == BOOL, f"{condition} must be bool")
         check_operands(branches, node.output)
         return [broadcast_shape(self.condition(node).shape, *(each.shape for each in branches))]
+
+    def definition(self, node: Node, condition: np.ndarray, *branches: np.ndarray) -> np.ndarray:
+        return np.where(condition.reshape(self.condition(node).shape), *branches)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         chosen, otherwise = (converted(each, node.output) for each in node.inputs[1:])

@@ -14,6 +14,7 @@ from neurun.ir.expr import Expr, load, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import BOOL, F16, F32, I32, Shape, Tensor
+from neurun.ops.base.arrays import as_output
 from neurun.ops.base.common import (
     COMPLEX,
     FLOATS,
@@ -25,6 +26,7 @@ from neurun.ops.base.common import (
     quantization_of,
     real,
     scale_of,
+    stored,
 )
 from neurun.ops.base.formula import Formula, requantized
 from neurun.ops.base.operator import option, require
@@ -62,7 +64,7 @@ class Cast(
         if values.dtype in COMPLEX and node.output.dtype not in COMPLEX:
             values = values.real
             node = Node(self, [Tensor(values.shape, values.dtype)], node.outputs, node.index)
-        return super().reference(node, values)
+        return as_output(values, node.output) if self.on_floats(node) else super().reference(node, values)
 
 
 def _check_stored(tensor: Tensor) -> None:
@@ -94,6 +96,7 @@ class Quantize(Formula, name="QUANTIZE", code=114, tag=89, family="ElementwiseUn
 
 
 class Dequantize(Formula, name="DEQUANTIZE", code=6, tag=38, family="ElementwiseUnary", types=Quantize.types):
+    precision = F32
     keys = ("ConvertFp16ToFp32",)
 
     def infer(self, node: Node) -> list[Shape]:
@@ -103,15 +106,18 @@ class Dequantize(Formula, name="DEQUANTIZE", code=6, tag=38, family="Elementwise
             _check_stored(source)
         return [source.shape]
 
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        return values
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         (source,) = node.inputs
         value = load(source)
         if source.dtype not in FLOATS:
             value = dequantize(value, quantization_of(source), source.rank)
-        return [assign(node.output, value.cast(node.output.dtype))]
+        return [assign(node.output, stored(value, node.output))]
 
 
-class FakeQuant(Formula, name="FAKE_QUANT", code=80, tag=58, types=(F32,)):
+class FakeQuant(Formula, name="FAKE_QUANT", code=80, tag=58, types=(F32,), precision=F32):
     min: float = option(0, "float32", default=0.0)
     max: float = option(1, "float32", default=0.0)
     num_bits: int = option(2, "int32", default=0)
@@ -123,12 +129,20 @@ class FakeQuant(Formula, name="FAKE_QUANT", code=80, tag=58, types=(F32,)):
         require(0 < self.max - self.min < np.inf, f"its range {self.min} to {self.max} is empty or infinite")
         return [node.inputs[0].shape]
 
-    def lower(self, node: Node) -> Iterable[Primitive]:
-        """The range moves so that zero falls on a step."""
+    def nudged(self) -> tuple[Any, Any, Any]:
+        """The ends of the range, moved so that zero falls on a step, and the scale."""
         ends: Any = np.array([self.narrow_range, 2**self.num_bits - 1], F32)
         scale = (F32.type(self.max) - F32.type(self.min)) / (ends[1] - ends[0])
         zero = round_half_away(np.clip(ends[0] - F32.type(self.min) / scale, *ends))
         low, high = (ends - zero) * scale
+        return low, high, scale
+
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        low, high, scale = self.nudged()
+        return round_half_away((np.nan_to_num(values).clip(low, high) - low) * (1 / scale)) * scale + low
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        low, high, scale = self.nudged()
         value = load(node.inputs[0])
         steps = round_to_integer(
             (clamp(select(value.equals(value), value, 0), low, high) - low) * (1 / scale)

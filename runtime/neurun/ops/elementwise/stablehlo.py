@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from neurun.formulas.floating import clamp
 from neurun.ir.expr import Expr, select
 from neurun.ir.tensor import BOOL
@@ -9,11 +11,11 @@ from neurun.ops.base.common import INTEGERS
 from neurun.ops.elementwise.binary import Add, Binary, Bitwise, Extremum, Mul
 
 
-class StablehloAdd(Binary, name="STABLEHLO_ADD", code=163, types=Add.types):
+class StablehloAdd(Binary, name="STABLEHLO_ADD", code=163, types=Add.types, function=np.add):
     formula = Add.formula
 
 
-class StablehloMultiply(Binary, name="STABLEHLO_MULTIPLY", code=165, types=Mul.types):
+class StablehloMultiply(Binary, name="STABLEHLO_MULTIPLY", code=165, types=Mul.types, function=np.multiply):
     formula = Mul.formula
 
 

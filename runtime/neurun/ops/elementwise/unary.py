@@ -15,6 +15,7 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, constant, load, scalar, select
 from neurun.ir.graph import Node
 from neurun.ir.tensor import BOOL, C64, F32, F64, I8, I16, I32, Shape, Tensor
+from neurun.ops.base.arrays import erf
 from neurun.ops.base.common import (
     COMPLEX,
     NUMBERS,
@@ -54,7 +55,7 @@ class Unary(Elementwise, types=REALS):
 
     def sample(self, reals: np.ndarray) -> np.ndarray:
         """The float32 values for a table. They round where LiteRT's do, since that decides near a tie."""
-        return tables.rounded_once(lambda wide: evaluate(self.formula(constant(wide))), reals)
+        return tables.rounded_once(self.function, reals)
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         """The result for each stored value, by LiteRT's rule."""
@@ -77,6 +78,8 @@ def every(tensor: Tensor) -> Expr:
 
 
 class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=NUMBERS, scale_rule="own"):
+    function = np.abs
+
     def formula(self, value: Expr) -> Expr:
         return value if value.dtype.kind == "u" else abs(value)
 
@@ -84,18 +87,20 @@ class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=
         return requantized(abs(steps), scale_of(node.inputs[0]) / scale_of(node.output), node.output)
 
 
-class Neg(Unary, name="NEG", code=59, tag=42, family="ElementwiseUnary", types=NUMBERS):
+class Neg(Unary, name="NEG", code=59, tag=42, family="ElementwiseUnary", types=NUMBERS, function=np.negative):
     def formula(self, value: Expr) -> Expr:
         return -value
 
 
-class Sign(Unary, name="SIGN", code=158, tag=123, types=NUMBERS):
+class Sign(Unary, name="SIGN", code=158, tag=123, types=NUMBERS, function=np.sign):
     def formula(self, value: Expr) -> Expr:
         sign = (value > 0).cast(value.dtype) - (value < 0).cast(value.dtype)
         return select(value.equals(value), sign, value) if value.dtype.kind == "f" else sign
 
 
 class Square(Unary, name="SQUARE", code=92, tag=66, family="ElementwiseUnary", types=NUMBERS):
+    function = np.square
+
     def formula(self, value: Expr) -> Expr:
         return value * value
 
@@ -106,9 +111,8 @@ class OfPositives(Unary, family="ElementwiseUnary"):
         return (zero_of(source), np.iinfo(source.dtype).max) if is_quantized(source) else None
 
 
-class Sqrt(OfPositives, name="SQRT", code=75):
-    def formula(self, value: Expr) -> Expr:
-        return expr.sqrt(value)
+class Sqrt(OfPositives, name="SQRT", code=75, function=np.sqrt):
+    formula = staticmethod(expr.sqrt)
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         """LiteRT rounds down here."""
@@ -120,8 +124,11 @@ class Rsqrt(OfPositives, name="RSQRT", code=76, interpolates=True, pole=1):
     def formula(self, value: Expr) -> Expr:
         return 1 / expr.sqrt(value)
 
+    def function(self, values: np.ndarray) -> np.ndarray:
+        return 1 / np.sqrt(values)
+
     def sample(self, reals: np.ndarray) -> np.ndarray:
-        return 1 / np.sqrt(reals)
+        return self.function(reals)
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         if source.dtype != I8:
@@ -134,44 +141,36 @@ class Rsqrt(OfPositives, name="RSQRT", code=76, interpolates=True, pole=1):
         return evaluate(clamp_to(result, Activation.NONE.bounds(output), I8))
 
 
-class Exp(Unary, name="EXP", code=47, tag=33, family="ElementwiseUnary", interpolates=True):
-    def formula(self, value: Expr) -> Expr:
-        return expr.exp(value)
+class Exp(Unary, name="EXP", code=47, tag=33, family="ElementwiseUnary", interpolates=True, function=np.exp):
+    formula = staticmethod(expr.exp)
 
 
-class Log(OfPositives, name="LOG", code=73, interpolates=True, pole=-1):
-    def formula(self, value: Expr) -> Expr:
-        return expr.log(value)
+class Log(OfPositives, name="LOG", code=73, interpolates=True, pole=-1, function=np.log):
+    formula = staticmethod(expr.log)
 
 
-class Sin(Unary, name="SIN", code=66, family="ElementwiseUnary"):
-    def formula(self, value: Expr) -> Expr:
-        return expr.sin(value)
+class Sin(Unary, name="SIN", code=66, family="ElementwiseUnary", function=np.sin):
+    formula = staticmethod(expr.sin)
 
 
-class Cos(Unary, name="COS", code=108, tag=84, family="ElementwiseUnary"):
-    def formula(self, value: Expr) -> Expr:
-        return expr.cos(value)
+class Cos(Unary, name="COS", code=108, tag=84, family="ElementwiseUnary", function=np.cos):
+    formula = staticmethod(expr.cos)
 
 
-class Erf(Unary, name="Erf", family="ElementwiseUnary"):
-    def formula(self, value: Expr) -> Expr:
-        return expr.erf(value)
+class Erf(Unary, name="Erf", family="ElementwiseUnary", function=erf):
+    formula = staticmethod(expr.erf)
 
 
-class Floor(Unary, name="FLOOR", code=8, family="ElementwiseUnary", whole=True):
-    def formula(self, value: Expr) -> Expr:
-        return expr.floor(value)
+class Floor(Unary, name="FLOOR", code=8, family="ElementwiseUnary", whole=True, function=np.floor):
+    formula = staticmethod(expr.floor)
 
 
-class Ceil(Unary, name="CEIL", code=104, whole=True):
-    def formula(self, value: Expr) -> Expr:
-        return expr.ceil(value)
+class Ceil(Unary, name="CEIL", code=104, whole=True, function=np.ceil):
+    formula = staticmethod(expr.ceil)
 
 
-class Round(Unary, name="ROUND", code=116, family="ElementwiseUnary"):
-    def formula(self, value: Expr) -> Expr:
-        return expr.round_even(value)
+class Round(Unary, name="ROUND", code=116, family="ElementwiseUnary", function=np.rint):
+    formula = staticmethod(expr.round_even)
 
 
 class LogicalNot(Elementwise, name="LOGICAL_NOT", code=87, tag=63, family="ElementwiseUnary", types=(BOOL,)):

@@ -14,8 +14,9 @@ import numpy as np
 from neurun.ir.expr import accumulator, load, scalar
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Contraction, Primitive, WindowGeometry, assign, store
-from neurun.ir.tensor import F32, I16, I32, I64, U8, Shape, Tensor
+from neurun.ir.tensor import F32, F64, I16, I32, I64, U8, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import as_output
 from neurun.ops.base.common import (
     FLOATS,
     REALS,
@@ -27,7 +28,7 @@ from neurun.ops.base.common import (
 )
 from neurun.ops.base.formula import temporary
 from neurun.ops.base.operator import CUSTOM_CODE, NoLoweringError, OperandError, Operator, option, require
-from neurun.ops.base.product import Linear, Operands, Product, float_sum_type
+from neurun.ops.base.product import Linear, Operands, Product
 
 
 class MatrixProduct(Linear):
@@ -232,15 +233,12 @@ class Einsum(Operator, name="Einsum", inputs=2, types=(*FLOATS, I32, I64)):
         return matrices
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray:
-        *inputs, (target, _) = self.matrices(node)
-        left, right = (
-            view.array(array).reshape(shape) for (view, shape), array in zip(inputs, arrays, strict=True)
-        )
-        if left.dtype.kind == "f":
-            left = left.astype(float_sum_type(left.dtype, 1, left.shape[-1]), copy=False)
-        result = np.empty(node.output.shape, node.output.dtype)
-        target.array(result)[...] = (left @ right).reshape(target.shape)
-        return result
+        sizes, operands = self.sizes(node), []
+        *inputs, output = ([list(sizes).index(label) for label in each] for each in self.labels(node))
+        for array, axes in zip(arrays, inputs, strict=True):
+            wide = array.astype(F64) if array.dtype.kind == "f" else array
+            operands += [np.broadcast_to(wide, np.take(list(sizes.values()), axes)), axes]
+        return as_output(np.einsum(*operands, output, optimize=True), node.output)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         if node.output.dtype != F32 or not all(each.size for each in node.inputs):

@@ -15,6 +15,7 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import F32, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated
 from neurun.ops.base.common import (
     NUMBERS,
     Activation,
@@ -84,7 +85,11 @@ class Concatenation(Operator, name="CONCATENATION", code=2, tag=10, inputs=(1, N
     def reference(self, node: Node, *arrays: Any) -> np.ndarray:
         parts = list(arrays)
         for position, part in enumerate(node.inputs):
-            if part.size and part.dtype in NUMBERS and (value := self._value(part, node.output)).op != "load":
+            if part.dtype.kind == "f":
+                parts[position] = activated(self.fused_activation_function, arrays[position])
+            elif (
+                part.size and part.dtype in NUMBERS and (value := self._value(part, node.output)).op != "load"
+            ):
                 parts[position] = np.broadcast_to(evaluate(value, {part: arrays[position]}), part.shape)
         return np.concatenate(parts, self.axis) if arrays[0].ndim else np.stack(parts)
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
 from neurun.formulas.fixed_point import clamp_to
 from neurun.formulas.floating import dequantize
 from neurun.formulas.integer_math import inverse_sqrt, rescale_by
@@ -13,6 +16,7 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, Reduction, assign, store
 from neurun.ir.tensor import F32, I64, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated
 from neurun.ops.base.common import (
     FLOATS,
     REALS,
@@ -54,6 +58,10 @@ class Normalization(Formula, types=REALS):
 
     def per_channel(self, node: Node) -> list[Tensor]:
         return node.inputs[1:]
+
+    def by_channel(self, node: Node, *vectors: np.ndarray) -> list[np.ndarray]:
+        ones = (1,) * (node.output.rank - 1 - self.channel_axis(node.output))
+        return [each.reshape(-1, *ones) for each in vectors]
 
     def coefficients(self, node: Node, steps: list[Primitive]) -> list[Expr]:
         """The real values of `per_channel`, placed to broadcast against the source."""
@@ -107,6 +115,13 @@ class InstanceNorm(Normalization, name="INSTANCE_NORM", code=-2, tag=254, inputs
         require_rank(node.inputs[0], 3, 4, 5)
         return super().infer(node)
 
+    def definition(self, node: Node, values: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
+        gain, offset = self.by_channel(node, *vectors)
+        axes = (2,) if values.ndim == 3 else tuple(range(1, values.ndim - 1))
+        deviation = np.sqrt(values.var(axes, keepdims=True) + (self.epsilon or 1e-5))
+        standard = (values - values.mean(axes, keepdims=True)) / deviation
+        return activated(self.fused_activation_function, standard * gain + offset)
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, steps = node.inputs[0], list[Primitive]()
         axes = tuple(axis for axis in range(1, source.rank) if axis != self.channel_axis(source))
@@ -118,6 +133,9 @@ class InstanceNorm(Normalization, name="INSTANCE_NORM", code=-2, tag=254, inputs
 
 class RmsNorm(Normalization, name="RMS_NORM", code=-6, tag=250, inputs=2):
     epsilon: float = option(0, "float32", default=0.0)
+
+    def definition(self, node: Node, values: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        return values / np.sqrt((values**2).mean(-1, keepdims=True) + (self.epsilon or 1e-6)) * gain.ravel()
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, steps = node.inputs[0], list[Primitive]()
@@ -148,6 +166,13 @@ class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLO
         require(node.inputs[0].rank >= 2, f"{node.inputs[0]} must have rank 2 or more")
         return super().infer(node)
 
+    def definition(self, node: Node, values: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
+        gain, offset, mean, variance = self.by_channel(node, *vectors)
+        if self.is_training:
+            axes = tuple(axis for axis in range(values.ndim) if axis != self.channel_axis(node.output))
+            mean, variance = values.mean(axes, keepdims=True), values.var(axes, keepdims=True)
+        return (values - mean) / np.sqrt(variance + self.epsilon) * gain + offset
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, steps = node.inputs[0], list[Primitive]()
         axes = tuple(axis for axis in range(source.rank) if axis != self.channel_axis(source))
@@ -164,6 +189,10 @@ class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLO
 
 class L2Normalization(Normalization, name="L2_NORMALIZATION", code=11, tag=12, scale_rule="own"):
     fused_activation_function: Activation = option(0, Activation, default=Activation.NONE)
+
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        lengths = np.linalg.norm(values, axis=-1, keepdims=True)
+        return activated(self.fused_activation_function, values / np.maximum(lengths, 1e-6))
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         (source,), output, activation = node.inputs, node.output, self.fused_activation_function
@@ -195,6 +224,12 @@ class LocalResponseNormalization(
         require(self.radius >= 0, f"its radius {self.radius} is negative")
         return super().infer(node)
 
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        radius = min(self.radius, values.shape[-1])
+        squares = np.pad(values**2, [*[(0, 0)] * (values.ndim - 1), (radius, radius)])
+        sums = sliding_window_view(squares, 2 * radius + 1, -1).sum(-1)
+        return values * (self.bias + self.alpha * sums) ** -self.beta
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         (source,) = node.inputs
         value, (*rows, channels) = real(source), source.shape
@@ -216,10 +251,6 @@ class LocalResponseNormalization(
 def _inverse_power(base: Expr, exponent: float) -> Expr:
     """Nearly every model uses 1/2 or 3/4."""
     root = sqrt(base)
-    return (
-        1 / root
-        if exponent == 0.5
-        else 1 / (root * sqrt(root))
-        if exponent == 0.75
-        else power(base, -exponent)
-    )
+    if exponent == 0.5:
+        return 1 / root
+    return 1 / (root * sqrt(root)) if exponent == 0.75 else power(base, -exponent)

@@ -16,6 +16,7 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, Window, WindowGeometry, store
 from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated, as_output, real_values
 from neurun.ops.base.common import (
     QUANTIZED,
     REALS,
@@ -29,7 +30,7 @@ from neurun.ops.base.common import (
     scale_of,
     zero_of,
 )
-from neurun.ops.base.formula import bind, check_operands, contents, perform, temporary
+from neurun.ops.base.formula import check_operands, temporary
 from neurun.ops.base.operator import NoLoweringError, option
 from neurun.ops.base.sliding import Windowed, check_reach, overlap
 
@@ -95,25 +96,35 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
         stores = store(node.output, self.finish(node, accumulator(dtype)))
         return Window(node.output.shape, stores, View.of(source), geometries, dtype, self.combine)
 
-    def reference(self, node: Node, *arrays: np.ndarray) -> np.ndarray:
-        node, values = bind(node, arrays)
-        if not node.output.size:
-            return np.empty(node.output.shape, node.output.dtype)
-        steps: list[Primitive] = []
-        window = self.window(node, steps)
-        result = contents(window.source.tensor, perform(steps, values))
-        working = F64 if window.dtype.kind == "f" and self.combine == "add" else window.dtype
-        for axis, geometry in enumerate(window.geometries, 1):
-            source = result.swapaxes(0, axis)
-            shape = (window.shape[axis], *source.shape[1:])
-            result = np.full(shape, reduction_identity(self.combine, working))
-            for parts in filter(
-                None, (overlap(geometry, tap, shape[0], len(source)) for tap in range(geometry.taps))
-            ):
-                written = result[parts[0]]
-                (np.add if self.combine == "add" else np.fmax)(written, source[parts[1]], out=written)
-            result = result.swapaxes(0, axis)
-        return np.ascontiguousarray(evaluate(window.stores[0].value, accumulated=result))
+    def combined(self, node: Node, values: np.ndarray) -> np.ndarray:
+        """The sum or the maximum of each window, in NumPy: down the columns, then along the rows."""
+        working = values.dtype if self.combine == "max" else F64 if values.dtype.kind == "f" else I64
+        for axis, geometry in enumerate(self.geometries_of(node), 1):
+            source, count = values.swapaxes(0, axis), node.output.shape[axis]
+            result = np.full((count, *source.shape[1:]), reduction_identity(self.combine, working))
+            for tap in range(geometry.taps):
+                if parts := overlap(geometry, tap, count, len(source)):
+                    written = result[parts[0]]
+                    (np.add if self.combine == "add" else np.fmax)(written, source[parts[1]], out=written)
+            values = result.swapaxes(0, axis)
+        return values
+
+    def averaged(self, node: Node, values: np.ndarray) -> np.ndarray:
+        return self.combined(node, values) / self.combined(node, np.ones_like(values[:1, :, :, :1]))
+
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def reference(self, node: Node, values: np.ndarray) -> np.ndarray:
+        source, output = node.inputs[0], node.output
+        if not output.size:
+            return np.empty(output.shape, output.dtype)
+        if output.dtype.kind == "f":
+            pooled = self.definition(node, real_values(source, values))
+            return as_output(activated(self.fused_activation_function, pooled), output)
+        terms = np.broadcast_to(evaluate(self.term(source), {source: values}), source.shape)
+        result = self.finish(node, accumulator(self.window(node, []).dtype))
+        return np.ascontiguousarray(evaluate(result, accumulated=self.combined(node, terms)))
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         steps: list[Primitive] = []
@@ -137,6 +148,9 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
 
 
 class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max", scale_rule="kept"):
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        return self.combined(node, values)
+
     def finish(self, node: Node, combined: Expr) -> Expr:
         if self.keeps_steps(node):
             return self.clamped(node, combined)
@@ -144,6 +158,9 @@ class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max", scale_rule="
 
 
 class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",), scale_rule="kept"):
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        return self.averaged(node, values)
+
     def finish(self, node: Node, combined: Expr) -> Expr:
         source, counts = node.inputs[0], self.counts(node)
         if self.keeps_steps(node):
@@ -161,6 +178,9 @@ class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",),
 
 
 class L2Pool2D(Pool2D, name="L2_POOL_2D", code=12):
+    def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
+        return np.sqrt(self.averaged(node, np.square(values, dtype=F64)))
+
     def keeps_steps(self, node: Node) -> bool:
         return False
 

@@ -14,8 +14,9 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, constant, load, maximum, minimum, position, scalar, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, Reduction, assign, store
-from neurun.ir.tensor import BOOL, F16, F32, I32, I64, Shape, Tensor
+from neurun.ir.tensor import BOOL, F16, F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import as_output, real_values
 from neurun.ops.base.common import (
     COMPLEX,
     NUMBERS,
@@ -34,9 +35,21 @@ from neurun.ops.base.operator import CUSTOM_CODE, NoLoweringError, option, requi
 
 MAX_MASKED_TERMS = 1 << 18
 MAX_STEPS = 1024
+_REDUCERS: dict[str, tuple[np.ufunc, float]] = {
+    "add": (np.add, 0),
+    "mul": (np.multiply, 1),
+    "max": (np.maximum, -np.inf),
+    "min": (np.minimum, np.inf),
+}
 
 
-class AlongAxes(Formula, inputs=2, parameters=(1,), types=NUMBERS):
+def reduced(values: np.ndarray, combine: str, axes: tuple[int, ...]) -> np.ndarray:
+    """The definition of "add", "mul", "max" or "min" along axes, in float64."""
+    function, start = _REDUCERS[combine]
+    return function.reduce(values, axes, np.promote_types(values.dtype, F64), initial=start)
+
+
+class AlongAxes(Formula, inputs=2, parameters=(1,), precision=F32, types=NUMBERS):
     """Input 1 lists axes of input 0."""
 
     def axes(self, node: Node) -> tuple[int, ...]:
@@ -76,6 +89,9 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
         check_operands([source], node.output)
         return [(_kept if self.keep_dims else _dropped)(source.shape, self.axes(node))]
 
+    def definition(self, node: Node, values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return reduced(values, self.combine, self.axes(node))
+
     def formula(self, node: Node, value: Expr, count: int) -> Expr:
         """On real numbers, or plain integers."""
         return value.reduce(self.combine)
@@ -95,7 +111,7 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
         value = value.cast({BOOL: I32, F16: F32}.get(source.dtype, source.dtype))
         result = self.formula(node, value, count)
         return [
-            reduction(shape, axes, output, result > 0 if output.dtype == BOOL else result.cast(output.dtype))
+            reduction(shape, axes, output, result > 0 if output.dtype == BOOL else stored(result, output))
         ]
 
 
@@ -106,6 +122,9 @@ class ReduceSum(Reduce, name="SUM", code=74, combine="add", types=NUMBERS + COMP
 
 
 class Mean(Reduce, name="MEAN", code=40, combine="add", planar=True, scale_rule="own"):
+    def definition(self, node: Node, values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return reduced(values, "add", self.axes(node)) / (values.size // node.output.size)
+
     def formula(self, node: Node, value: Expr, count: int) -> Expr:
         if value.dtype.kind == "f":
             return value.reduce("add") / count
@@ -191,6 +210,12 @@ class ArgExtremum(AlongAxes, family="ArgMinMax", types=(*NUMBERS, BOOL), scale_r
         )
         return [_dropped(source.shape, (axis,))]
 
+    def on_floats(self, node: Node) -> bool:
+        return node.inputs[0].dtype.kind == "f"
+
+    def definition(self, node: Node, values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return np.fmax(values if self.combine == "max" else -values, -np.inf).argmax(self.axis(node))
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, axis = node.inputs[0], self.axis(node)
         value = load(source)
@@ -224,16 +249,18 @@ class Cumsum(AlongAxes, name="CUMSUM", code=128, tag=102):
 
     def reference(self, node: Node, values: np.ndarray, axis: np.ndarray) -> np.ndarray:
         source, along = node.inputs[0], int(axis.item())
-        terms = evaluate(real(source, Expr("load", source.dtype, value=View.of(source))), {source: values})
+        terms = real_values(source, values) if is_quantized(source) or self.on_floats(node) else values
         sums = np.zeros_like(terms)
         terms, running = (np.moveaxis(each, along, 0)[:: -1 if self.reverse else 1] for each in (terms, sums))
         np.cumsum(terms[: len(terms) - self.exclusive], 0, sums.dtype, running[self.exclusive :])
+        if not is_quantized(node.output):
+            return as_output(sums, node.output)
         return np.broadcast_to(evaluate(stored(constant(sums), node.output)), sums.shape).copy()
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, axis = node.inputs[0], self.axis(node)
         count, contiguous = source.shape[axis], math.prod(source.shape[axis + 1 :])
-        if source.dtype.itemsize >= 4 and contiguous >= 8 and count <= MAX_STEPS:
+        if source.dtype.itemsize >= 4 and not node.output.storage and contiguous >= 8 and count <= MAX_STEPS:
             return list(self._steps(source, node.output, axis))
         if not is_quantized(source) and count * source.size <= MAX_MASKED_TERMS:
             return [self._masked_sums(source, node.output, axis)]
@@ -245,7 +272,7 @@ class Cumsum(AlongAxes, name="CUMSUM", code=128, tag=102):
         result, term = position(terms.shape, axis), position(terms.shape, axis + 1)
         early, late = (result, term) if self.reverse else (term, result)
         value = select(early < late if self.exclusive else early <= late, real(source, load(terms)), 0)
-        return reduction(terms.shape, (axis + 1,), output, value.reduce("add").cast(output.dtype))
+        return reduction(terms.shape, (axis + 1,), output, stored(value.reduce("add"), output))
 
     def _steps(self, source: Tensor, output: Tensor, axis: int) -> Iterator[Primitive]:
         order = slice(None, None, -1 if self.reverse else 1)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from neurun.ir.expr import apply, load
 from neurun.ir.graph import Graph, Node
@@ -10,12 +14,12 @@ from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import BOOL, F16, F32, I32, Shape, Tensor
 from neurun.ir.view import View
 from neurun.limits import check_shape
-from neurun.ops.base.common import NUMBERS, require_same_type
+from neurun.ops.base.common import NUMBERS, narrowed, require_same_type
 from neurun.ops.base.formula import Formula
 from neurun.ops.base.movement import counted, element, require_single
 from neurun.ops.base.operator import option, require
 from neurun.ops.movement.stablehlo_indexing import StablehloPad, combiner_of
-from neurun.ops.reduction.reduce import reduction
+from neurun.ops.reduction.reduce import reduced, reduction
 
 
 class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
@@ -49,6 +53,17 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
             tuple(max((extent - (size - 1) * gap - 1) // stride + 1, 0) for extent, size, stride, gap in axes)
         ]
 
+    def definition(self, node: Node, values: np.ndarray, start: np.ndarray, *_: Any) -> np.ndarray:
+        if step := self.padding_step(node):
+            values = np.asarray(step.op.reference(step, values, start))
+        sizes, strides, dilations = self.windows(node)
+        spans = tuple((size - 1) * gap + 1 for size, gap in zip(sizes, dilations, strict=True))
+        windows = sliding_window_view(values, spans)[tuple(np.s_[::each] for each in (*strides, *dilations))]
+        results = reduced(windows, self.combiner, tuple(range(-values.ndim, 0)))
+        if self.combiner in ("max", "min"):
+            return (np.fmax if self.combiner == "max" else np.fmin)(results, start.item())
+        return results + start.item() if self.combiner == "add" else results * start.item()
+
     def lower(self, node: Node) -> Iterable[Primitive]:
         step, output = self.padding_step(node), node.output
         if step:
@@ -67,8 +82,8 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
         working = {BOOL: I32, F16: F32}.get(output.dtype, output.dtype)
         first, value = (load(each).cast(working) for each in (element(node.inputs[1]), windows))
         result = apply(combiner, first, value.reduce(combiner))
-        stored = result > 0 if output.dtype == BOOL else result.cast(output.dtype)
-        yield reduction(windows.shape, tuple(range(len(taps))), output, stored)
+        result = result > 0 if output.dtype == BOOL else narrowed(result.cast(output.dtype), output)
+        yield reduction(windows.shape, tuple(range(len(taps))), output, result)
 
 
 class StablehloReduceWindow(WindowReduction, name="STABLEHLO_REDUCE_WINDOW", code=198, tag2=13, inputs=2):

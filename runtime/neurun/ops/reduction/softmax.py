@@ -79,6 +79,11 @@ class Exponential(Formula, types=REALS):
 class Softmax(Exponential, name="SOFTMAX", code=25, tag=9, scale_rule="own"):
     beta: float = option(0, "float32", default=0.0)
 
+    def definition(self, node: Node, logits: np.ndarray) -> np.ndarray:
+        tempered = self.beta * logits
+        powers = np.exp(tempered - tempered.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
     def formula(self, gap: Expr) -> Expr:
         power = fast_exp(gap)
         return power * (1 / power.reduce("add"))
@@ -150,6 +155,10 @@ def _log_softmax8(gap: Expr, step: float, count: int, output: Tensor) -> Expr:
 
 
 class LogSoftmax(Exponential, name="LOG_SOFTMAX", code=50, tag=36):
+    def definition(self, node: Node, logits: np.ndarray) -> np.ndarray:
+        gaps = logits - logits.max(-1, keepdims=True)
+        return gaps - np.log(np.exp(gaps).sum(-1, keepdims=True))
+
     def formula(self, gap: Expr) -> Expr:
         return gap - log(fast_exp(gap).reduce("add"))
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from neurun.ir.graph import Node
 from neurun.ir.tensor import F32, F64, I32, Shape, Tensor
-from neurun.ops.base.common import all_per_tensor, require_real, scale_of, zero_of
+from neurun.ops.base.arrays import real_values
+from neurun.ops.base.common import all_per_tensor, require_real
 from neurun.ops.base.movement import Bounds, counted
 from neurun.ops.base.operator import Operator, option, require
 
@@ -56,6 +57,22 @@ def _greedy(
     return chosen
 
 
+def suppress(
+    candidates: np.ndarray,
+    scores: np.ndarray,
+    boxes: np.ndarray,
+    limit: int,
+    survives: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> list[int]:
+    """Takes the best candidate again and again, keeping the others that survive their overlap with it."""
+    taken: list[int] = []
+    while len(candidates) and len(taken) != limit:
+        taken.append(best := candidates[scores[candidates].argmax()])
+        others = candidates[candidates != best]
+        candidates = others[survives(others, intersection_over_union(boxes[[best]], boxes[others])[0])]
+    return taken
+
+
 def _padded(values: Any, tensor: Tensor) -> np.ndarray:
     """An output whose first elements are these, and whose rest is zero."""
     result = np.zeros(tensor.size, tensor.dtype)
@@ -94,13 +111,12 @@ class NonMaxSuppression(Operator, types=(F32,)):
             order = passing[_best_first(scores[passing])]
             chosen = _greedy(order, boxes_at, lambda overlaps: ~(overlaps < most_overlap), most).tolist()
         else:
-            chosen, left, corners = [], scores[passing], boxes_at(passing)
-            while len(chosen) < most and left.size and left[best := left.argmax()] > least_score:
-                chosen.append(passing[best])
-                scores[chosen[-1]] = left[best]
-                (overlaps,) = intersection_over_union(corners[best : best + 1], corners)
-                left *= np.exp(-0.5 / sigma * overlaps * overlaps)
-                left[~((overlaps < most_overlap) & (left > least_score))] = left[best] = -np.inf
+
+            def decay(others: np.ndarray, overlaps: np.ndarray) -> np.ndarray:
+                scores[others] *= np.exp(-0.5 / sigma * overlaps * overlaps)
+                return (overlaps < most_overlap) & (scores[others] > least_score)
+
+            chosen = suppress(passing, scores, boxes_at(np.arange(len(scores))), most, decay)
         results = [chosen, scores[chosen]][: len(node.outputs) - 1]
         return list(map(_padded, [*results, len(chosen)], node.outputs))
 
@@ -119,12 +135,6 @@ class NonMaxSuppressionV5(
     NonMaxSuppression, name="NON_MAX_SUPPRESSION_V5", code=121, tag=96, inputs=6, outputs=3
 ):
     pass
-
-
-def dequantized(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    if tensor.dtype.kind == "f":
-        return values.astype(F32, copy=False)
-    return (values.astype(F32) - zero_of(tensor)) * scale_of(tensor)
 
 
 class DetectionPostProcess(Operator, name="TFLite_Detection_PostProcess", inputs=3, outputs=4):
@@ -170,7 +180,7 @@ class DetectionPostProcess(Operator, name="TFLite_Detection_PostProcess", inputs
         return [(batch, rows, 4), (batch, rows), (batch, rows), (batch,)]
 
     def _decoded(self, node: Node, codes: np.ndarray, anchors: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        codes, anchors = dequantized(node.inputs[0], codes[rows]), dequantized(node.inputs[2], anchors[rows])
+        codes, anchors = real_values(node.inputs[0], codes[rows]), real_values(node.inputs[2], anchors[rows])
         scaled = codes[:, :4] / np.array(
             [self.y_scale, self.x_scale, self.h_scale, self.w_scale], F32
         ).astype(F64)
@@ -180,7 +190,7 @@ class DetectionPostProcess(Operator, name="TFLite_Detection_PostProcess", inputs
 
     def _suppressed(self, boxes_at: BoxesAt, tensor: Tensor, stored: np.ndarray, most: int) -> np.ndarray:
         """The anchors of the best boxes that do not overlap a better one."""
-        passing = np.count_nonzero(dequantized(tensor, stored) >= F32.type(self.nms_score_threshold))
+        passing = np.count_nonzero(real_values(tensor, stored) >= F32.type(self.nms_score_threshold))
         limit = F32.type(self.nms_iou_threshold)
         return _greedy(_best_first(stored)[:passing], boxes_at, lambda overlaps: overlaps > limit, most)
 
@@ -208,5 +218,5 @@ class DetectionPostProcess(Operator, name="TFLite_Detection_PostProcess", inputs
                 # Each detection has its full share of rows, even with too few classes to fill them.
                 rows = rows // self.num_classes * self.max_classes_per_detection + rows % self.num_classes
             results[0][sample, rows], results[1][sample, rows] = boxes_at(found), classes
-            results[2][sample, rows] = dequantized(node.inputs[1], scores[found, classes])
+            results[2][sample, rows] = real_values(node.inputs[1], scores[found, classes])
         return results

@@ -13,6 +13,7 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Map, Primitive, assign, store
 from neurun.ir.tensor import F32, I32, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated
 from neurun.ops.base.common import Activation, Padding, require_rank, require_same_type
 from neurun.ops.base.formula import Formula
 from neurun.ops.base.operator import OperandError, option, require
@@ -72,7 +73,7 @@ class Convolution2DTransposeBias(
         return batch, *(extent * stride for extent, _, stride in spatial), channels
 
 
-class IndexedPool(Formula, Packed, types=(F32,)):
+class IndexedPool(Formula, Packed, types=(F32,), precision=F32):
     """An index is a float: the tap's number in row-major order, plus 0.1."""
 
     struct_size = 40
@@ -99,6 +100,17 @@ class MaxPoolingWithArgmax2D(IndexedPool, name="MaxPoolingWithArgmax2D", outputs
         taps = self.checked_taps(node)
         batch, height, width, channels = node.inputs[0].shape
         return [(batch, *self.positions((height, width), taps), channels)] * 2
+
+    def definition(self, node: Node, values: np.ndarray) -> list[np.ndarray]:
+        geometries, counts = self.geometry(values.shape[1:3], self.checked_taps(node))
+        best, index = np.full(node.output.shape, np.finfo(F32).min), np.zeros(node.output.shape)
+        for (row, column), written, read in overlaps(geometries, counts, values.shape[1:3]):
+            better = values[read] > best[written]
+            best[written][better], index[written][better] = (
+                values[read][better],
+                row * self.filter_width + column,
+            )
+        return [activated(self.fused_activation_function, best), index + 0.1]
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, (values, indices) = node.inputs[0], node.outputs
@@ -128,6 +140,16 @@ class MaxUnpooling2D(IndexedPool, name="MaxUnpooling2D", inputs=2):
     def margins(self, axis: int, extent: int, span: int) -> tuple[int, int]:
         before = max((extent // span - 1) * self.strides[axis] + span - extent, 0) // 2
         return before, before
+
+    def definition(self, node: Node, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        result = np.zeros(node.output.shape, F32)
+        geometries, _ = self.geometry(result.shape[1:3], self.checked_taps(node))
+        for (row, column), read, written in [*overlaps(geometries, values.shape[1:3], result.shape[1:3])][
+            ::-1
+        ]:
+            chosen = np.trunc(indices[read]) == row * self.filter_width + column
+            result[written][chosen] = values[read][chosen]
+        return result
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         (source, indices), output, taps = node.inputs, node.output, self.checked_taps(node)

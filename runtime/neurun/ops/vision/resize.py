@@ -18,6 +18,7 @@ from neurun.ir.view import View
 from neurun.ops.base.common import (
     NUMBERS,
     integers,
+    narrowed,
     require_rank,
     same_steps,
     scale_of,
@@ -88,12 +89,18 @@ def _blend(source: Tensor, taps: dict[int, Taps], dtype: np.dtype) -> Expr:
 
 
 class ResizeNearestNeighbor(Resize, name="RESIZE_NEAREST_NEIGHBOR", code=97, tag=74, types=(*NUMBERS, BOOL)):
+    precision = F32
     align_corners: bool = option(0, "bool", default=False)
     half_pixel_centers: bool = option(1, "bool", default=False)
 
     def nearest(self, inputs: int, outputs: int) -> np.ndarray:
         centers = self.centers(inputs, outputs)
         return np.minimum(round_half_away(centers) if self.align_corners else np.floor(centers), inputs - 1)
+
+    def definition(self, node: Node, values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        for axis in (1, 2):
+            values = values.take(self.nearest(values.shape[axis], node.output.shape[axis]).astype(int), axis)
+        return values
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, output = node.inputs[0], node.output
@@ -112,6 +119,15 @@ class ResizeNearestNeighbor(Resize, name="RESIZE_NEAREST_NEIGHBOR", code=97, tag
 class ResizeBilinear(Resize, name="RESIZE_BILINEAR", code=23, tag=15):
     align_corners: bool = option(2, "bool", default=False)
     half_pixel_centers: bool = option(3, "bool", default=False)
+
+    def definition(self, node: Node, values: np.ndarray, _: np.ndarray) -> np.ndarray:
+        for axis in (2, 1):
+            extent = values.shape[axis]
+            places = self.centers(extent, node.output.shape[axis]) - 0.5 * self.half_pixel_centers
+            below, above = (each(places).clip(0, extent - 1).astype(int) for each in (np.floor, np.ceil))
+            share = (places - below).reshape(-1, *[1] * (3 - axis))
+            values = values.take(below, axis) * (1 - share) + values.take(above, axis) * share
+        return values
 
     def float_taps(self, inputs: int, outputs: int) -> Taps:
         places = self.centers(inputs, outputs) - 0.5 * self.half_pixel_centers
@@ -147,4 +163,4 @@ class ResizeBilinear(Resize, name="RESIZE_BILINEAR", code=23, tag=15):
             value = stored((value - zero_of(source)) * scale_of(source), output)
         elif source.dtype.kind != "f":
             value = floor(value + 0.5).cast(I32 if source.dtype.itemsize < 4 else output.dtype)
-        return [*steps, assign(output, value.cast(output.dtype))]
+        return [*steps, assign(output, narrowed(value.cast(output.dtype), output))]
