@@ -15,8 +15,8 @@ from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import REALS, Activation, require_rank, require_real
 from neurun.ops.base.operator import option, require
-from neurun.ops.base.product import Linear, Operands, Product
 from neurun.ops.base.sliding import Windowed, check_reach, margins_of, overlaps
+from neurun.ops.linear.base import Linear, Operands, Product
 from neurun.ops.movement.padding import pad, padded_shape
 
 MAX_PADDED_DILATION = 8  # Past it, a copy of the source would be mostly padding.

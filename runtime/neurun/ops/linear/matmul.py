@@ -28,7 +28,7 @@ from neurun.ops.base.common import (
 )
 from neurun.ops.base.formula import temporary
 from neurun.ops.base.operator import CUSTOM_CODE, NoLoweringError, OperandError, Operator, option, require
-from neurun.ops.base.product import Linear, Operands, Product
+from neurun.ops.linear.base import Linear, Operands, Product
 
 
 class MatrixProduct(Linear):

@@ -15,7 +15,7 @@ from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.operator import Operator, option, require
 from neurun.ops.recurrent.base import expect
-from neurun.ops.recurrent.steps import product, rows
+from neurun.ops.recurrent.unrolling import product, rows
 
 
 class RopeMode(IntEnum):

@@ -17,8 +17,8 @@ from neurun.ir.view import View
 from neurun.ops.base.common import Activation, integers
 from neurun.ops.base.movement import Bounds, stored_sizes
 from neurun.ops.base.operator import NoLoweringError, option, require
-from neurun.ops.base.product import Product
 from neurun.ops.base.sliding import check_reach, overlaps
+from neurun.ops.linear.base import Product
 from neurun.ops.linear.convolution import Convolution, Volumetric
 
 MAX_PHASES = 4096

@@ -20,7 +20,7 @@ from neurun.ir.tensor import ABSENT, F32, I8, U8, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import Activation
 from neurun.ops.base.operator import Operator, require
-from neurun.ops.recurrent.steps import Program
+from neurun.ops.recurrent.unrolling import Program
 
 SIGMOID = 6  # An activation that NNAPI's cells have beside circle's.
 

@@ -23,9 +23,9 @@ from neurun.ops.recurrent.base import (
     finish,
     matrix_shape,
 )
-from neurun.ops.recurrent.cells import NO_TENSORS, Gate, IntegerLstmCell, LstmCell, gates_of
 from neurun.ops.recurrent.fixed_point import INT16_RANGE, fixed_sigmoid, fixed_tanh, rescale_upward
-from neurun.ops.recurrent.steps import Program, product
+from neurun.ops.recurrent.lstm_cell import NO_TENSORS, Gate, IntegerLstmCell, LstmCell, gates_of
+from neurun.ops.recurrent.unrolling import Program, product
 
 _OPTIONAL = (1, 5, 9, 10, 11, 12, 16, 17)  # Among a direction's weights, counted from 1.
 _LAYER_NORMS = (20, 21, 22, 23)

@@ -29,7 +29,7 @@ from neurun.ops.recurrent.base import (
     matrix_shape,
     result_shapes,
 )
-from neurun.ops.recurrent.steps import Program, product, real, rows
+from neurun.ops.recurrent.unrolling import Program, product, real, rows
 
 
 def project(

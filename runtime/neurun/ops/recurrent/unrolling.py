@@ -15,7 +15,7 @@ from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, 
 from neurun.ir.tensor import F32, F64, I8, I32, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import quantization_of
-from neurun.ops.base.product import quantize_rows
+from neurun.ops.linear.base import quantize_rows
 
 
 def _signed(weights: Tensor) -> Expr:

@@ -38,7 +38,7 @@ from neurun.ops.recurrent.fixed_point import (
     rescale_upward,
 )
 from neurun.ops.recurrent.rnn import project
-from neurun.ops.recurrent.steps import Program, product, real, rows
+from neurun.ops.recurrent.unrolling import Program, product, real, rows
 
 INT8_RANGE = (-128, 127)
 GATE_NAMES = ("input", "forget", "cell", "output")
