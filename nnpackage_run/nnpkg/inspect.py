@@ -64,7 +64,7 @@ def _tensor_row(side: str, position: int, info: neurun.TensorInfo) -> tuple[str,
     return f"{side} {position}", info.name, _type_name(info), shape, scales
 
 
-def _lines(description: analysis.Description) -> Iterator[str]:
+def _lines(description: analysis.ModelSummary) -> Iterator[str]:
     sides = {"input": description.inputs, "output": description.outputs}
     rows = [_tensor_row(side, i, info) for side, infos in sides.items() for i, info in enumerate(infos)]
     yield from table(("", "name", "type", "shape", "quantisation"), rows)

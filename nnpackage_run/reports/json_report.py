@@ -10,11 +10,11 @@ from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 if TYPE_CHECKING:
     from neurun import Session
     from nnpackage_run.reports.profile import Profile
-    from nnpackage_run.tensors.compare import Comparison
+    from nnpackage_run.tensors.compare import OutputComparison
 
 
 def json_report(
-    session: Session, measured: Measurements, profile: Profile | None, comparison: Comparison | None
+    session: Session, measured: Measurements, profile: Profile | None, comparison: OutputComparison | None
 ) -> bytes:
     report: dict[str, Any] = {
         "model_load_ms": measured.phases[LOAD],

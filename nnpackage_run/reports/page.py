@@ -13,7 +13,7 @@ from nnpackage_run.terminal import cell_text, counted
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
-    from nnpackage_run.tensors.compare import Comparison
+    from nnpackage_run.tensors.compare import OutputComparison
 
 MOST_SPANS = 5000  # A long loop calls kernels by the million; the page keeps the longest calls.
 LATENCY_BINS = 16
@@ -48,7 +48,7 @@ th, td { text-align: left; padding: 2px 8px; border-bottom: 1px solid var(--fain
 """
 
 
-def html_page(title: str, profile: Profile | None, comparison: Comparison | None) -> bytes:
+def html_page(title: str, profile: Profile | None, comparison: OutputComparison | None) -> bytes:
     parts = [HEAD, _tag("title", title), _tag("h1", title)]
     if comparison:
         parts += _comparison(comparison)
@@ -120,7 +120,7 @@ def _latency(profile: Profile) -> Iterator[str]:
     yield from _bars((f"{edge:.4g}", int(count)) for edge, count in zip(edges, counts, strict=False))
 
 
-def _comparison(comparison: Comparison) -> Iterator[str]:
+def _comparison(comparison: OutputComparison) -> Iterator[str]:
     differing = sum(not output.matches for output in comparison.outputs)
     yield _tag("h2", "Comparison")
     summary = f"{differing} of {counted(len(comparison.outputs), 'output')} out of tolerance"

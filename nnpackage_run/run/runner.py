@@ -33,7 +33,7 @@ from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
-    from nnpackage_run.tensors.compare import Comparison
+    from nnpackage_run.tensors.compare import OutputComparison
 
 
 def run(options: Options) -> int:
@@ -207,7 +207,7 @@ def _report(
     session: Session,
     measured: Measurements,
     profile: Profile | None,
-    comparison: Comparison | None,
+    comparison: OutputComparison | None,
 ) -> None:
     if options.write_report:
         _write_csv(options.path, measured)

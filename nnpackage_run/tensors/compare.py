@@ -67,7 +67,7 @@ class Difference:
         return [verdict, *(f"  {line}" for line in details + self.notes)]
 
 
-class Comparison(NamedTuple):
+class OutputComparison(NamedTuple):
     outputs: list[Difference]
 
     @property
@@ -89,7 +89,7 @@ class Comparison(NamedTuple):
 
 def compare_outputs(
     outputs: Sequence[np.ndarray], infos: Sequence[TensorInfo], expected: TensorFile, tolerance: Tolerance
-) -> Comparison:
+) -> OutputComparison:
     keys = [str(position) for position in range(len(outputs))]
     names = {key: info.name for key, info in zip(keys, infos, strict=True)}
     quantised = {key for key, info in zip(keys, infos, strict=True) if info.quantization is not None}
@@ -99,7 +99,7 @@ def compare_outputs(
 
 def compare_files(
     actual: TensorFile, expected: TensorFile, tolerance: Tolerance, quantised: set[str] | None = None
-) -> Comparison:
+) -> OutputComparison:
     """A file holds no scales, so unless `quantised` gives the keys, narrow integers count as quantised."""
     names = expected.names | actual.names
     if names:
@@ -127,7 +127,7 @@ def compare_files(
     for difference in differences:
         if not difference.problem and difference.key in empty:
             difference.matches, difference.problem = False, empty[difference.key]
-    return Comparison(differences)
+    return OutputComparison(differences)
 
 
 def empty_goldens(expected: TensorFile) -> dict[str, str]:

@@ -34,7 +34,7 @@ class Support(NamedTuple):
     refusals: list[Refusal]
 
 
-class Description(NamedTuple):
+class ModelSummary(NamedTuple):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     signatures: dict[str, dict[str, list[str]]]  # The names of each one's "inputs" and "outputs".
@@ -45,7 +45,7 @@ class Description(NamedTuple):
     backends: list[Support]
 
 
-def describe(model: Any, **options: Any) -> Description:
+def describe(model: Any, **options: Any) -> ModelSummary:
     """`model` and `options` are as for `Session`."""
     with Session(Source(model, lenient=True), **options) as session:
         models, tuning, graph = session.models, session.settings.tuning, session.specialized()
@@ -62,7 +62,7 @@ def describe(model: Any, **options: Any) -> Description:
     }
     placed = [node for node in nodes if node not in deferred and not isinstance(node.op, Missing)]
     kinds = Counter(node.op.name for node in stored)
-    return Description(
+    return ModelSummary(
         inputs,
         [info._replace(shape=tensor.shape) for info, tensor in zip(declared, graph.outputs, strict=False)],
         {

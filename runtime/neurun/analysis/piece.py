@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.analysis.trace import Arrays, Step, Tracer
+from neurun.analysis.trace import Arrays, NodeRun, Tracer
 from neurun.compiler.graph.linked import written
 from neurun.compiler.graph.partition import cut
 from neurun.config import OP_PREFIX
@@ -45,7 +45,7 @@ def stands_alone(node: Node) -> bool:
     return declared and not any(isinstance(tensor, DynamicTensor) for tensor in node.outputs)
 
 
-def grouped(steps: Sequence[Step], kernels: Iterable[Sequence[int]]) -> list[list[Step]]:
+def grouped(steps: Sequence[NodeRun], kernels: Iterable[Sequence[int]]) -> list[list[NodeRun]]:
     """The smallest groups, in order, that each hold all the operators of every kernel that they touch."""
     leaders: dict[int, int] = {}
 
@@ -73,7 +73,7 @@ class Cutter:
             for tensor in node.inputs:
                 self._readers[tensor].add(node)
 
-    def cut(self, steps: Sequence[Step]) -> Piece:
+    def cut(self, steps: Sequence[NodeRun]) -> Piece:
         """Only what is read outside becomes an output, so that the same operators fuse."""
         nodes = [step.node for step in steps]
         inside = set(nodes)

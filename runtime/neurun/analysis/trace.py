@@ -17,7 +17,7 @@ from neurun.ir.tensor import DynamicTensor, Tensor
 Arrays = list[np.ndarray]
 
 
-class Step(NamedTuple):
+class NodeRun(NamedTuple):
     node: Node
     inputs: Arrays  # Variables as they were before the node changed them.
     outputs: Arrays
@@ -32,9 +32,9 @@ class Tracer:
     def __init__(self, run: Callable[[Node, Arrays], Arrays] = run_node, record: bool = False) -> None:
         self._run = run
         self._record = record
-        self.steps: list[Step] = []
+        self.steps: list[NodeRun] = []
         self.escaping: set[Tensor] = set()  # What is read by control flow, or leaves a graph.
-        self.first_non_finite: Step | None = None
+        self.first_non_finite: NodeRun | None = None
 
     def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
         pairs = zip(graph.inputs, inputs, strict=True)
@@ -64,7 +64,7 @@ class Tracer:
     def _node(self, node: Node, arrays: Arrays, keep: bool) -> Arrays:
         before = [x.copy() if each.variable else x for each, x in zip(node.inputs, arrays, strict=True)]
         run = run_eagerly if any(isinstance(each, DynamicTensor) for each in node.outputs) else self._run
-        step = Step(node, before, run(node, arrays))
+        step = NodeRun(node, before, run(node, arrays))
         if keep:
             self.steps.append(step)
         if self._record and not self.first_non_finite and any(map(count_non_finite, step.outputs)):

@@ -16,7 +16,7 @@ import numpy as np
 from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Cutter, Piece, grouped, stands_alone
 from neurun.analysis.rounding import Judgement, allowances, judge
-from neurun.analysis.trace import Arrays, Step, Tracer, count_non_finite
+from neurun.analysis.trace import Arrays, NodeRun, Tracer, count_non_finite
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.arrays import convert_input
 from neurun.ir.graph import Graph, Model
@@ -38,7 +38,7 @@ class _Kernel(NamedTuple):
 class _Trial(NamedTuple):
     """A piece that was compiled, run and judged."""
 
-    steps: Sequence[Step]
+    steps: Sequence[NodeRun]
     piece: Piece
     kernels: list[_Kernel]
     judgement: Judgement
@@ -153,7 +153,7 @@ class _Search:
         positions = [position for position, step in enumerate(trial.steps) if step.node in added]
         return self._fault(trial, positions, [], ", but only after the kernels before it" if last else "")
 
-    def _try(self, steps: Sequence[Step], deep: bool = False) -> _Trial:
+    def _try(self, steps: Sequence[NodeRun], deep: bool = False) -> _Trial:
         piece = self.cutter.cut(steps)
         options: dict[str, Any] = {"threads": self._threads, "settings": _NO_FILES | piece.settings}
         with Session(Model([piece.graph]), inherit_placement=False, **options) as session:
@@ -192,7 +192,7 @@ class _Search:
         )
 
 
-def _first_non_finite(graph: Graph, inputs: Arrays, step: Step | None, cutter: Cutter) -> NonFinite | None:
+def _first_non_finite(graph: Graph, inputs: Arrays, step: NodeRun | None, cutter: Cutter) -> NonFinite | None:
     tensors, arrays = graph.inputs, inputs
     if any(map(count_non_finite, inputs)):
         step = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from neurun.placement.requests import Demand
 
 
-class Rule(Enum):
+class Policy(Enum):
     """What chooses a backend where no `Demand` does, in the words that users see."""
 
     DEFAULT = "the default"
@@ -28,7 +28,7 @@ class Undecided(Enum):
 
 class Rejection(NamedTuple):
     backend: str
-    cause: Rule | Demand  # Why the backend was tried.
+    cause: Policy | Demand  # Why the backend was tried.
     op: str
     why: str
 
@@ -40,7 +40,7 @@ class Rejection(NamedTuple):
 
 class Decision(NamedTuple):
     backend: str
-    cause: Rule | Demand
+    cause: Policy | Demand
     rejections: tuple[Rejection, ...] = ()  # Of the backends that were tried first.
 
     @property

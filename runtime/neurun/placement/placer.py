@@ -9,7 +9,7 @@ from neurun.config import OP_PREFIX
 from neurun.errors import ConfigError
 from neurun.ir.graph import GLUE, Node
 from neurun.placement.backends import REFERENCE
-from neurun.placement.decision import Decision, Rejection, Rule, Undecided
+from neurun.placement.decision import Decision, Policy, Rejection, Undecided
 from neurun.placement.keys import demands_by_operator
 from neurun.placement.requests import Demand, Requests
 from neurun.plan.backend import Backend
@@ -21,17 +21,17 @@ class Placer:
         self.requests = requests
         self.backends = backends
         self._keyed = demands_by_operator(requests.keyed) if requests.keyed else {}
-        self._order = {requests.all_operators: Rule.ALL_OPERATORS} if requests.all_operators else {}
+        self._order = {requests.all_operators: Policy.ALL_OPERATORS} if requests.all_operators else {}
         for name in requests.preferences or (REFERENCE,):
-            self._order.setdefault(name, Rule.LISTED if requests.listed else Rule.DEFAULT)
-        self._order.setdefault(REFERENCE, Rule.FALLBACK)
+            self._order.setdefault(name, Policy.LISTED if requests.listed else Policy.DEFAULT)
+        self._order.setdefault(REFERENCE, Policy.FALLBACK)
 
     def demand(self, node: Node) -> Demand | None:
         if node.index == GLUE:
             return None
         return self.requests.mapped.get(node.index) or self._keyed.get(node.op.name)
 
-    def _candidates(self, node: Node) -> dict[str, Rule | Demand]:
+    def _candidates(self, node: Node) -> dict[str, Policy | Demand]:
         """The backends to try, in order, each with the cause for trying it."""
         first = {demand.backend: demand} if (demand := self.demand(node)) else {}
         return {**first, **{name: rule for name, rule in self._order.items() if name not in first}}
@@ -44,7 +44,7 @@ class Placer:
     def place(self, nodes: list[Node], light: bool) -> dict[Node, Decision]:
         """Advice replaces the order of preference, but not a demand. `light` work is not worth compiling."""
         static = [node for node in nodes if not node.is_dynamic]
-        advice = dict.fromkeys(static, Decision(REFERENCE, Rule.LIGHT)) if light else self.advise(static)
+        advice = dict.fromkeys(static, Decision(REFERENCE, Policy.LIGHT)) if light else self.advise(static)
         return {
             node: advice[node] if node in advice and not self.demand(node) else self._first_able(node)
             for node in nodes

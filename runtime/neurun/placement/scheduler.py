@@ -9,7 +9,7 @@ from itertools import accumulate
 from neurun.ir.graph import Node
 from neurun.ir.tensor import Tensor
 from neurun.placement.backends import REFERENCE
-from neurun.placement.decision import Decision, Rule
+from neurun.placement.decision import Decision, Policy
 from neurun.placement.exec_times import ExecTimes, key_of
 from neurun.placement.placer import Placer
 from neurun.placement.requests import Requests
@@ -60,7 +60,7 @@ class Scheduler(Placer):
         mixed = self._cheapest(options, across, _CUT_SHARE * time)
         if self._total(mixed, options, across) < _CLEAR_GAIN * time:
             best = mixed
-        return {node: Decision(backend, Rule.SCHEDULED) for node, backend in zip(costs, best, strict=True)}
+        return {node: Decision(backend, Policy.SCHEDULED) for node, backend in zip(costs, best, strict=True)}
 
     def _costs(self, node: Node) -> dict[str, float]:
         demand = self.demand(node)

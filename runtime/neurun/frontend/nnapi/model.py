@@ -50,7 +50,7 @@ def _blaming(position: int, name: str) -> Iterator[None]:
         raise ModelError(f"operation {position} ({name}): {error}") from None
 
 
-class Model:
+class NnapiModel:
     """Add operands, set the constant ones, add operations, identify inputs and outputs, then `finish`.
 
     A finished model can be given to `neurun.Session`. A call that raises `ModelError` has changed nothing.

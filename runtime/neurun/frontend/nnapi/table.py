@@ -12,7 +12,7 @@ from neurun.frontend.nnapi import detection, general, images, recurrent
 from neurun.frontend.nnapi.general import Translate, along_axis, direct, rescaling
 
 
-class Signature(NamedTuple):
+class OperationSpec(NamedTuple):
     code: int
     forms: tuple[str, ...]
     translate: Translate
@@ -237,7 +237,7 @@ _ROWS: list[tuple[int, str, str | tuple[str, ...], Translate | str | None]] = [
 ]
 
 SIGNATURES = {
-    name: Signature(
+    name: OperationSpec(
         code, (forms,) if isinstance(forms, str) else forms, how if callable(how) else direct(how or name)
     )
     for code, name, forms, how in _ROWS

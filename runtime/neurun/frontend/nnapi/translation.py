@@ -9,7 +9,7 @@ from neurun.errors import ModelError
 from neurun.frontend.nnapi.builder import GraphBuilder, blank, integers
 from neurun.frontend.nnapi.operands import Operand, OperandType
 from neurun.frontend.nnapi.signature import CONSTANTS, Argument, Binding
-from neurun.frontend.nnapi.table import Signature
+from neurun.frontend.nnapi.table import OperationSpec
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import ABSENT, F16, F32, Tensor
 from neurun.ops.base.operator import require
@@ -61,7 +61,7 @@ class Translation:
             self._tensors[operand] = _tensor(operand)
         return self._tensors[operand]
 
-    def add(self, signature: Signature, binding: Binding) -> None:
+    def add(self, signature: OperationSpec, binding: Binding) -> None:
         builder = self._builder
         nchw = any(each.slot.name == "nchw" and each.read() for each in binding.inputs)
         values: dict[str, Any] = {}
