@@ -9,16 +9,15 @@ import numpy as np
 from neurun.analysis.trace import Arrays
 from neurun.compiler.graph.folding import run_node
 from neurun.errors import RangeFault, RunError
-from neurun.ir.expr import ELEMENTARY, Expr
+from neurun.ir.expr import Expr
 from neurun.ir.graph import Node
 from neurun.ir.interpreter import accumulate, terms_of
+from neurun.ir.operations import Op, Operation
 from neurun.ir.primitives import Contraction, Primitive, Sliding
 from neurun.ir.tensor import F32, NotConstantError
 from neurun.ops.base.formula import Values, perform
 from neurun.ops.base.operator import NoLoweringError
 
-_EXACT_ON_WHOLE = frozenset({"add", "sub", "mul", "fma", "reduce_add", "reduce_mul", "accumulator"})
-_ROUNDED = _EXACT_ON_WHOLE | ELEMENTARY | {"div", "sqrt"}
 _LARGEST_WHOLE = 2**24
 # One flipped step sets off others in later layers. Trials must flip enough of them to show how far that goes.
 _HYBRID_SHARE = 1e-5
@@ -43,7 +42,7 @@ def rounding_primitives(node: Node) -> list[Primitive]:
     except (NoLoweringError, NotConstantError):
         return []
     expressions = (expr for primitive in primitives for expr in primitive.expressions())
-    return primitives if any(expr.op in _ROUNDED and expr.dtype.kind == "f" for expr in expressions) else []
+    return primitives if any(_rounds(expr) for expr in expressions) else []
 
 
 class NoisyRun:
@@ -76,13 +75,13 @@ class NoisyRun:
             if not _reads_data(expr) and from_data.isdisjoint(expr.args):
                 return result
             from_data.add(expr)
-            if not args or expr.dtype.kind != "f" or expr.op not in _ROUNDED:
+            if not args or not _rounds(expr):
                 return result
-            exact = whole and expr.op in _EXACT_ON_WHOLE
-            if expr.op == "reduce_add":
+            exact = whole and expr.op.exact_on_whole
+            if expr.op is Op.REDUCE and expr.value == "add":
                 terms = np.abs(args[0]).sum(getattr(primitive, "axes", ()), keepdims=True)
                 return self._moved(result, terms, self._noise.sums, exact)
-            share = self._noise.sums if expr.op == "reduce_mul" else operations
+            share = self._noise.sums if expr.op is Op.REDUCE else operations
             return self._moved(result, _magnitude(expr.op, args, result), share, exact)
 
         sums = self._sums(primitive, values, whole) if isinstance(primitive, Sliding) else None
@@ -111,21 +110,26 @@ class NoisyRun:
         return np.asarray(result + errors, result.dtype)
 
 
+def _rounds(expr: Expr) -> bool:
+    selects = expr.op is Op.REDUCE and expr.value in ("max", "min")
+    return expr.dtype.kind == "f" and expr.op.rounds and not selects
+
+
 def _reads_data(expr: Expr) -> bool:
-    if expr.op == "load":
+    if expr.op is Op.LOAD:
         return expr.dtype.kind == "f" and expr.value.tensor.data is None
-    return expr.op in ("lookup", "accumulator")
+    return expr.op in (Op.LOOKUP, Op.ACCUMULATOR)
 
 
-def _magnitude(op: str, args: Arrays, result: np.ndarray) -> np.ndarray:
+def _magnitude(op: Operation, args: Arrays, result: np.ndarray) -> np.ndarray:
     """What an operation's error is a share of."""
     size = np.abs(result)
     match op:
-        case "fma":
+        case Op.FMA:
             return size + np.abs(args[0] * args[1])
-        case "exp" | "pow":  # An error in the exponent grows with it.
+        case Op.EXP | Op.FAST_EXP | Op.POW:  # An error in the exponent grows with it.
             return size * (1 + np.abs(np.log(size + np.finfo(size.dtype).tiny)))
-        case "sin" | "cos":
+        case Op.SIN | Op.COS:
             return size + np.minimum(np.abs(args[0]), 1)
     return size
 

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neurun.formulas.floating import parameter
+from neurun.ir.composites import OutputRange
 from neurun.ir.expr import Expr, lookup, maximum, minimum, multiply_high
+from neurun.ir.operations import Op
 from neurun.ir.tensor import F64, I32, I64, Tensor
 from neurun.ir.view import View
 
@@ -61,15 +63,21 @@ def requantize(
         or (abs(zero_point) + 1) << int(shift.max()) > 2**29
     ):
         return clamp_to(rescale(value, multiplier) + zero_point, bounds, dtype)
-    mantissa = parameter(multiplier.mantissa, I32)
-    # Both roundings and the zero point become one addend. Negative halves need a nudge, unless clamped.
-    addend = parameter((1 << 30) + ((2 * zero_point + 1) << (shift + 30)), I64)
-    if bounds[0] >= zero_point:
-        return clamp_to(
-            multiply_high(value, mantissa, addend, 32) >> parameter(shift - 1, I32), bounds, dtype
-        )
-    product = multiply_high(value, mantissa, addend, 31) + (value >> 31)
-    return clamp_to(product >> parameter(shift, I32), bounds, dtype)
+    output = OutputRange(zero_point, *bounds)
+    parameters = (
+        parameter(multiplier.mantissa, I32),
+        parameter((1 << 30) + ((2 * zero_point + 1) << (shift + 30)), I64),
+        parameter(shift if output.signed else shift - 1, I32),  # The product's upper word is one bit lower.
+    )
+    return Expr(Op.REQUANTIZE, dtype, (value, *parameters), output)
+
+
+def requantize_once(
+    value: Expr, factor: ArrayLike, zero_point: int, bounds: tuple[int, int], dtype: np.dtype
+) -> Expr:
+    """The same with one rounding, of a product in float64."""
+    positive = parameter(np.maximum(factor, 2.0**-64), F64)
+    return Expr(Op.REQUANTIZE_ONCE, dtype, (value, positive), OutputRange(zero_point, *bounds))
 
 
 def tabulated(value: Expr, table: np.ndarray) -> Expr:

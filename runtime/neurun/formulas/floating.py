@@ -1,4 +1,4 @@
-"""Floating-point scalar formulas, and the steps between real and quantised values."""
+"""Floating-point scalar formulas, and conversions between real and quantised values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neurun.ir.expr import Expr, Operand, constant, erf, fast_exp, fma, maximum, minimum, select, tanh
+from neurun.ir.expr import Expr, Operand, apply, constant, fma, maximum, minimum, select, tanh
+from neurun.ir.operations import Op
 from neurun.ir.tensor import F32, F64, I32, Quantization
 
 
@@ -27,7 +28,7 @@ def total(terms: list[Expr]) -> Expr:
 
 
 def logistic(value: Expr) -> Expr:
-    return 1 / (fast_exp(-value) + 1)
+    return apply(Op.LOGISTIC, value)
 
 
 def hard_swish(value: Expr) -> Expr:
@@ -48,7 +49,7 @@ def gelu(value: Expr, approximate: bool = False) -> Expr:
     if approximate:
         gain = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is logistic(2 * x).
         return value * logistic(value * fma(value * value, 0.044715 * gain, gain))
-    return value * fma(erf(value * math.sqrt(0.5)), 0.5, 0.5)
+    return apply(Op.GELU, value)
 
 
 def portable_tanh(value: Expr) -> Expr:
@@ -89,13 +90,13 @@ def round_to_bfloat16(value: Expr) -> Expr:
 def quantize(value: Expr, quantization: Quantization, dtype: np.dtype, rank: int = 0) -> Expr:
     """Rounds halves away from zero, and saturates. `rank` places parameters that are per channel."""
     scales, zero_points = _spread(quantization, rank)
-    steps = value / parameter(scales, value.dtype)
+    scaled = value / parameter(scales, value.dtype)
     if dtype.itemsize > 2:
-        steps = steps.cast(F64)  # The limits of int32 are not float32 values.
+        scaled = scaled.cast(F64)  # The limits of int32 are not float32 values.
     limits = np.iinfo(dtype)
-    low, high = (parameter(limit - zero_points, steps.dtype) for limit in (limits.min, limits.max))
+    low, high = (parameter(limit - zero_points, scaled.dtype) for limit in (limits.min, limits.max))
     # With the limit first, NaN becomes the least value.
-    return (round_to_integer(minimum(maximum(low, steps), high)) + parameter(zero_points, I32)).cast(dtype)
+    return (round_to_integer(minimum(maximum(low, scaled), high)) + parameter(zero_points, I32)).cast(dtype)
 
 
 def dequantize(value: Expr, quantization: Quantization, rank: int = 0) -> Expr:

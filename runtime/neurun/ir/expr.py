@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from neurun.ir.operations import Combiner, Op, Operation
 from neurun.ir.tensor import BOOL, I32, I64, Shape, Tensor
 from neurun.ir.view import POSITIONS, View
-
-REDUCTIONS = frozenset({"reduce_add", "reduce_mul", "reduce_max", "reduce_min"})
-ELEMENTARY = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "pow"})
-"""Backends approximate these, so their last bits differ. All other operations but `fma` are exact."""
 
 
 class Expr:
     __slots__ = ("args", "dtype", "op", "value")
     __array_ufunc__ = None  # Makes `np.float32(2) * expr` come here.
 
-    def __init__(self, op: str, dtype: np.dtype, args: tuple[Expr, ...] = (), value: Any = None) -> None:
+    def __init__(
+        self, op: Operation, dtype: np.dtype, args: tuple[Expr, ...] = (), value: Any = None
+    ) -> None:
         self.op = op
         self.dtype = dtype
         self.args = args
@@ -45,30 +44,30 @@ class Expr:
 
     def cast(self, dtype: np.dtype) -> Expr:
         """As in C. A float must fit the integer type that it is truncated to: clamp it first."""
-        return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+        return self if dtype == self.dtype else Expr(Op.CAST, dtype, (self,))
 
     def bitcast(self, dtype: np.dtype) -> Expr:
-        return Expr("bitcast", dtype, (self,))
+        return Expr(Op.BITCAST, dtype, (self,))
 
     def __add__(self, other: Operand) -> Expr:
-        return self if self._is_neutral(other, 0) else apply("add", self, other)
+        return self if self._is_neutral(other, 0) else apply(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> Expr:
-        return self if self._is_neutral(other, 0) else apply("sub", self, other)
+        return self if self._is_neutral(other, 0) else apply(Op.SUB, self, other)
 
     def __mul__(self, other: Operand) -> Expr:
-        return self if self._is_neutral(other, 1) else apply("mul", self, other)
+        return self if self._is_neutral(other, 1) else apply(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> Expr:
         """Integers truncate, as in C; a zero divisor gives 0."""
-        return self if self._is_neutral(other, 1) else apply("div", self, other)
+        return self if self._is_neutral(other, 1) else apply(Op.DIV, self, other)
 
     def __lshift__(self, other: Operand) -> Expr:
-        return self if self._is_neutral(other, 0) else apply("shl", self, other)
+        return self if self._is_neutral(other, 0) else apply(Op.SHL, self, other)
 
     def __rshift__(self, other: Operand) -> Expr:
         """Counts, here and in `<<`, must be below the type's width."""
-        return self if self._is_neutral(other, 0) else apply("shr", self, other)
+        return self if self._is_neutral(other, 0) else apply(Op.SHR, self, other)
 
     def __radd__(self, other: Operand) -> Expr:
         return self + other
@@ -77,51 +76,51 @@ class Expr:
         return self * other
 
     def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
+        return apply(Op.SUB, other, self)
 
     def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
+        return apply(Op.DIV, other, self)
 
     def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
+        return apply(Op.AND, self, other)
 
     def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
+        return apply(Op.OR, self, other)
 
     def __xor__(self, other: Operand) -> Expr:
-        return apply("xor", self, other)
+        return apply(Op.XOR, self, other)
 
     def __invert__(self) -> Expr:
         return self ^ ~self.dtype.type(0)
 
     def __neg__(self) -> Expr:
-        return apply("neg", self)
+        return apply(Op.NEG, self)
 
     def __abs__(self) -> Expr:
-        return apply("abs", self)
+        return apply(Op.ABS, self)
 
     def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other, result=BOOL)
+        return apply(Op.LT, self, other, result=BOOL)
 
     def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other, result=BOOL)
+        return apply(Op.LE, self, other, result=BOOL)
 
     def __gt__(self, other: Operand) -> Expr:
-        return apply("lt", other, self, result=BOOL)
+        return apply(Op.LT, other, self, result=BOOL)
 
     def __ge__(self, other: Operand) -> Expr:
-        return apply("le", other, self, result=BOOL)
+        return apply(Op.LE, other, self, result=BOOL)
 
     def equals(self, other: Operand) -> Expr:
-        return apply("eq", self, other, result=BOOL)
+        return apply(Op.EQ, self, other, result=BOOL)
 
-    def reduce(self, combine: str) -> Expr:
-        """Combines the values along a `Reduction`'s axes by "add", "mul", "max" or "min"."""
-        return Expr(f"reduce_{combine}", self.dtype, (self,))
+    def reduce(self, combine: Combiner) -> Expr:
+        """Combines the values along a `Reduction`'s axes."""
+        return Expr(Op.REDUCE, self.dtype, (self,), combine)
 
     def _is_neutral(self, other: Operand, neutral: int) -> bool:
         if isinstance(other, Expr):
-            return other.op == "const" and other.dtype == self.dtype and other.value == neutral
+            return other.op is Op.CONST and other.dtype == self.dtype and other.value == neutral
         return bool(other == neutral)
 
 
@@ -129,10 +128,10 @@ Operand = Expr | float | int | np.generic
 
 
 def scalar(value: Operand, dtype: np.dtype) -> Expr:
-    return value if isinstance(value, Expr) else Expr("const", dtype, value=dtype.type(value))
+    return value if isinstance(value, Expr) else Expr(Op.CONST, dtype, value=dtype.type(value))
 
 
-def apply(op: str, *operands: Operand, result: np.dtype | None = None) -> Expr:
+def apply(op: Operation, *operands: Operand, result: np.dtype | None = None) -> Expr:
     (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Expr)}
     return Expr(op, dtype if result is None else result, tuple(scalar(each, dtype) for each in operands))
 
@@ -142,7 +141,7 @@ def load(source: View | Tensor) -> Expr:
     view = source if isinstance(source, View) else View.of(source)
     if view.tensor.data is not None and view.size and not any(view.strides):
         return scalar(view.tensor.data.flat[view.offset], view.dtype)
-    return Expr("load", view.dtype, value=view)
+    return Expr(Op.LOAD, view.dtype, value=view)
 
 
 def constant(values: np.ndarray | np.generic) -> Expr:
@@ -152,47 +151,47 @@ def constant(values: np.ndarray | np.generic) -> Expr:
 def position(shape: Shape, axis: int) -> Expr:
     """The int32 loop index along one axis of a shape."""
     axis %= len(shape)
-    steps = [(extent, int(each == axis)) for each, extent in enumerate(shape)]
-    return load(View(POSITIONS, (), ()).with_axes(steps))
+    axes = [(extent, int(each == axis)) for each, extent in enumerate(shape)]
+    return load(View(POSITIONS, (), ()).with_axes(axes))
 
 
 def lookup(view: View, distance: Expr) -> Expr:
     """The element that lies an int32 `distance` past the view's own. It must be inside the tensor."""
-    return Expr("lookup", view.dtype, (distance,), view)
+    return Expr(Op.LOOKUP, view.dtype, (distance,), view)
 
 
 def checked(index: Expr, limit: int, operator: int) -> Expr:
     """The index if it is in [0, limit). Otherwise 0, and the run fails, naming the operator."""
-    return Expr("checked", index.dtype, (index,), (limit, operator))
+    return Expr(Op.CHECKED, index.dtype, (index,), (limit, operator))
 
 
 def accumulator(dtype: np.dtype) -> Expr:
     """The sum (or maximum) that a `Contraction` or `Window` has formed for the current position."""
-    return Expr("accumulator", dtype)
+    return Expr(Op.ACCUMULATOR, dtype)
 
 
 def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
-    branches = apply("select", chosen, otherwise)
-    return Expr("select", branches.dtype, (condition, *branches.args))
+    branches = apply(Op.SELECT, chosen, otherwise)
+    return Expr(Op.SELECT, branches.dtype, (condition, *branches.args))
 
 
 def maximum(first: Operand, second: Operand) -> Expr:
     """The first operand if either is NaN, as in C++; so also `minimum`."""
-    return apply("max", first, second)
+    return apply(Op.MAX, first, second)
 
 
 def minimum(first: Operand, second: Operand) -> Expr:
-    return apply("min", first, second)
+    return apply(Op.MIN, first, second)
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     """left * right + addend, rounded once or twice as the device prefers."""
-    return apply("fma", left, right, addend)
+    return apply(Op.FMA, left, right, addend)
 
 
 def multiply_high(left: Expr, right: Expr, addend: Operand, bits: int) -> Expr:
     """int32((left * right + addend) >> bits) for int32 factors and an int64 addend; bits is 31 or 32."""
-    return Expr("multiply_high", I32, (left, right, scalar(addend, I64)), bits)
+    return Expr(Op.MULTIPLY_HIGH, I32, (left, right, scalar(addend, I64)), bits)
 
 
 def round_product(integer: Expr, factor: Expr) -> Expr:
@@ -200,24 +199,24 @@ def round_product(integer: Expr, factor: Expr) -> Expr:
 
     It is one operation so that a device without float64 can do it in integers.
     """
-    return Expr("round_product", I32, (integer, factor))
+    return Expr(Op.ROUND_PRODUCT, I32, (integer, factor))
 
 
-def _unary(op: str) -> Callable[[Expr], Expr]:
+def _unary(op: Operation) -> Callable[[Expr], Expr]:
     return lambda operand: apply(op, operand)
 
 
-floor, ceil, round_even, sqrt = map(_unary, ("floor", "ceil", "round_even", "sqrt"))
-exp, log, tanh, erf, sin, cos = map(_unary, ("exp", "log", "tanh", "erf", "sin", "cos"))
+floor, ceil, round_even, sqrt = map(_unary, (Op.FLOOR, Op.CEIL, Op.ROUND_EVEN, Op.SQRT))
+exp, log, tanh, erf, sin, cos = map(_unary, (Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.SIN, Op.COS))
 
 
 def fast_exp(operand: Expr) -> Expr:
     """An exponential that may be as far off as rounding its operand once more would put it."""
-    return Expr("exp", operand.dtype, (operand,), "rough")
+    return apply(Op.FAST_EXP, operand)
 
 
 def power(base: Operand, exponent: Operand) -> Expr:
-    return apply("pow", base, exponent)
+    return apply(Op.POW, base, exponent)
 
 
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.primitives import Contraction, Sliding, WindowGeometry
+from neurun.ir.primitives import Contraction, Sliding, Window, WindowGeometry
 from neurun.ir.tensor import F64, I64, Tensor
 from neurun.ir.view import View
 
@@ -35,7 +35,7 @@ def terms_of(
 
 
 def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    combine = getattr(primitive, "combine", "add")
+    combine = primitive.combine if isinstance(primitive, Window) else "add"
     total = np.full(primitive.shape, reduction_identity(combine, primitive.dtype), source.dtype)
     rank = primitive.batch_rank
     batch = (slice(None),) * rank

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from neurun.ir.expr import Expr, load, rewrite, walk
+from neurun.ir.operations import Combiner
 from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import POSITIONS, View
 
@@ -146,7 +147,7 @@ class Sliding(Primitive):
 class Window(Sliding):
     """Pooling and depthwise convolution: each channel on its own."""
 
-    combine: str = "add"  # Or "max".
+    combine: Combiner = "add"  # Or "max".
     weights: View | None = None  # (*taps, channels)
 
     @property

@@ -7,6 +7,7 @@ from neurun.compiler.memory import plan_arena
 from neurun.compiler.primitives.pipeline import primitives_of
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.graph import Graph
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Map, Reduction, Window
 from neurun.ir.tensor import F32, I8, Tensor
 from neurun.ir.view import View
@@ -104,7 +105,7 @@ def test_a_quantised_silu_is_one_table():
     x = b.input((3, 200), I8, scale=0.05, zero_point=4)
     gate = b.add(op("LOGISTIC"), x, output=tensor((), I8, 1 / 256, -128))
     (silu,) = fused(b, b.add(op("MUL"), x, gate, output=tensor((), I8, 0.03, -110)))
-    assert "mul" not in [expr.op for expr in silu.expressions()]
+    assert Op.MUL not in [expr.op for expr in silu.expressions()]
 
 
 def test_one_input_of_two_hybrid_products_is_quantised_once():

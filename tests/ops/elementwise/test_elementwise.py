@@ -8,6 +8,7 @@ import pytest
 from neurun import RunError, Session
 from neurun.compiler.primitives.lowering import lower
 from neurun.formulas.tables import every_value
+from neurun.ir.operations import Op
 from neurun.ir.tensor import BOOL, C64, C128, F32, F64, I8, I16, I32, I64, STRING, U8, U32
 from neurun.ops.base.common import Activation
 from neurun.ops.elementwise import activations, binary, comparison, convert, stablehlo, unary
@@ -47,7 +48,7 @@ def test_a_large_8_bit_sum_needs_no_wide_product():
     operands = tensor((1 << 14,), I8, 0.0213, -9), tensor((1 << 14,), I8, 0.0477, 70)
     model = single_op_model(binary.Add(), *operands, output=tensor((), I8, 0.0511, 3))
     (primitive,) = lower(model.graphs[0].nodes[0])
-    assert "multiply_high" not in {each.op for each in primitive.expressions()}
+    assert not {Op.MULTIPLY_HIGH, Op.REQUANTIZE} & {each.op for each in primitive.expressions()}
 
 
 @pytest.mark.parametrize("op", [binary.Add(), binary.Sub()])

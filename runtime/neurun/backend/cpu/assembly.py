@@ -17,6 +17,7 @@ from neurun.backend.cpu.target import Target
 from neurun.compiler.memory import plan_arena
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
+from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.plan.backend import LARGE_ARRAY, Progress
 from neurun.records import KernelInfo
@@ -46,7 +47,7 @@ def pack_weights(kernels: Sequence[CpuKernel]) -> tuple[np.ndarray, dict[Tensor,
 
 def _streamed(kernels: Sequence[CpuKernel], offsets: dict[Tensor, int]) -> list[slice]:
     """The stretches of the weights between the large tables that are indexed."""
-    indexed = {e.value.tensor for k in kernels for e in k.primitive.expressions() if e.op == "lookup"}
+    indexed = {e.value.tensor for k in kernels for e in k.primitive.expressions() if e.op is Op.LOOKUP}
     tables = sorted((offsets[t], t.nbytes) for t in indexed if t in offsets and t.nbytes >= LARGE_TABLE)
     starts = [0, *(offset + size for offset, size in tables)]
     return list(map(slice, starts, [*(offset for offset, _ in tables), None]))
@@ -122,7 +123,7 @@ def lay_out(
         _aligned(max(step.scratch_bytes for step in steps), PAGE),
         ports(graph.inputs),
         ports(graph.outputs),
-        any(expr.op == "checked" for kernel in kernels for expr in kernel.primitive.expressions()),
+        any(expr.op is Op.CHECKED for kernel in kernels for expr in kernel.primitive.expressions()),
     )
     infos = [KernelInfo(k.name, tuple(sorted(k.primitive.operators)), k.flops) for k in kernels]
     return CpuSegment(infos, image)

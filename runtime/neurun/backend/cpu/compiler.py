@@ -36,7 +36,6 @@ from neurun.compiler.primitives.copies import write_in_place
 from neurun.compiler.primitives.lowering import lower
 from neurun.compiler.primitives.program import Program
 from neurun.config import Tuning
-from neurun.ir.expr import ELEMENTARY
 from neurun.ir.graph import Graph, Node
 from neurun.ir.primitives import Primitive, Reduction, Window
 from neurun.ir.tensor import F16, F64
@@ -61,7 +60,7 @@ def refusal(node: Node, target: Target) -> str | None:
     except NoLoweringError as error:
         return str(error)
     for primitive in primitives:
-        if any(expr.op in ELEMENTARY and expr.dtype == F64 for expr in primitive.expressions()):
+        if any(expr.op.elementary and expr.dtype == F64 for expr in primitive.expressions()):
             return "generated kernels have no elementary functions in float64"
         if not target.has_fma and any(expr.dtype == F16 for expr in primitive.expressions()):
             return f"{target.isa} has no float16 instructions"

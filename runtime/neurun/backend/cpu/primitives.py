@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.expr import Expr
 from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Store, Window, store
 from neurun.ir.tensor import Shape
@@ -96,17 +97,17 @@ def predicated(value: Expr, condition: Expr, shared: Expr) -> Expr:
 
     `shared` is the part of it that other stores draw on, and that is safe to compute regardless.
     """
-    return Expr("predicated", value.dtype, (shared, condition, value))
+    return Expr(CpuOp.PREDICATED, value.dtype, (shared, condition, value))
 
 
 def gated(stores: Sequence[Store], gate: Expr) -> tuple[Store, ...]:
     """Stores whose kernel skips all its work for a row, or a tile of rows, where the gate is false."""
-    return tuple(Store(view, Expr("gated", value.dtype, (gate, value))) for view, value in stores)
+    return tuple(Store(view, Expr(CpuOp.GATED, value.dtype, (gate, value))) for view, value in stores)
 
 
 def gate_of(primitive: Primitive) -> Expr | None:
     value = primitive.stores[0].value
-    return value.args[0] if value.op == "gated" else None
+    return value.args[0] if value.op is CpuOp.GATED else None
 
 
 def ungated(primitive: Primitive) -> Sequence[Store]:

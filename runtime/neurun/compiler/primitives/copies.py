@@ -10,6 +10,7 @@ import numpy as np
 
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Map, Primitive, Sliding, Window
 from neurun.ir.view import POSITIONS, View, dense_strides
 
@@ -19,14 +20,14 @@ def copied_view(primitive: Primitive) -> View | None:
     if type(primitive) is not Map or len(primitive.stores) != 1:
         return None
     value = primitive.stores[0].value
-    return value.value if value.op == "load" and value.value.tensor is not POSITIONS else None
+    return value.value if value.op is Op.LOAD and value.value.tensor is not POSITIONS else None
 
 
 def moved(primitive: Primitive, old: View, new: View, keep_channels: bool = True) -> Primitive:
     """The primitive, using the elements of `new` wherever it used those of `old`."""
     shifted = old.strides == new.strides and old.size == old.tensor.size
     if not shifted and any(
-        e.op == "lookup" and e.value.tensor is old.tensor for e in primitive.expressions()
+        e.op is Op.LOOKUP and e.value.tensor is old.tensor for e in primitive.expressions()
     ):
         raise NotAffineError
 
@@ -85,7 +86,7 @@ def _adopt_source_order(program: Program, slot: int) -> None:
     primitive = program[slot]
     target = primitive.stores[0].view
     tensor = target.tensor
-    loads = [expr.value for expr in primitive.expressions() if expr.op == "load"]
+    loads = [expr.value for expr in primitive.expressions() if expr.op is Op.LOAD]
     sources = [view for view in loads if view.distinct == view.size and view.tensor is not tensor]
     if isinstance(primitive, Sliding) or not sources or tensor in program.external:
         return
@@ -139,7 +140,7 @@ def has_finite_weights(primitive: Sliding) -> bool:
 
 def _fills(primitive: Primitive, number: int) -> bool:
     return isinstance(primitive, Map) and all(
-        v.op == "const" and v.value == number for _, v in primitive.stores
+        v.op is Op.CONST and v.value == number for _, v in primitive.stores
     )
 
 

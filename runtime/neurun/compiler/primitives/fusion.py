@@ -9,6 +9,7 @@ from dataclasses import replace
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.expr import Expr, rewrite
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, Primitive, Reduction, Sliding, Store
 from neurun.ir.view import View, dense_strides
 
@@ -85,7 +86,7 @@ def _loads(user: Primitive, made: View) -> list[View]:
         if isinstance(expr.value, View) and expr.value.tensor is made.tensor
     ]
     return (
-        [] if any(expr.op == "lookup" for expr in uses) else list(dict.fromkeys(expr.value for expr in uses))
+        [] if any(expr.op is Op.LOOKUP for expr in uses) else list(dict.fromkeys(expr.value for expr in uses))
     )
 
 
@@ -135,7 +136,7 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     results = {view: _carried(result, outer, inner) for view, outer in zip(loads, outers, strict=True)}
     values = rewrite(
         (value for _, value in user.stores),
-        lambda expr: results.get(expr.value, expr) if expr.op == "load" else expr,
+        lambda expr: results.get(expr.value, expr) if expr.op is Op.LOAD else expr,
     )
     stores = tuple(map(Store, user.writes(), values))
     return Reduction(user.shape, stores, axes) if axes else Map(user.shape, stores)

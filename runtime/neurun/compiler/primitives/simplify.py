@@ -11,13 +11,15 @@ import numpy as np
 from neurun.compiler.primitives.copies import move_tensor
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.formulas.fixed_point import tabulated
+from neurun.ir.composites import expand
 from neurun.ir.evaluate import evaluate
-from neurun.ir.expr import ELEMENTARY, REDUCTIONS, Expr, constant, walk
+from neurun.ir.expr import Expr, constant, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Sliding, Store
 from neurun.ir.signature import arguments, signature
 from neurun.ir.view import View
 
-_INEXACT = ELEMENTARY | REDUCTIONS | {"checked", "fma"}
+_NOT_TABULATED = (Op.REDUCE, Op.CHECKED, Op.FMA)  # Nor are the elementary functions.
 
 
 def _is_byte(expr: Expr) -> bool:
@@ -25,24 +27,28 @@ def _is_byte(expr: Expr) -> bool:
 
 
 def _is_table(expr: Expr) -> bool:
-    return expr.op == "lookup" and expr.value.tensor.data is not None and not any(expr.value.strides)
+    return expr.op is Op.LOOKUP and expr.value.tensor.data is not None and not any(expr.value.strides)
 
 
 def _is_worth_a_table(result: Expr, source: Expr, operations: float) -> bool:
-    steps = [expr for expr in walk([result], {source}) if expr.args]
-    return result.op != "lookup" and (len(steps) >= operations or any(map(_is_table, steps)))
+    nodes = [part for e in walk([result], {source}) for part in walk([expand(e)], e.args) if part.args]
+    return result.op is not Op.LOOKUP and (len(nodes) >= operations or any(map(_is_table, nodes)))
 
 
 def with_tables(primitive: Primitive, operations: float = math.inf) -> Primitive:
     """Tabulates each byte that comes from one other byte, by way of a table or of so many operations."""
     loads: dict[View, Expr] = {}
-    primitive = primitive.with_values(lambda e: loads.setdefault(e.value, e) if e.op == "load" else e)
+    primitive = primitive.with_values(lambda e: loads.setdefault(e.value, e) if e.op is Op.LOAD else e)
     sources: dict[Expr, Expr | None] = {}  # The one byte that a value depends on; None for a constant.
     replaced: dict[Expr, Expr] = {}
     for expr in primitive.expressions():
         known = {sources.get(arg, expr) for arg in expr.args} - {None}
-        exact = expr.op not in _INEXACT and (expr.op == "const" or bool(expr.args))
-        if exact and len(known) <= 1 and expr not in known and (expr.op != "lookup" or _is_table(expr)):
+        exact = (
+            not expr.op.elementary
+            and expr.op not in _NOT_TABULATED
+            and (expr.op is Op.CONST or bool(expr.args))
+        )
+        if exact and len(known) <= 1 and expr not in known and (expr.op is not Op.LOOKUP or _is_table(expr)):
             sources[expr] = source = min(known, default=None, key=id)
             if source is not None and _is_byte(expr) and _is_worth_a_table(expr, source, operations):
                 replaced[expr] = source
@@ -63,7 +69,7 @@ def _table(result: Expr, source: Expr) -> np.ndarray:
     limits = np.iinfo(source.dtype)
     known = {source: constant(np.arange(limits.min, limits.max + 1).astype(source.dtype))}
     for expr in walk([result], known):
-        value = View(expr.value.tensor, (), (), expr.value.offset) if expr.op == "lookup" else expr.value
+        value = View(expr.value.tensor, (), (), expr.value.offset) if expr.op is Op.LOOKUP else expr.value
         known[expr] = Expr(expr.op, expr.dtype, tuple(known[arg] for arg in expr.args), value)
     return evaluate(known[result])
 
@@ -71,7 +77,7 @@ def _table(result: Expr, source: Expr) -> np.ndarray:
 def extend_tables(program: Program) -> None:
     """Arithmetic around a table that depends on the same byte, as in a quantised SiLU, joins the table."""
     for slot in program.slots():
-        if any(expr.op == "lookup" for expr in program[slot].expressions()):
+        if any(expr.op is Op.LOOKUP for expr in program[slot].expressions()):
             program[slot] = with_tables(program[slot])
 
 

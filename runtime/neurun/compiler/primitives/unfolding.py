@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from neurun.ir.expr import Expr, load, scalar, select
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Sliding, Window, assign
 from neurun.ir.tensor import Shape
 from neurun.ir.view import View
@@ -66,7 +67,7 @@ def reduced_into(primitive: Sliding, total: Expr, extents: Shape) -> Reduction:
         return view.with_axes([*view.axes[:-1], *((extent, 0) for extent in extents), view.axes[-1]])
 
     rows = Map(primitive.shape, primitive.stores).reindexed(widened)
-    stores = rows.with_values(lambda expr: total if expr.op == "accumulator" else expr).stores
+    stores = rows.with_values(lambda expr: total if expr.op is Op.ACCUMULATOR else expr).stores
     first = len(primitive.shape) - 1
     return Reduction(rows.shape, stores, tuple(range(first, first + len(extents))))
 

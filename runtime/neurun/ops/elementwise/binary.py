@@ -18,6 +18,7 @@ from neurun.ir import expr
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, checked, load, maximum, minimum, scalar, select
 from neurun.ir.graph import Node
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import BOOL, F32, F64, I8, I16, I32, U8, Quantization, Shape, Tensor
 from neurun.ops.base.common import (
@@ -119,7 +120,7 @@ def _plane(
 class Add(Additive, name="ADD", code=0, tag=11, types=(*NUMBERS, BOOL, *COMPLEX), function=np.add):
     def formula(self, left: Expr, right: Expr) -> Expr:
         if left.dtype.kind == "f":
-            return expr.apply("add", left, right)  # `+` drops a constant 0, which would keep -0 negative.
+            return expr.apply(Op.ADD, left, right)  # `+` drops a constant 0, which would keep -0 negative.
         return left | right if left.dtype == BOOL else left + right
 
 
@@ -131,7 +132,7 @@ class AddV2(Arithmetic, name="AddV2", keys=("Add", "ADD"), types=Add.types, func
 
 class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX, function=np.subtract):
     def formula(self, left: Expr, right: Expr) -> Expr:
-        return expr.apply("sub", left, right) if left.dtype.kind == "f" else left - right
+        return expr.apply(Op.SUB, left, right) if left.dtype.kind == "f" else left - right
 
 
 class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types, typed_by_operands=True, scale_rule="own"):
@@ -266,10 +267,10 @@ class Minimum(Extremum, name="MINIMUM", code=57, tag=39, keys=("Min",), greatest
 class Pow(Binary, name="POW", code=78, tag=56, function=np.float_power):
     def formula(self, base: Expr, exponent: Expr) -> Expr:
         one = scalar(1, base.dtype)
-        if exponent.op == "const" and exponent.value in (1, 2, 3, 4):
+        if exponent.op is Op.CONST and exponent.value in (1, 2, 3, 4):
             return math.prod([base] * (int(exponent.value) - 1), start=base)
         if base.dtype.kind == "f":
-            if exponent.op == "const" and exponent.value == 0.5:  # A root, except at -inf and -0.
+            if exponent.op is Op.CONST and exponent.value == 0.5:  # A root, except at -inf and -0.
                 return select(base.equals(-math.inf), math.inf, abs(expr.sqrt(base)))
             return expr.power(base, exponent)
         result = one

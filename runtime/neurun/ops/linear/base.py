@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from neurun.formulas.fixed_point import clamp_to
+from neurun.formulas.fixed_point import clamp_to, requantize_once
 from neurun.formulas.floating import clamp, parameter, round_to_integer
 from neurun.formulas.integer_math import scaled_wide
 from neurun.ir.evaluate import evaluate
@@ -22,7 +22,6 @@ from neurun.ir.expr import (
     minimum,
     rewrite,
     round_even,
-    round_product,
     select,
 )
 from neurun.ir.graph import Node
@@ -279,7 +278,7 @@ class Linear(Operator):
         elif wide:
             steps = scaled_wide(value, factor)
         elif self.rounds_once:
-            steps = round_product(value, parameter(np.maximum(factor, 2.0**-64), F64))
+            return requantize_once(value, factor, zero_of(output), bounds, output.dtype)
         else:
             return requantized(value, factor, output, bounds)
         return clamp_to(steps + zero_of(output), bounds, output.dtype)

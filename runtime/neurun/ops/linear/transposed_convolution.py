@@ -11,6 +11,7 @@ import numpy as np
 
 from neurun.ir.expr import Expr, rewrite, scalar
 from neurun.ir.graph import Node
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, WindowGeometry, assign
 from neurun.ir.tensor import Shape
 from neurun.ir.view import View
@@ -105,7 +106,7 @@ def _convolve(product: Product, outputs: Any, taps: Any, inputs: Any, geometries
     if not source.size or not all(geometry.taps for geometry in geometries):
 
         def without_sum(expr: Expr) -> Expr:
-            return scalar(0, expr.dtype) if expr.op == "accumulator" else expr
+            return scalar(0, expr.dtype) if expr.op is Op.ACCUMULATOR else expr
 
         return assign(target, rewrite([result], without_sum)[0])
     check_reach(geometries, target.shape[1:-1], source.shape[1:-1])

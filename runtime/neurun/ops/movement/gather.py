@@ -10,6 +10,7 @@ import numpy as np
 
 from neurun.ir.expr import Expr, load, lookup, scalar
 from neurun.ir.graph import Node
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import F16, F32, I8, I32, STRING, U8, Shape, Tensor
 from neurun.ir.view import View
@@ -105,7 +106,7 @@ class Gathering(Operator, inputs=2):
             axes = view.broadcast_to(source.shape).axes
             stride = axes[axis][1]
             axes[axis : axis + 1] = [(extent, 0) for extent in indices.shape[shared:]]
-            if index.op == "const":
+            if index.op is Op.CONST:
                 return load(view.with_axes(axes, int(index.value) * stride))
             return lookup(view.with_axes(axes), index * stride)
 

@@ -12,6 +12,7 @@ from neurun.formulas.floating import clamp, round_to_integer
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, load
 from neurun.ir.graph import Node
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import F32, Shape, Tensor
 from neurun.ir.view import View
@@ -88,7 +89,9 @@ class Concatenation(Operator, name="CONCATENATION", code=2, tag=10, inputs=(1, N
             if part.dtype.kind == "f":
                 parts[position] = activated(self.fused_activation_function, arrays[position])
             elif (
-                part.size and part.dtype in NUMBERS and (value := self._value(part, node.output)).op != "load"
+                part.size
+                and part.dtype in NUMBERS
+                and (value := self._value(part, node.output)).op is not Op.LOAD
             ):
                 parts[position] = np.broadcast_to(evaluate(value, {part: arrays[position]}), part.shape)
         return np.concatenate(parts, self.axis) if arrays[0].ndim else np.stack(parts)

@@ -12,6 +12,7 @@ import numpy as np
 from neurun.formulas.floating import clamp
 from neurun.ir.expr import load, lookup, position, scalar, select
 from neurun.ir.graph import Node
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import I32, I64, Shape
 from neurun.ir.view import View
@@ -185,7 +186,7 @@ class DynamicUpdateSlice(Operator, name="DYNAMIC_UPDATE_SLICE", code=151, tag=11
                 distance = clamp(at, 0, size - 1) * stride + distance if stride else distance
                 spanned[axis] = (extent, 0)
         view = View.of(update).with_axes(spanned)
-        updated = load(view) if distance.op == "const" else lookup(view, distance)
+        updated = load(view) if distance.op is Op.CONST else lookup(view, distance)
         return [assign(node.output, select(functools.reduce(operator.and_, inside), updated, load(source)))]
 
     def input_range(self, node: Node, position: int) -> Bounds:

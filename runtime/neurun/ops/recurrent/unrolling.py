@@ -11,6 +11,7 @@ import numpy as np
 from neurun.compiling import check_cancelled
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, accumulator, constant, load
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, F64, I8, I32, Tensor
 from neurun.ir.view import View
@@ -58,7 +59,7 @@ class Program:
     def join(self, parts: Sequence[Tensor], element: Callable[[Tensor], Expr] = load) -> Tensor:
         """Tensors of one shape, end to end. Constants are joined now, and others during the run."""
         values = [element(part) for part in parts]
-        if len(parts) == 1 and values[0].op == "load":
+        if len(parts) == 1 and values[0].op is Op.LOAD:
             return parts[0]
         shape = parts[0].shape
         if all(part.data is not None for part in parts):

@@ -13,6 +13,7 @@ from neurun.formulas.floating import parameter
 from neurun.ir.evaluate import evaluate, reduction_identity
 from neurun.ir.expr import Expr, accumulator, load, select, sqrt
 from neurun.ir.graph import Node
+from neurun.ir.operations import Combiner, Op
 from neurun.ir.primitives import Primitive, Window, WindowGeometry, store
 from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
@@ -39,7 +40,7 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
     filter_width: int = option(3, "int32", default=0)
     filter_height: int = option(4, "int32", default=0)
     fused_activation_function: Activation = option(5, Activation, default=Activation.NONE)
-    combine: ClassVar[str] = "add"
+    combine: ClassVar[Combiner] = "add"
 
     @property
     def taps(self) -> Shape:
@@ -84,7 +85,7 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
     def window(self, node: Node, steps: list[Primitive]) -> Window:
         source, geometries = node.inputs[0], self.geometries_of(node)
         term = self.term(source)
-        if term.op != "load":
+        if term.op is not Op.LOAD:
             source = temporary(source.shape, term, steps)
         dtype = term.dtype
         if dtype.kind != "f":

@@ -13,6 +13,7 @@ from neurun.formulas.integer_math import scaled_wide
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, constant, load, maximum, minimum, position, scalar, select
 from neurun.ir.graph import Node
+from neurun.ir.operations import Combiner, Op
 from neurun.ir.primitives import Primitive, Reduction, assign, store
 from neurun.ir.tensor import BOOL, F16, F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
@@ -82,7 +83,7 @@ def reduction(shape: Shape, axes: tuple[int, ...], output: Tensor, value: Expr) 
 
 class Reduce(AlongAxes, tag=27, family="Reduce"):
     keep_dims: bool = option(0, "bool", default=False)
-    combine: ClassVar[str]
+    combine: ClassVar[Combiner]
 
     def infer(self, node: Node) -> list[Shape]:
         source = node.inputs[0]
@@ -105,7 +106,7 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
         view = View.of(source)
         if not axes:
             view, shape, axes = view.insert_axis(0), (1, *shape), (0,)
-        value = Expr("load", source.dtype, value=view)
+        value = Expr(Op.LOAD, source.dtype, value=view)
         if is_quantized(source) and is_quantized(output):
             return [reduction(shape, axes, output, self.quantized(node, value, count))]
         value = value.cast({BOOL: I32, F16: F32}.get(source.dtype, source.dtype))
@@ -200,7 +201,7 @@ class ArgExtremum(AlongAxes, family="ArgMinMax", types=(*NUMBERS, BOOL), scale_r
     """The first position of the extreme value. NaN never is one."""
 
     output_type: int = option(0, "int8", default=0)  # The output's own type decides.
-    combine: ClassVar[str]
+    combine: ClassVar[Combiner]
 
     def infer(self, node: Node) -> list[Shape]:
         source, axis = node.inputs[0], self.axis(node)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from neurun.ir.expr import apply, load
 from neurun.ir.graph import Graph, Node
+from neurun.ir.operations import COMBINING, Combiner
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import BOOL, F16, F32, I32, Shape, Tensor
 from neurun.ir.view import View
@@ -76,12 +77,12 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
             [(count, distance * unit) for count, distance, unit in zip(*lists, source.strides, strict=True)]
             for lists in ((sizes, dilations), (output.shape, strides))
         )
-        windows, combiner = source.with_axes(taps + places), self.combiner
+        windows, combiner = source.with_axes(taps + places), cast(Combiner, self.combiner)
         if output.dtype == BOOL:
-            combiner = "min" if combiner in ("and", "mul", "min") else "max"
+            combiner = "min" if self.combiner in ("and", "mul", "min") else "max"
         working = {BOOL: I32, F16: F32}.get(output.dtype, output.dtype)
         first, value = (load(each).cast(working) for each in (element(node.inputs[1]), windows))
-        result = apply(combiner, first, value.reduce(combiner))
+        result = apply(COMBINING[combiner], first, value.reduce(combiner))
         result = result > 0 if output.dtype == BOOL else narrowed(result.cast(output.dtype), output)
         yield reduction(windows.shape, tuple(range(len(taps))), output, result)
 

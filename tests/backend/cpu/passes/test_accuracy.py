@@ -9,8 +9,8 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen.dots import byte_dot
 from neurun.backend.cpu.target import Core
 from neurun.config import Tuning
-from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize
-from neurun.ir.expr import constant, load, round_product
+from neurun.formulas.fixed_point import Multiplier, requantize, requantize_once
+from neurun.ir.expr import constant, load
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I8, I16, I32, U8, Tensor
 from neurun.plan.backend import Control
@@ -114,7 +114,7 @@ def test_requantising_is_exact_for_every_sum(rule, zero_point):
     if rule == "twice":
         value = requantize(load(sums), Multiplier.of(factors * 0.99), zero_point, (-128, 127), I8)
     else:
-        value = clamp_to(round_product(load(sums), constant(factors)) + zero_point, (-128, 127), I8)
+        value = requantize_once(load(sums), factors, zero_point, (-128, 127), I8)
     every = np.broadcast_to(
         np.arange(-10_000 - 60_000 * (zero_point > 0), 130_000, dtype=I32)[:140_000, None], sums.shape
     )

@@ -5,13 +5,14 @@ from neurun.backend.opencl.codegen.scalars import needs_float64
 from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
 from neurun.ir import expr as ex
 from neurun.ir.expr import constant, load
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, store
 from neurun.ir.tensor import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U32, U64, Tensor
 from tests.support.opencl import check, opencl_backend
 
 
 def one_map(*values):
-    shape = next(e.value.shape for e in ex.walk(values) if e.op == "load")
+    shape = next(e.value.shape for e in ex.walk(values) if e.op is Op.LOAD)
     return Map(shape, sum((store(Tensor(shape, value.dtype), value) for value in values), ()))
 
 

@@ -8,32 +8,32 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from neurun.backend.cpu.codegen.angles import near_angle
-from neurun.backend.cpu.codegen.requantize import in_floats
-from neurun.backend.cpu.codegen.signs import shifted
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Value, joined
+from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.target import Target
-from neurun.ir.expr import Expr, maximum, minimum
+from neurun.ir.expr import Expr
+from neurun.ir.operations import Op, Operation
 from neurun.ir.tensor import F16, F32, F64, I16, I32, I64, U8, U64
 
-_DIRECT: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": operator.rshift,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": Value.equals,
-    "max": Value.maximum,
-    "min": Value.minimum,
-    "select": Value.choose,
+_DIRECT: dict[Operation, Callable[..., Value]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.SHL: operator.lshift,
+    Op.SHR: operator.rshift,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.EQ: Value.equals,
+    Op.MAX: Value.maximum,
+    Op.MIN: Value.minimum,
+    Op.SELECT: Value.choose,
 }
 _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
-_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round_even": "roundeven", "sqrt": "sqrt"}
+_INTRINSICS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven", Op.SQRT: "sqrt"}
 
 
 def render(target: Target, expr: Expr, *args: Value) -> Value:
@@ -44,41 +44,41 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
     if expr.op in _INTRINSICS:
         return f.generic(_INTRINSICS[expr.op], first)
     match expr.op:
-        case "cast":
+        case Op.CAST:
             return convert(first, expr.dtype)
-        case "bitcast":
+        case Op.BITCAST:
             return first.bitcast(expr.dtype)
-        case "flip":
+        case CpuOp.FLIP:
             return (first.bitcast(U8) ^ 0x80).bitcast(expr.dtype)
-        case "shifted":
+        case CpuOp.SHIFTED:
             return first + expr.value
-        case "neg":
+        case Op.NEG:
             return f.pure(f"fneg {first}", first.dtype, first.lanes) if first.dtype.kind == "f" else 0 - first
-        case "abs":
+        case Op.ABS:
             return (
                 f.generic("fabs", first)
                 if first.dtype.kind == "f"
                 else first.maximum(first if first.dtype.kind == "u" else 0 - first)
             )
-        case "fma":
+        case Op.FMA:
             return f.generic("fmuladd", *args)
-        case "fma_toward_zero":
+        case CpuOp.FMA_TOWARD_ZERO:
             return _in_zmm("vfmadd", args, f.constant(_TOWARD_ZERO, I32))
-        case "fraction":
+        case CpuOp.FRACTION:
             return _in_zmm("mask.reduce", args, f.constant(_DOWNWARD, I32), *_unmasked(f))
-        case "copysign":
+        case CpuOp.COPYSIGN:
             return f.generic("copysign", *args)
-        case "div":
+        case Op.DIV:
             return _divide(*args)
-        case "ldexp":
+        case CpuOp.LDEXP:
             return _ldexp(target, *f.alike(*args))
-        case "near_angle":
+        case CpuOp.NEAR_ANGLE:
             return near_angle(first)
-        case "saturate":
+        case CpuOp.SATURATE:
             return _saturate(target, first, expr.value, expr.dtype)
-        case "multiply_high":
+        case Op.MULTIPLY_HIGH:
             return _multiply_high(target, expr.value, *args)
-        case "round_product":
+        case Op.ROUND_PRODUCT:
             product = (first.cast(F64) * args[1]).maximum(-(2.0**30)).minimum(2.0**30)
             return (product + f.generic("copysign", float(np.nextafter(0.5, 0)), product)).cast(I32)
     raise NotImplementedError(expr.op)
@@ -192,33 +192,3 @@ def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Val
         f.call(name, dtype, 64, words[n], words[min(n + 1, len(words) - 1)]) for n in range(0, len(words), 2)
     ]
     return joined([each.bitcast(I32).pick(in_order).bitcast(dtype) for each in packed])
-
-
-def _kept_wide(factor: Expr) -> Expr:
-    """A byte that is narrowed only to be widened again, as before a residual sum, is just clamped."""
-    if factor.op != "cast" or factor.dtype != I32 or (byte := factor.args[0]).op != "saturate":
-        return factor
-    limits, offset = np.iinfo(byte.dtype), byte.value
-    return shifted(minimum(maximum(byte.args[0], limits.min - offset), limits.max - offset), offset)
-
-
-def narrowings(expr: Expr, target: Target) -> Expr:
-    """A rule for `rewrite`: a clamp and a cast to bytes become one narrowing, then a clamp on bytes."""
-    if expr.op == "mul" and expr.args[1].op == "const":
-        return Expr("mul", expr.dtype, (_kept_wide(expr.args[0]), expr.args[1]))
-    if expr.op != "cast" or expr.dtype.kind not in "iu" or expr.dtype.itemsize != 1:
-        return expr
-    upper = expr.args[0]
-    if upper.dtype != I32 or upper.op != "min" or upper.args[0].op != "max":
-        return expr
-    (value, low), high, limits = upper.args[0].args, upper.args[1], np.iinfo(expr.dtype)
-    if low.op != "const" or high.op != "const" or not limits.min <= low.value <= high.value <= limits.max:
-        return expr
-    value, offset = (target.has_masks and in_floats(value, int(low.value), int(high.value))) or (value, 0)
-    result = Expr("saturate", expr.dtype, (value,), offset)
-    for op, bound, limit in (("max", low, limits.min), ("min", high, limits.max)):
-        if bound.value != limit:
-            result = Expr(
-                op, expr.dtype, (result, Expr("const", expr.dtype, value=expr.dtype.type(bound.value)))
-            )
-    return result

@@ -10,8 +10,22 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.target import Target
-from neurun.ir.expr import Expr, apply, floor, fma, maximum, minimum, round_even, scalar, select, walk
+from neurun.ir.expr import (
+    Expr,
+    apply,
+    fast_exp,
+    floor,
+    fma,
+    maximum,
+    minimum,
+    round_even,
+    scalar,
+    select,
+    walk,
+)
+from neurun.ir.operations import Op, Operation
 from neurun.ir.tensor import F32, F64, I32, I64
 
 _EXP = (1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897934, 0.008290315)
@@ -49,15 +63,19 @@ def _exp(x: Expr) -> Expr:
     exponent = round_even(x * math.log2(math.e))
     rest = fma(exponent, _LN2_HIGH - math.log(2), fma(exponent, -_LN2_HIGH, x))
     series = _EXP if x.dtype == F32 else [1 / math.factorial(n) for n in range(11)]
-    return apply("ldexp", _polynomial(rest, series), exponent)
+    return apply(CpuOp.LDEXP, _polynomial(rest, series), exponent)
 
 
 def _exp2(x: Expr, target: Target) -> Expr:
     if target.has_masks:  # Its instructions take the floor, and saturate, by themselves.
-        return apply("ldexp", _polynomial(apply("fraction", x), _EXP2), x)
+        return apply(CpuOp.LDEXP, _polynomial(apply(CpuOp.FRACTION, x), _EXP2), x)
     x = minimum(maximum(x, -127), 128)  # Which give zero and infinity.
     whole = floor(x)
     return _polynomial(x - whole, _EXP2) * ((whole + (2**23 + 127)).bitcast(I32) << 23).bitcast(F32)
+
+
+def _fast_exp(x: Expr, target: Target) -> Expr:
+    return _exp2(x.args[0] * -math.log2(math.e) if x.op is Op.NEG else x * math.log2(math.e), target)
 
 
 def _gelu(x: Expr, target: Target) -> Expr:
@@ -89,7 +107,7 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
 
 def _sine(x: Expr, phase: float) -> Expr:
     """sin(x + phase * pi). The angle is reduced in float64."""
-    wide = Expr("near_angle", F64, (x,))
+    wide = Expr(CpuOp.NEAR_ANGLE, F64, (x,))
     # Its last bit tells whether the turns are odd.
     marked = fma(wide, 1 / math.pi, phase) + _UNIT_PLACE if phase else fma(wide, 1 / math.pi, _UNIT_PLACE)
     turns = marked - _UNIT_PLACE - phase
@@ -112,42 +130,28 @@ def _pow(base: Expr, exponent: Expr) -> Expr:
     return select(unit, 1.0, defined)
 
 
-_FORMULAS: dict[str, Callable[..., Expr]] = {
-    "exp": _exp,
-    "log": _log,
-    "tanh": lambda x: _saturating(x, 9.0, *_TANH),
-    "erf": lambda x: _saturating(x, 4.0, *_ERF),
-    "sin": lambda x: _sine(x, 0.0),
-    "cos": lambda x: _sine(x, 0.5),
-    "pow": _pow,
-}
-
-
-def _is(expr: Expr, op: str, *constants: float | None) -> bool:
-    """Whether it is this operation, with these constants wherever one is given."""
-    pairs = zip(expr.args, constants, strict=False)
-    return expr.op == op and all(n is None or (x.op == "const" and x.value == F32.type(n)) for x, n in pairs)
-
-
-def peephole(expr: Expr, target: Target) -> Expr:
-    """A rule for `rewrite`, before `expand`: activations and softmax have cheaper forms than their parts."""
-    if expr.dtype != F32:
-        return expr
-    if expr.op == "exp" and expr.value == "rough":
-        (x,) = expr.args
-        return _exp2(x.args[0] * -math.log2(math.e) if x.op == "neg" else x * math.log2(math.e), target)
-    for x, gate in (expr.args, expr.args[::-1]) if expr.op == "mul" else ():
-        if _is(gate, "div", 1) and _is(gate.args[1], "add", None, 1) and x in walk([gate]):
-            return x / gate.args[1]
-        if _is(gate, "fma", None, 0.5, 0.5) and gate.args[0].op == "erf":
-            (scaled,) = gate.args[0].args
-            if _is(scaled, "mul", None, math.sqrt(0.5)) and scaled.args[0] is x:
-                return _gelu(x, target)
+def fuse_silu(expr: Expr) -> Expr:
+    """A rule for `rewrite`. Models spell SiLU as a product with a logistic gate; one division does both."""
+    for x, gate in (expr.args, expr.args[::-1]) if expr.op is Op.MUL else ():
+        if gate.op is Op.LOGISTIC and x in walk([gate]):
+            return x / (fast_exp(-gate.args[0]) + 1)
     return expr
 
 
-def expand(expr: Expr) -> Expr:
-    """A rule for `rewrite`."""
-    if expr.op not in _FORMULAS:
+def approximate(expr: Expr, target: Target) -> Expr:
+    """A rule for `rewrite`: each elementary function in basic arithmetic."""
+    if not expr.op.elementary:
         return expr
-    return _FORMULAS[expr.op](*(arg.cast(F32) for arg in expr.args)).cast(expr.dtype)
+    formulas: dict[Operation, Callable[..., Expr]] = {
+        Op.EXP: _exp,
+        Op.FAST_EXP: lambda x: _fast_exp(x, target),
+        Op.LOGISTIC: lambda x: 1 / (_fast_exp(-x, target) + 1),
+        Op.GELU: lambda x: _gelu(x, target),
+        Op.LOG: _log,
+        Op.TANH: lambda x: _saturating(x, 9.0, *_TANH),
+        Op.ERF: lambda x: _saturating(x, 4.0, *_ERF),
+        Op.SIN: lambda x: _sine(x, 0.0),
+        Op.COS: lambda x: _sine(x, 0.5),
+        Op.POW: _pow,
+    }
+    return formulas[expr.op](*(arg.cast(F32) for arg in expr.args)).cast(expr.dtype)

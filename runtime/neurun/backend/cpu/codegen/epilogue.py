@@ -15,6 +15,7 @@ from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
 from neurun.backend.cpu.primitives import Gemm, Stencil, ungated
 from neurun.ir.expr import Expr, accumulator
+from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
@@ -26,14 +27,14 @@ Row = tuple[Index, list[Value]]  # Its place in the tile, and its sums.
 
 def peel_bias(primitive: S, correction: np.ndarray) -> S:
     """Adds the correction to what the sums start from, and the epilogue's first term if it is constant."""
-    users = [e for e in primitive.expressions() if any(arg.op == "accumulator" for arg in e.args)]
+    users = [e for e in primitive.expressions() if any(arg.op is Op.ACCUMULATOR for arg in e.args)]
     start = correction + primitive.bias.compact().array() if primitive.bias else correction
     if (
         len(users) == 1
-        and users[0].op == "add"
-        and all(s.value.op != "accumulator" for s in primitive.stores)
+        and users[0].op is Op.ADD
+        and all(s.value.op is not Op.ACCUMULATOR for s in primitive.stores)
     ):
-        term = users[0].args[users[0].args[0].op == "accumulator"]
+        term = users[0].args[users[0].args[0].op is Op.ACCUMULATOR]
         if (values := _by_column(term)) is not None:
             start = start + values
             primitive = primitive.with_values(lambda e: accumulator(e.dtype) if e is users[0] else e)
@@ -42,9 +43,13 @@ def peel_bias(primitive: S, correction: np.ndarray) -> S:
 
 
 def _by_column(term: Expr) -> np.ndarray | None:
-    if term.op == "const":
+    if term.op is Op.CONST:
         return np.asarray(term.value)
-    if term.op != "load" or term.value.tensor.data is None or term.value.distinct > term.value.shape[-1] * 64:
+    if (
+        term.op is not Op.LOAD
+        or term.value.tensor.data is None
+        or term.value.distinct > term.value.shape[-1] * 64
+    ):
         return None
     return term.value.compact().array()
 
@@ -77,7 +82,7 @@ def finish_rows(
     frame: Frame, kernel: CpuKernel, origin: Sequence[Index], rows: Iterable[Row], width: int
 ) -> None:
     stores = ungated(kernel.primitive)
-    leaves = [expr for expr in kernel.primitive.expressions() if expr.op == "accumulator"]
+    leaves = [expr for expr in kernel.primitive.expressions() if expr.op is Op.ACCUMULATOR]
     most = 4 // min(4, min(store.view.dtype.itemsize for store in stores))
     for row, vectors in rows:
         done, lanes = 0, vectors[0].lanes

@@ -8,7 +8,9 @@ from neurun.backend.cpu.codegen.arithmetic import has_byte_permute, permute_byte
 from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined, mangled
+from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.expr import Expr, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Store
 from neurun.ir.tensor import BOOL, I32, I64, U8, U64
 from neurun.ir.view import POSITIONS, View
@@ -101,7 +103,7 @@ class VectorPoint:
         if self.frame.overwrites:
             self.compute(store.value for store in stores)
         for view, expr in stores:
-            if expr.op != "predicated":
+            if expr.op is not CpuOp.PREDICATED:
                 self.store(view, self.value(expr))
                 continue
             shared, condition, value = expr.args
@@ -155,13 +157,13 @@ class VectorPoint:
 
     def _render(self, expr: Expr, *args: Value) -> Value:
         match expr.op:
-            case "const":
+            case Op.CONST:
                 return self.frame.f.constant(expr.value, expr.dtype)
-            case "load":
+            case Op.LOAD:
                 return self.load(expr.value)
-            case "lookup":
+            case Op.LOOKUP:
                 return self._lookup(expr.value, args[0])
-            case "checked":
+            case Op.CHECKED:
                 return self._checked(args[0], *expr.value)
         return render(self.frame.target, expr, *args)
 

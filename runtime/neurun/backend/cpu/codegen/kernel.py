@@ -6,19 +6,18 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.arithmetic import narrowings
-from neurun.backend.cpu.codegen.elementary import expand, peephole
 from neurun.backend.cpu.codegen.loops import WorkGrid
-from neurun.backend.cpu.codegen.signs import fold_flips
+from neurun.backend.cpu.codegen.selection import select_instructions
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer
 from neurun.backend.cpu.runtime.records import REGION_BITS, Region
 from neurun.backend.cpu.target import Core, Target
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
 from neurun.ir.signature import arguments, signature
 from neurun.ir.tensor import I64, U8, Tensor
@@ -29,13 +28,13 @@ P = TypeVar("P", bound=Primitive)
 
 def _cycles_per_vector(primitive: Primitive, core: Core) -> float:
     cycles = {
-        "const": 0.0,
-        "accumulator": 0.0,
-        "load": 1 / core.loads_per_cycle,
-        "div": core.divide_cycles,
-        "sqrt": core.sqrt_cycles,
-        "lookup": core.gather_cycles,
-        "multiply_high": core.multiply_high_cycles,
+        Op.CONST: 0.0,
+        Op.ACCUMULATOR: 0.0,
+        Op.LOAD: 1 / core.loads_per_cycle,
+        Op.DIV: core.divide_cycles,
+        Op.SQRT: core.sqrt_cycles,
+        Op.LOOKUP: core.gather_cycles,
+        Op.MULTIPLY_HIGH: core.multiply_high_cycles,
     }
     return sum(cycles.get(e.op, core.operation_cycles) for e in primitive.expressions()) + len(
         primitive.stores
@@ -66,9 +65,7 @@ class CpuKernel(ABC, Generic[P]):
     fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.
 
     def __init__(self, primitive: P, target: Target) -> None:
-        if any(expr.op in ("exp", "erf") for expr in primitive.expressions()):
-            primitive = primitive.with_values(partial(peephole, target=target))
-        self.primitive = primitive.with_values(lambda expr: fold_flips(narrowings(expand(expr), target)))
+        self.primitive = select_instructions(primitive, target)
         self.target = target
         self.flops = primitive.flops
         self.rows = self.columns = WorkGrid(primitive.shape, {})
@@ -155,7 +152,7 @@ class CpuKernel(ABC, Generic[P]):
                 whole = AccessRange(
                     view.tensor, np.zeros(self.rows.count, int), np.full(self.rows.count, view.tensor.size)
                 )
-                reads.append(whole if expr.op == "lookup" else access(view, *box))
+                reads.append(whole if expr.op is Op.LOOKUP else access(view, *box))
         return reads, [access(view, *box) for view in self.primitive.writes()]
 
 

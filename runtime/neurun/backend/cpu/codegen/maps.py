@@ -8,9 +8,11 @@ from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoi
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, nest, regrouped, store_views
 from neurun.backend.cpu.llvm.values import Index, Value
+from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, Primitive
 from neurun.ir.view import View, ceil_div
 
@@ -42,7 +44,7 @@ class MapKernel(CpuKernel[Map]):
     def __init__(self, primitive: Primitive, target: Target) -> None:
         super().__init__(in_memory_order(primitive), target)
         values = [store.value.op for store in primitive.stores]
-        plain = "fill" if values == ["const"] else "copy" if values == ["load"] else "elementwise"
+        plain = "fill" if values == [Op.CONST] else "copy" if values == [Op.LOAD] else "elementwise"
         self.name = getattr(primitive, "label", plain)
         self.lanes = vector_lanes(self)
         shape = self.primitive.shape
@@ -68,7 +70,7 @@ class MapKernel(CpuKernel[Map]):
         loads = [
             e
             for e in self.primitive.expressions()
-            if e.op == "load" and abs(e.value.strides[-1]) > MAX_SHUFFLED_STRIDE
+            if e.op is Op.LOAD and abs(e.value.strides[-1]) > MAX_SHUFFLED_STRIDE
         ]
         loads = [expr for expr in loads if 1 in expr.value.strides and expr.value.tensor.shape]
         if not loads or self.length > LONG_EXPRESSION or gate_of(self.primitive) is not None:
@@ -118,7 +120,7 @@ class MapKernel(CpuKernel[Map]):
         """What need not be computed again for each vector, and is safe to compute regardless."""
         found: dict[Expr, None] = {}
         for expr in walk(store.value for store in ungated(self.primitive)):
-            if expr.op == "predicated":
+            if expr.op is CpuOp.PREDICATED:
                 return []
             moves = isinstance(expr.value, View) and expr.value.strides[-1]
             if not moves and all(arg in found for arg in expr.args):

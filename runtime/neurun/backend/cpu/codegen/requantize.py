@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.expr import Expr, apply, fma, load, scalar
+from neurun.ir.operations import Op
 from neurun.ir.tensor import F32, F64, I32, I64, Tensor
 from neurun.ir.view import View
 
@@ -23,74 +25,51 @@ NUDGES = (0, 1, -1, 2, -2)  # Of the offset, in units of its last place.
 class Rule(NamedTuple):
     """The arrays hold an element for each channel. `exact(sums, channels)` leaves out the zero point."""
 
-    value: Expr
     slope: np.ndarray
     offset: np.ndarray
-    zero_point: int
     exact: Callable[[np.ndarray, np.ndarray], np.ndarray]
     layout: View | None  # How the arrays are read; None if they have one element.
 
 
 def _parameters(*terms: Expr) -> tuple[list[np.ndarray], View | None] | None:
     """The values of constants that are scalars, or are all read alike."""
-    views = [term.value for term in terms if term.op == "load"]
-    if any(term.op not in ("const", "load") for term in terms) or any(v.tensor.data is None for v in views):
+    views = [term.value for term in terms if term.op is Op.LOAD]
+    if any(term.op not in (Op.CONST, Op.LOAD) for term in terms) or any(v.tensor.data is None for v in views):
         return None
     if len({(view.tensor.size, *view[1:]) for view in views}) > 1:
         return None
     arrays = [
-        np.reshape(term.value.tensor.value if term.op == "load" else term.value, (-1, 1)) for term in terms
+        np.reshape(term.value.tensor.value if term.op is Op.LOAD else term.value, (-1, 1)) for term in terms
     ]
     return list(np.broadcast_arrays(*arrays)), views[0] if views else None
 
 
-def _rounding_once(expr: Expr) -> Rule | None:
-    product, zero = (expr.args[0], expr.args[1]) if expr.op == "add" else (expr, scalar(0, I32))
-    if product.op != "round_product" or zero.op != "const" or not (found := _parameters(product.args[1])):
+def _rule(expr: Expr) -> Rule | None:
+    if not (found := _parameters(*expr.args[1:])):
         return None
-    (slope,), layout = found
+    arrays, layout = found
+    if expr.op is Op.REQUANTIZE_ONCE:
+        (slope,) = arrays
 
-    def exact(sums: np.ndarray, channels: np.ndarray) -> np.ndarray:
-        return np.trunc(sums * slope[channels] + np.copysign(np.nextafter(0.5, 0), sums))
+        def once(sums: np.ndarray, channels: np.ndarray) -> np.ndarray:
+            return np.trunc(sums * slope[channels] + np.copysign(np.nextafter(0.5, 0), sums))
 
-    return Rule(product.args[0], slope, np.full_like(slope, 0.5), int(zero.value), exact, layout)
+        return Rule(slope, np.full_like(slope, 0.5), once, layout)
+    (mantissa, addend, shift), signed = arrays, expr.value.signed
+    bits = shift.astype(I64) + (31 if signed else 32)
+    addend = addend - (expr.value.zero_point << bits)
 
-
-def _rounding_twice(expr: Expr) -> Rule | None:
-    """The two forms of `fixed_point.requantize`."""
-    product, shift = expr.args if expr.op == "shr" else (expr, scalar(0, I32))
-    signed = product.op == "add" and product.args[0].op == "multiply_high"
-    if signed:
-        product, sign = product.args
-        if sign.op != "shr" or sign.args[0] is not product.args[0] or sign.args[1].value != 31:
-            return None
-    if (
-        product.op != "multiply_high"
-        or product.value != 32 - signed
-        or not (found := _parameters(*product.args[1:], shift))
-    ):
-        return None
-    (mantissa, addend, bits), layout = found
-    bits = bits.astype(I64) + product.value
-    zero_points = addend >> bits
-    addend = addend - (zero_points << bits)
-    if np.ptp(zero_points):
-        return None
-
-    def exact(sums: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    def twice(sums: np.ndarray, channels: np.ndarray) -> np.ndarray:
         whole = sums.astype(I64)
-        return (whole * mantissa[channels] + addend[channels] + signed * (whole >> 63 << 31)) >> bits[
-            channels
-        ]
+        nudge = whole >> 63 << 31 if signed else 0
+        return (whole * mantissa[channels] + addend[channels] + nudge) >> bits[channels]
 
-    return Rule(
-        product.args[0], mantissa / 2.0**bits, addend / 2.0**bits, int(zero_points.flat[0]), exact, layout
-    )
+    return Rule(mantissa / 2.0**bits, addend / 2.0**bits, twice, layout)
 
 
-def in_floats(expr: Expr, low: int, high: int) -> tuple[Expr, int] | None:
-    """An expression and a zero point whose sum equals `expr` wherever that lies in [low, high]."""
-    rule = _rounding_once(expr) or _rounding_twice(expr)
+def in_floats(expr: Expr) -> Expr | None:
+    """An int32 that equals a requantisation less its zero point, wherever that is not clamped."""
+    rule, (zero_point, low, high) = _rule(expr), expr.value
     if (
         rule is None
         or rule.slope.min() < LEAST_SLOPE
@@ -98,7 +77,7 @@ def in_floats(expr: Expr, low: int, high: int) -> tuple[Expr, int] | None:
         or np.abs(rule.offset - 0.625).max() > 0.125
     ):
         return None
-    levels = np.arange(low - rule.zero_point, high - rule.zero_point + 1)
+    levels = np.arange(low - zero_point, high - zero_point + 1)
     coarse = rule.slope.astype(F32)
     fine, offset = (rule.slope - coarse).astype(F32), rule.offset.astype(F32)
     unsolved = np.arange(len(coarse))
@@ -120,8 +99,8 @@ def in_floats(expr: Expr, low: int, high: int) -> tuple[Expr, int] | None:
             return scalar(values.flat[0], F32)
         return load(rule.layout._replace(tensor=Tensor.constant(values)))
 
-    value, start = rule.value.cast(F32), parameter(offset)
-    start = apply("copysign", start, value) if levels[0] < 0 else start
+    value, start = expr.args[0].cast(F32), parameter(offset)
+    start = apply(CpuOp.COPYSIGN, start, value) if levels[0] < 0 else start
     small_part = fma(value, parameter(fine), start) if fine.any() else start
-    total = apply("fma_toward_zero", value, parameter(coarse), small_part)
-    return total.cast(I32), rule.zero_point
+    total = apply(CpuOp.FMA_TOWARD_ZERO, value, parameter(coarse), small_part)
+    return total.cast(I32)

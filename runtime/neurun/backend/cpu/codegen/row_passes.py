@@ -11,7 +11,8 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.expr import REDUCTIONS, Expr, walk
+from neurun.ir.expr import Expr, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Reduction, Store
 from neurun.ir.view import View, dense_strides
 
@@ -29,19 +30,18 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def _combine(reduction: Expr) -> Callable[[Value, Value], Value]:
-    name = reduction.op.removeprefix("reduce_")
     if reduction.dtype.kind == "b":
-        return Value.__or__ if name in ("add", "max") else Value.__and__
-    return _COMBINE[name]
+        return Value.__or__ if reduction.value in ("add", "max") else Value.__and__
+    return _COMBINE[reduction.value]
 
 
 def _identity(reduction: Expr) -> float:
-    return reduction_identity(reduction.op.removeprefix("reduce_"), reduction.dtype).item()
+    return reduction_identity(reduction.value, reduction.dtype).item()
 
 
 def _accumulate(point: VectorPoint, reduction: Expr, total: Value) -> Value:
     f, term = point.frame.f, reduction.args[0]
-    sums_products = reduction.op == "reduce_add" and term.op == "mul" and term.dtype.kind == "f"
+    sums_products = reduction.value == "add" and term.op is Op.MUL and term.dtype.kind == "f"
     if sums_products and point.active == total.lanes:
         return f.generic("fmuladd", *map(point.value, term.args), total)
     value = point.masked(point.value(term), _identity(reduction))
@@ -65,7 +65,7 @@ class RowPasses:
         self._level: dict[Expr, int] = {}  # How many passes must come before it is known.
         self._varying: set[Expr] = set()  # Along the row.
         for expr in primitive.expressions():
-            is_reduction = expr.op in REDUCTIONS
+            is_reduction = expr.op is Op.REDUCE
             self._level[expr] = max((self._level[arg] for arg in expr.args), default=0) + is_reduction
             moves = isinstance(expr.value, View) and self._moves(expr.value)
             if not is_reduction and (moves or not self._varying.isdisjoint(expr.args)):
@@ -81,7 +81,7 @@ class RowPasses:
         for level in range(self.count):
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
             waiting = [each for each in waiting if each not in ready]
-            reductions = [e for e, known in self._level.items() if known == level + 1 and e.op in REDUCTIONS]
+            reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
             self._reduce(frame, heads, reductions, ready)
         if waiting:
             for _, _, point in self._sweep(frame, heads, [each.value for each in waiting], None):

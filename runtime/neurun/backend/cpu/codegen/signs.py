@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.expr import Expr, scalar
+from neurun.ir.operations import Op
 from neurun.ir.tensor import I8, U8
 
 
@@ -19,35 +21,35 @@ def shift_of(dtype: np.dtype) -> int:
 def flipped(value: Expr) -> Expr:
     other, shift = U8 if value.dtype == I8 else I8, shift_of(value.dtype)
     match value.op:
-        case "flip":
+        case CpuOp.FLIP:
             return value.args[0]
-        case "const":
+        case Op.CONST:
             return scalar(int(value.value) + shift, other)
-        case "saturate":
-            return Expr("saturate", other, value.args, value.value + shift)
-        case "max" | "min":
+        case CpuOp.SATURATE:
+            return Expr(CpuOp.SATURATE, other, value.args, value.value + shift)
+        case Op.MAX | Op.MIN:
             return Expr(value.op, other, tuple(map(flipped, value.args)))
-        case "predicated":
+        case CpuOp.PREDICATED:
             return Expr(value.op, other, (*value.args[:2], flipped(value.args[2])))
-    return Expr("flip", other, (value,))
+    return Expr(CpuOp.FLIP, other, (value,))
 
 
 def fold_flips(expr: Expr) -> Expr:
     """A rule for `rewrite`. A widened flip is a sum, whose constant moves outward to join the next one."""
     first = expr.args[0] if expr.args else expr
-    if expr.op == "flip":
+    if expr.op is CpuOp.FLIP:
         return flipped(first)
-    if expr.op == "cast" and first.op == "flip" and expr.dtype.kind == "i" and expr.dtype.itemsize > 1:
+    if expr.op is Op.CAST and first.op is CpuOp.FLIP and expr.dtype.kind == "i" and expr.dtype.itemsize > 1:
         return shifted(first.args[0].cast(expr.dtype), shift_of(first.args[0].dtype))
-    if expr.op not in ("add", "sub", "mul") or not any(arg.op == "shifted" for arg in expr.args):
+    if expr.op not in (Op.ADD, Op.SUB, Op.MUL) or not any(arg.op is CpuOp.SHIFTED for arg in expr.args):
         return expr
     (left, before), (right, after) = (
-        (x.args[0], x.value) if x.op == "shifted" else (x, 0) for x in expr.args
+        (x.args[0], x.value) if x.op is CpuOp.SHIFTED else (x, 0) for x in expr.args
     )
-    if expr.op == "mul":
-        return shifted(left * right, before * int(right.value)) if right.op == "const" else expr
-    sign = 1 if expr.op == "add" else -1
-    if right.op == "const":
+    if expr.op is Op.MUL:
+        return shifted(left * right, before * int(right.value)) if right.op is Op.CONST else expr
+    sign = 1 if expr.op is Op.ADD else -1
+    if right.op is Op.CONST:
         return shifted(left, before + sign * int(right.value))
     return shifted(Expr(expr.op, expr.dtype, (left, right)), before + sign * after)
 
@@ -55,4 +57,4 @@ def fold_flips(expr: Expr) -> Expr:
 def shifted(value: Expr, amount: int) -> Expr:
     """An integer plus a number, wrapping."""
     amount = np.int64(amount).astype(value.dtype).item()
-    return Expr("shifted", value.dtype, (value,), amount) if amount else value
+    return Expr(CpuOp.SHIFTED, value.dtype, (value,), amount) if amount else value

@@ -13,6 +13,7 @@ import numpy as np
 
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, minimum, sqrt
+from neurun.ir.operations import Op
 from neurun.ir.tensor import F32, I32, Tensor
 from neurun.ir.view import View
 
@@ -69,7 +70,7 @@ def has_whole_column(weights: np.ndarray) -> bool:
 
 def _parameter(number: float) -> Expr:
     """A number that is loaded, so that kernels which differ only in it share their code."""
-    return Expr("load", F32, value=View.of(Tensor.constant(np.array([number], F32))))
+    return Expr(Op.LOAD, F32, value=View.of(Tensor.constant(np.array([number], F32))))
 
 
 class Conditioning(NamedTuple):

@@ -15,6 +15,7 @@ from neurun.backend.cpu.codegen.gemm.kernel import byte_offsets, needs_offsets
 from neurun.backend.cpu.primitives import Gemm, RowTerms
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import load
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, I32, Tensor
 from neurun.ir.view import View
@@ -39,5 +40,5 @@ def sum_rows_apart(product: Primitive, target: Target) -> list[Primitive]:
     rows = RowTerms(source.shape, product.store_per_row(terms, total), tuple(range(rank, len(source.shape))))
     weights = View.of(Tensor.constant(np.expand_dims((matrix - offset).astype(I8), rank - 1)))
     product = peel_bias(product, np.zeros(1, I32))
-    product = product.with_values(lambda expr: expr + load(terms) if expr.op == "accumulator" else expr)
+    product = product.with_values(lambda expr: expr + load(terms) if expr.op is Op.ACCUMULATOR else expr)
     return [rows, replace(product, weights=weights.broadcast_to(product.source.shape))]

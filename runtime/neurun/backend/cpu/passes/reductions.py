@@ -8,7 +8,8 @@ from functools import partial
 from neurun.backend.cpu.codegen.loops import even_step
 from neurun.backend.cpu.codegen.reductions import in_row_order
 from neurun.backend.cpu.target import Target
-from neurun.ir.expr import REDUCTIONS, Expr, load, rewrite, walk
+from neurun.ir.expr import Expr, load, rewrite, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import LONGEST_SUM, Map, Primitive, Reduction, Store
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View, ceil_div
@@ -22,7 +23,7 @@ SUMS_IN_A_ROW = 16  # Vectors that run along a row keep at least about so many s
 def split_reduction(primitive: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(primitive, Reduction):
         return [primitive]
-    if not any(expr.op in REDUCTIONS for expr in primitive.expressions()) and all(
+    if not any(expr.op is Op.REDUCE for expr in primitive.expressions()) and all(
         v.distinct == v.size for v in primitive.writes()
     ):
         return [Map(primitive.shape, primitive.stores)]
@@ -46,7 +47,7 @@ def split_reduction(primitive: Primitive, target: Target) -> list[Primitive]:
     while innermost := [
         e
         for e in whole.expressions()
-        if e.op in REDUCTIONS and not any(x.op in REDUCTIONS for x in walk(e.args))
+        if e.op is Op.REDUCE and not any(x.op is Op.REDUCE for x in walk(e.args))
     ]:
         parts, results = _in_parts(whole, innermost, step)
         steps += [each for part in parts for each in _split_again(part, target)]
@@ -57,7 +58,9 @@ def split_reduction(primitive: Primitive, target: Target) -> list[Primitive]:
 def _accurate_step(whole: Reduction) -> int:
     """How much of the first reduced axis keeps each float sum's chain of additions short."""
     extent = whole.shape[whole.axes[0]]
-    if not any(expr.op == "reduce_add" and expr.dtype == F32 for expr in whole.expressions()):
+    if not any(
+        expr.op is Op.REDUCE and expr.value == "add" and expr.dtype == F32 for expr in whole.expressions()
+    ):
         return extent
     along_row = whole.axes[-1] == len(whole.shape) - 1
     longest = LONGEST_SUM * (min(whole.shape[-1], SUMS_IN_A_ROW) if along_row else 1)
@@ -105,7 +108,7 @@ def _in_parts(
             )
         )
     totals = [View.of(Tensor(row_shape, each.dtype)) for each in reductions]
-    sums = [Expr(each.op, each.dtype, (load(view),)) for each, view in zip(reductions, parts, strict=True)]
+    sums = [load(view).reduce(each.value) for each, view in zip(reductions, parts, strict=True)]
     steps.append(Reduction(part_shape, tuple(map(Store, totals, sums)), (axis,)))
     return steps, dict(zip(reductions, map(load, totals), strict=True))
 

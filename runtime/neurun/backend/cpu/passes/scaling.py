@@ -33,6 +33,7 @@ from neurun.backend.cpu.primitives import Gemm, RowTerms, ScaledRows, gate_of
 from neurun.backend.cpu.target import Target
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store, store
 from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
 from neurun.ir.view import View, ceil_div
@@ -210,9 +211,9 @@ def _finished(
     scaled, by_row = accumulator(fields.get("dtype", F32)).cast(F32) * by_column, load(scale)
 
     def rule(expr: Expr) -> Expr:
-        if expr.op == "accumulator":
+        if expr.op is Op.ACCUMULATOR:
             return scaled * by_row
-        if expr.op == "add" and expr.args[0].op == "mul" and expr.args[0].args[1] is by_row:
+        if expr.op is Op.ADD and expr.args[0].op is Op.MUL and expr.args[0].args[1] is by_row:
             return fma(scaled, by_row, expr.args[1])
         return expr
 

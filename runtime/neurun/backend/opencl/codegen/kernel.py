@@ -12,6 +12,7 @@ from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Code, Guard, Index
 from neurun.backend.opencl.target import Target
 from neurun.ir.expr import Expr, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store
 from neurun.ir.tensor import F16, Tensor
 from neurun.ir.view import POSITIONS, View
@@ -151,7 +152,7 @@ class Kernel(Code):
     def preload(self, stores: Sequence[Store], points: Sequence[EvaluationPoint], constant: bool) -> None:
         """Starts the loads that stores will need, of constants or of the rest, well before their use."""
         for expr in walk(value for _, value in stores):
-            if expr.op == "load" and (expr.value.tensor.data is not None) == constant:
+            if expr.op is Op.LOAD and (expr.value.tensor.data is not None) == constant:
                 for point in points:
                     self.value(expr, point)
 
@@ -165,15 +166,15 @@ class Kernel(Code):
     def _operation(self, expr: Expr, args: list[str], point: EvaluationPoint) -> str:
         view = expr.value
         match expr.op:
-            case "accumulator":
+            case Op.ACCUMULATOR:
                 return point.accumulator
-            case "load" if view.tensor is POSITIONS:
+            case Op.LOAD if view.tensor is POSITIONS:
                 return str(self.address(view, point) + view.offset // QUAD * QUAD)
-            case "load":
+            case Op.LOAD:
                 return self.load(view, self.address(view, point))
-            case "lookup":
+            case Op.LOOKUP:
                 return self.load(view, self.address(view, point) + Index(self, {args[0]: 1}))
-            case "checked":
+            case Op.CHECKED:
                 limit, operator = expr.value
                 inside = scalars.is_below(args[0], expr.dtype, limit)
                 return f"checked({inside}, FAULT, {self._argument(operator)}) ? {args[0]} : 0"

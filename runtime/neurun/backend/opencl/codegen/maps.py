@@ -20,6 +20,7 @@ from neurun.backend.opencl.codegen.kernel import (
 from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
 from neurun.backend.opencl.target import Target
 from neurun.ir.evaluate import reduction_identity
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Sliding, Window
 from neurun.ir.tensor import F32
 from neurun.ir.view import ceil_div
@@ -32,7 +33,7 @@ MAX_MAP_STEPS = 4
 
 def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
     """How many steps of `width` elements are worth writing out."""
-    nodes = sum(expr.op != "const" for expr in primitive.expressions()) or 1
+    nodes = sum(expr.op is not Op.CONST for expr in primitive.expressions()) or 1
     return max(1, min(most, MAX_UNROLLED_NODES // (nodes * width)))
 
 

@@ -20,7 +20,8 @@ from neurun.backend.opencl.codegen.maps import unroll_limit
 from neurun.backend.opencl.costs import BARRIER, LINE, LOAD, STAGE
 from neurun.backend.opencl.target import Target
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.expr import REDUCTIONS, Expr, load, rewrite
+from neurun.ir.expr import Expr, load, rewrite
+from neurun.ir.operations import Combiner, Op
 from neurun.ir.primitives import Reduction, Sliding, Store
 from neurun.ir.tensor import F16, Shape, Tensor
 from neurun.ir.view import View, ceil_div
@@ -67,8 +68,8 @@ def _levels(reduction: Reduction) -> list[list[Expr]]:
     depth: dict[Expr, int] = {}
     levels: dict[int, list[Expr]] = {}
     for expr in reduction.expressions():
-        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.op in REDUCTIONS)
-        if expr.op in REDUCTIONS:
+        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.op is Op.REDUCE)
+        if expr.op is Op.REDUCE:
             levels.setdefault(depth[expr], []).append(expr)
     return [levels[level] for level in sorted(levels)]
 
@@ -119,11 +120,11 @@ def reduction_tasks(reduction: Reduction, target: Target) -> list[Task]:
     return tasks
 
 
-def accumulated_by(primitive: Sliding, terms: Expr, extents: Shape, combine: str = "add") -> Reduction:
+def accumulated_by(primitive: Sliding, terms: Expr, extents: Shape, combine: Combiner = "add") -> Reduction:
     """The primitive's stores, with terms along new leading axes combined in place of its accumulator."""
     total = terms.reduce(combine)
     values = (value for _, value in primitive.stores)
-    finished = rewrite(values, lambda expr: total if expr.op == "accumulator" else expr)
+    finished = rewrite(values, lambda expr: total if expr.op is Op.ACCUMULATOR else expr)
     stores, axes = tuple(map(Store, primitive.writes(), finished)), tuple(range(len(extents)))
     return Reduction(extents + primitive.shape, stores, axes, operators=primitive.operators)
 
@@ -219,10 +220,10 @@ class _RowKernel(Kernel):
         }
 
     def _identity(self, expr: Expr) -> str:
-        return self.literal(reduction_identity(expr.op.removeprefix("reduce_"), expr.dtype))
+        return self.literal(reduction_identity(expr.value, expr.dtype))
 
     def _update(self, expr: Expr, total: str, term: str) -> None:
-        combined = scalars.combine(expr.op.removeprefix("reduce_"), expr.dtype, total, term, self.target)
+        combined = scalars.combine(expr.value, expr.dtype, total, term, self.target)
         self.emit(f"{total} = {combined};")
 
     def _fold(

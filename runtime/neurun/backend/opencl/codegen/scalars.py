@@ -6,12 +6,22 @@ import numpy as np
 
 from neurun.backend.opencl.target import Target
 from neurun.ir.expr import Expr
+from neurun.ir.operations import COMBINING, Combiner, Op, Operation
 from neurun.ir.tensor import BOOL, F16, F32, F64
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
-_INFIX = {"and": "&", "or": "|", "xor": "^", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "div": "/"}
-_FUNCTIONS = {"round_even": "rint", "abs": "fabs"}
+_WRAPPING = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.SHL: "<<"}
+_INFIX = {
+    Op.AND: "&",
+    Op.OR: "|",
+    Op.XOR: "^",
+    Op.SHR: ">>",
+    Op.LT: "<",
+    Op.LE: "<=",
+    Op.EQ: "==",
+    Op.DIV: "/",
+}
+_FUNCTIONS = {Op.ROUND_EVEN: "rint", Op.ABS: "fabs", Op.FAST_EXP: "exp"}
 
 _HELPERS = """
 float from_half(ushort bits) { return vload_half(0, (const private half*)&bits); }
@@ -71,7 +81,7 @@ def prelude(target: Target) -> str:
     fused = "fma(a, b, c)" if target.ptx else "a * b + c"
     return "\n".join(
         [
-            "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * target.float64,
+            "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" if target.float64 else "",
             "#pragma OPENCL FP_CONTRACT ON",
             f"float multiply_add(float a, float b, float c) {{ return {fused}; }}",
             "#pragma OPENCL FP_CONTRACT OFF",
@@ -85,7 +95,7 @@ def stored_type(dtype: np.dtype, target: Target) -> str:
     """A device without float64 can still carry its bits, to `round_product` or to another tensor."""
     if dtype == F32 or (dtype == F64 and target.float64):
         return "float" if dtype == F32 else "double"
-    return "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
+    return ("" if dtype.kind == "i" else "u") + _INTEGERS[dtype.itemsize]
 
 
 def value_type(dtype: np.dtype, target: Target) -> str:
@@ -93,8 +103,8 @@ def value_type(dtype: np.dtype, target: Target) -> str:
 
 
 def needs_float64(expr: Expr) -> bool:
-    carries = expr.op in ("const", "load", "lookup", "select", "bitcast", "round_product")
-    return not carries and any(each.dtype == F64 for each in (expr, *expr.args))
+    carries = (Op.CONST, Op.LOAD, Op.LOOKUP, Op.SELECT, Op.BITCAST, Op.ROUND_PRODUCT, Op.REQUANTIZE_ONCE)
+    return expr.op not in carries and any(each.dtype == F64 for each in (expr, *expr.args))
 
 
 def literal(value: np.generic, target: Target) -> str:
@@ -115,39 +125,39 @@ def is_below(index: str, dtype: np.dtype, limit: int) -> str:
     return f"(ulong){index} < {limit}UL"
 
 
-def combine(how: str, dtype: np.dtype, first: str, second: str, target: Target) -> str:
+def combine(how: Combiner, dtype: np.dtype, first: str, second: str, target: Target) -> str:
     """One step of a reduction, in which a NaN always wins."""
     if how in ("max", "min") and dtype.kind == "f":
         return f"{second} {'>' if how == 'max' else '<'} {first} || isnan({second}) ? {second} : {first}"
-    return _arithmetic(how, dtype, [first, second], target)
+    return _arithmetic(COMBINING[how], dtype, [first, second], target)
 
 
 def multiply_add(dtype: np.dtype, left: str, right: str, addend: str, target: Target) -> str:
     if dtype in (F16, F32):
         return f"multiply_add({left}, {right}, {addend})"
     return _arithmetic(
-        "add", dtype, [f"({_arithmetic('mul', dtype, [left, right], target)})", addend], target
+        Op.ADD, dtype, [f"({_arithmetic(Op.MUL, dtype, [left, right], target)})", addend], target
     )
 
 
 def render(expr: Expr, args: list[str], target: Target) -> str:
     """An operation that touches no memory, given its arguments' names."""
     match expr.op:
-        case "const":
+        case Op.CONST:
             return literal(expr.value, target)
-        case "select":
+        case Op.SELECT:
             return "{} ? {} : {}".format(*args)
-        case "bitcast":
+        case Op.BITCAST:
             bits = f"to_half({args[0]})" if expr.args[0].dtype == F16 else args[0]
             cast = f"as_{stored_type(expr.dtype, target)}({bits})"
             return f"from_half({cast})" if expr.dtype == F16 else cast
-        case "multiply_high":
+        case Op.MULTIPLY_HIGH:
             return f"(int)((long)((ulong)((long){args[0]} * {args[1]}) + {args[2]}) >> {expr.value})"
-        case "round_product":
+        case Op.ROUND_PRODUCT:
             return f"round_product({args[0]}, as_ulong({args[1]}))"
-        case "cast":
+        case Op.CAST:
             text = args[0]
-        case "fma":
+        case Op.FMA:
             text = multiply_add(expr.dtype, args[0], args[1], args[2], target)
         case _:
             text = _arithmetic(expr.op, expr.args[0].dtype, args, target)
@@ -156,11 +166,11 @@ def render(expr: Expr, args: list[str], target: Target) -> str:
     return f"({text}) != 0" if expr.dtype == BOOL else text
 
 
-def _arithmetic(op: str, dtype: np.dtype, args: list[str], target: Target) -> str:
+def _arithmetic(op: Operation, dtype: np.dtype, args: list[str], target: Target) -> str:
     first, second = args[0], args[-1]
-    if op in ("max", "min"):
-        return f"{second} {'>' if op == 'max' else '<'} {first} ? {second} : {first}"
-    if dtype == BOOL and op == "add":
+    if op in (Op.MAX, Op.MIN):
+        return f"{second} {'>' if op is Op.MAX else '<'} {first} ? {second} : {first}"
+    if dtype == BOOL and op is Op.ADD:
         return f"{first} | {second}"
     if dtype.kind != "f":
         # Signed overflow is undefined, so whatever may wrap is done unsigned.
@@ -168,15 +178,15 @@ def _arithmetic(op: str, dtype: np.dtype, args: list[str], target: Target) -> st
         negated = f"({ctype})-({unsigned}){first}"
         if op in _WRAPPING:
             return f"({ctype})(({unsigned}){first} {_WRAPPING[op]} ({unsigned}){second})"
-        if op == "div":
-            by_minus_one = f"{second} == -1 ? {negated} : " * (dtype.kind == "i")
+        if op is Op.DIV:
+            by_minus_one = f"{second} == -1 ? {negated} : " if dtype.kind == "i" else ""
             return f"{second} == 0 ? 0 : {by_minus_one}{first} / {second}"
-        if op in ("neg", "abs"):
-            return negated if op == "neg" else f"{first} < 0 ? {negated} : {first}"
-        if op in ("floor", "ceil", "round_even"):
+        if op in (Op.NEG, Op.ABS):
+            return negated if op is Op.NEG else f"{first} < 0 ? {negated} : {first}"
+        if op in (Op.FLOOR, Op.CEIL, Op.ROUND_EVEN):
             return first
-    elif op in ("div", "sqrt") and dtype != F64:
-        return f"divide({first}, {second})" if op == "div" else f"square_root({first})"
+    elif op in (Op.DIV, Op.SQRT) and dtype != F64:
+        return f"divide({first}, {second})" if op is Op.DIV else f"square_root({first})"
     if symbol := (_WRAPPING | _INFIX).get(op):
         return f"{first} {symbol} {second}"
-    return f"-{first}" if op == "neg" else f"{_FUNCTIONS.get(op, op)}({', '.join(args)})"
+    return f"-{first}" if op is Op.NEG else f"{_FUNCTIONS.get(op, op.name)}({', '.join(args)})"

@@ -10,8 +10,9 @@ from neurun.compiler.primitives.fusion import MAX_EXPRESSION
 from neurun.compiler.primitives.pipeline import primitives_of
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
-from neurun.ir.expr import ELEMENTARY, load
+from neurun.ir.expr import load
 from neurun.ir.graph import Graph
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, Primitive, Reduction, Window
 from neurun.ir.view import View
 
@@ -63,14 +64,14 @@ def _absorb_a_producer(program: Program, slot: int) -> bool:
 def _merged(producer: Primitive, user: Primitive, view: View) -> Primitive | None:
     """The user, computing a value that it broadcasts: a whole instance norm ends up as one reduction."""
     uses = [e for e in user.expressions() if isinstance(e.value, View) and e.value.tensor is view.tensor]
-    if not isinstance(user, Map | Reduction) or any((e.op, e.value) != ("load", view) for e in uses):
+    if not isinstance(user, Map | Reduction) or any((e.op, e.value) != (Op.LOAD, view) for e in uses):
         return None
     if len([*producer.expressions(), *user.expressions()]) > MAX_EXPRESSION:
         return None
     made, axes = producer.stores[0].view, user.axes if isinstance(user, Reduction) else ()
     if isinstance(producer, Reduction) and made == view and axes in ((), producer.axes):
         axes = producer.axes
-    elif isinstance(producer, Map) and not any(e.op in ELEMENTARY for e in producer.expressions()):
+    elif isinstance(producer, Map) and not any(e.op.elementary for e in producer.expressions()):
         try:
             producer = producer.reindexed(lambda each: follow(view, made, each))
         except NotAffineError:

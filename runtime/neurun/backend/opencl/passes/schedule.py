@@ -15,6 +15,7 @@ from neurun.backend.opencl.codegen.reduction import reduction_tasks, reduction_t
 from neurun.backend.opencl.codegen.weights import Packings
 from neurun.backend.opencl.target import Target
 from neurun.compiling import check_cancelled
+from neurun.ir.composites import expand
 from neurun.ir.primitives import Contraction, Primitive, Reduction, Window
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
@@ -99,6 +100,7 @@ def _shares(group: list[Primitive], target: Target) -> list[int]:
 def stages_of(primitives: list[Primitive], target: Target) -> Iterator[list[Task]]:
     """The tasks of one stage may run at once, and divide the device among them."""
     packings: Packings = {}
+    primitives = [each.with_values(expand) for each in primitives]
     for group in independent_groups(primitives) if target.chained else [[each] for each in primitives]:
         check_cancelled()
         shares = zip(group, _shares(group, target), strict=True)

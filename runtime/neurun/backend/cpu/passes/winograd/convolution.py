@@ -19,6 +19,7 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.unfolding import memory_order, padded
 from neurun.ir.expr import Expr, accumulator, load, position, rewrite
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
@@ -90,7 +91,7 @@ def _finishing_stores(
         total = _divided(sums.item(corner), gain)
 
         def rule(expr: Expr, corner: Shape = corner, total: Expr = total) -> Expr:
-            if expr.op == "accumulator":
+            if expr.op is Op.ACCUMULATOR:
                 return total
             return expr.with_view(lambda seen: _tiled(seen, first, sums.shape, tiles, corner))
 

@@ -1,0 +1,69 @@
+"""Instruction selection: rewrites expressions into the operations that `arithmetic` renders."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.elementary import approximate, fuse_silu
+from neurun.backend.cpu.codegen.requantize import in_floats
+from neurun.backend.cpu.codegen.signs import fold_flips, shifted
+from neurun.backend.cpu.operations import CpuOp
+from neurun.backend.cpu.target import Target
+from neurun.ir.composites import expand
+from neurun.ir.expr import Expr, maximum, minimum
+from neurun.ir.operations import Op
+from neurun.ir.primitives import Primitive
+from neurun.ir.tensor import I8, I32, U8
+
+P = TypeVar("P", bound=Primitive)
+
+
+def select_instructions(primitive: P, target: Target) -> P:
+    if any(expr.op is Op.LOGISTIC for expr in primitive.expressions()):
+        primitive = primitive.with_values(fuse_silu)
+    return primitive.with_values(
+        lambda e: fold_flips(_narrowing(_requantization(approximate(e, target), target)))
+    )
+
+
+def _requantization(expr: Expr, target: Target) -> Expr:
+    """The target's best way to requantise, or else the definition."""
+    if expr.op not in (Op.REQUANTIZE, Op.REQUANTIZE_ONCE):
+        return expr
+    zero_point, low, high = expr.value
+    if target.has_masks and _fits_a_byte(low, high, expr.dtype) and (scaled := in_floats(expr)) is not None:
+        return _saturated(scaled, zero_point, low, high, expr.dtype)
+    return expand(expr)
+
+
+def _narrowing(expr: Expr) -> Expr:
+    """Any clamp of an int32 that is cast to a byte saturates."""
+    match expr:
+        case Expr(op=Op.MUL, args=(factor, Expr(op=Op.CONST) as constant)):
+            return Expr(Op.MUL, expr.dtype, (_kept_wide(factor), constant))
+        case Expr(op=Op.CAST, args=(Expr(op=Op.MIN, args=(Expr(op=Op.MAX, args=(value, low)), high)),)):
+            known = value.dtype == I32 and low.op is high.op is Op.CONST
+            if known and _fits_a_byte(low.value, high.value, expr.dtype):
+                return _saturated(value, 0, low.value, high.value, expr.dtype)
+    return expr
+
+
+def _fits_a_byte(low: int, high: int, dtype: np.dtype) -> bool:
+    return dtype in (I8, U8) and np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max
+
+
+def _saturated(value: Expr, offset: int, low: int, high: int, dtype: np.dtype) -> Expr:
+    """Narrows first, since a clamp on bytes takes fewer instructions."""
+    byte, limits = Expr(CpuOp.SATURATE, dtype, (value,), offset), np.iinfo(dtype)
+    byte = maximum(byte, low) if low > limits.min else byte
+    return minimum(byte, high) if high < limits.max else byte
+
+
+def _kept_wide(factor: Expr) -> Expr:
+    """A byte that is narrowed only to be widened again, as before a residual sum, is just clamped."""
+    if factor.op is not Op.CAST or factor.dtype != I32 or (byte := factor.args[0]).op is not CpuOp.SATURATE:
+        return factor
+    limits, offset = np.iinfo(byte.dtype), byte.value
+    return shifted(minimum(maximum(byte.args[0], limits.min - offset), limits.max - offset), offset)

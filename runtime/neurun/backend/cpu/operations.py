@@ -1,0 +1,16 @@
+"""The scalar operations that exist only inside this backend."""
+
+from __future__ import annotations
+
+from neurun.ir.operations import Operation
+
+
+class CpuOp:
+    COPYSIGN = Operation()
+    FMA_TOWARD_ZERO = Operation()
+    FRACTION = Operation()  # x - floor(x)
+    LDEXP = Operation()  # x * 2 ** y
+    NEAR_ANGLE = Operation()  # See `angles`.
+    SATURATE = Operation()  # Adds the node's value to an int32, and narrows to a byte.
+    FLIP, SHIFTED = Operation(), Operation()  # See `signs`.
+    PREDICATED, GATED = Operation(), Operation()  # See the backend's `primitives`.
