@@ -30,8 +30,9 @@ class WinogradGemms(Contraction):
 class Gemm(Primitive):
     """A strided matrix product with no padding. `shape` is (*outer, rows, columns).
 
-    Both operands are views over (*shape, *depth): the source does not vary with the column, nor the
-    weights with the row. A convolution's taps are depth axes, and its image rows are outer axes.
+    Both operands range over (*shape, *k_shape): the source does not vary with the column, nor the
+    weights with the row. A convolution's taps are K axes, and its image rows are outer axes. The last
+    axis is the K extent.
     """
 
     source: View
@@ -40,24 +41,24 @@ class Gemm(Primitive):
     dot: str  # The name of a `Dot`.
     source_zero: int = 0
     bias: View | None = None  # What the sums start from.
-    scales: View | None = None  # (blocks, columns), where the depth is (blocks, run).
+    scales: View | None = None  # (blocks, columns), where K is (blocks, K extent).
     row_terms: View | None = None  # Present for paired products: see `passes.scaling`.
     column_terms: View | None = None  # Without `row_terms`: what was taken from each column's weights.
     source_limit: int | None = None
     transformed: bool = False  # It is Winograd's, whose guard answers for its rounding.
 
     @property
-    def depth(self) -> Shape:
+    def k_shape(self) -> Shape:
         return self.source.shape[len(self.shape) :]
 
     def matrix(self) -> np.ndarray:
-        """Constant weights as (*outer, columns, *depth), with extent 1 on the outer axes that share them."""
+        """Constant weights as (*outer, columns, *k_shape), with extent 1 on outer axes that share them."""
         outer = len(self.shape) - 2
         return self.weights.at(outer, 0).compact(outer).array()
 
     def store_per_row(self, view: View, value: Expr) -> tuple[Store, ...]:
-        """For a reduction over the depth; `view` is (*outer, rows, 1)."""
-        return store(view.split(-1, (1,) * len(self.depth)), value)
+        """For a reduction over K; `view` is (*outer, rows, 1)."""
+        return store(view.split(-1, (1,) * len(self.k_shape)), value)
 
     @property
     def flops(self) -> int:

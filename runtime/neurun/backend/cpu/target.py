@@ -4,8 +4,6 @@ Times are in cycles, and the defaults were measured on Zen 5. Costs choose among
 may round floats differently, within the same bounds.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 
@@ -22,6 +20,7 @@ class Core(NamedTuple):
     sqrt_cycles: float = 5.0
     gather_cycles: float = 8.0
     multiply_high_cycles: float = 1.5
+    table_operations: int = 6  # Fewer take no longer than looking bytes up.
     scaling_cycles: float = 3.0  # To scale a row for a paired or rounded product.
     transform_cycles: tuple[float, float, float] = (1.4, 1.9, 2.6)  # Winograd's, along no, one and two axes.
     amx_row_cycles: float = 1.7  # To load a row of a tile register.
@@ -31,6 +30,8 @@ class Overheads(NamedTuple):
     """The cycles that it takes to start each of these, whatever its size."""
 
     call: float = 60
+    map_unit: float = 300  # So much work in a unit hides finding its place.
+    rewrite: float = 20_000  # A smaller GEMM is not worth the further kernels of a faster form.
     tile: float = 8
     tile_variant: float = 400  # Each further tile shape takes time to compile, and instruction cache.
     reduced_row: float = 25
@@ -43,7 +44,8 @@ class Caches(NamedTuple):
     """One core's caches. Each use has its own budget, as it competes with different data."""
 
     l1_bytes: int = 32 << 10
-    l1_ways: int = 8  # So many rows a multiple of a page apart can stay in it.
+    l1_ways: int = 8  # So many rows that lie a multiple of a way apart can stay in it.
+    l1_way_bytes: int = 4096
     l1_aliasing_bytes: int = 512  # Pixels this far apart share an eighth of it, or less.
     l2_chain_bytes: int = 720 << 10  # For the windows and weights of a depth-first chain.
     l2_window_bytes: int = 240 << 10  # What those windows aim for.
@@ -63,7 +65,9 @@ class Transfers(NamedTuple):
     l3_bytes_per_cycle: float = 16
     memory_bytes_per_cycle: float = 7  # For a kernel that waits for them.
     prefetched_bytes_per_cycle: float = 5  # What it can draw from memory without waiting.
+    few_rows: int = 4  # A GEMM with no more waits for its weights, which the hardware prefetches best.
     prefetch_distance: int = 12 << 10  # In bytes.
+    prefetch_lines: int = 2  # Ahead of the one in use, within a long pixel.
     copy_cycles_per_byte: float = 1 / 32
     spill_cycles_per_byte: float = 1 / 24  # To write a tensor out to L3 and read it back.
     scattered_spill_cycles_per_byte: float = 1 / 12  # The same in many streams, as Winograd's tiles are.
@@ -75,9 +79,26 @@ class Threading(NamedTuple):
 
     barrier_cycles: float = 2500
     migration_cycles_per_byte: float = 0.2  # Cores may have no cache in common.
+    straying_share: float = 0.12  # Of a tensor that is divided by rows, the part that still migrates.
+    tasks_per_thread: int = 4
     short_task_cycles: int = 12_000  # Work below this is not cut further for the sake of balance.
     long_task_cycles: int = 4_000_000  # A millisecond: how soon a cancelled run stops.
     parallel_gemm_cycles: float = 30_000  # A GEMM of this size is likely to be divided among threads.
+
+
+class Unrolling(NamedTuple):
+    """Where writing code out stops paying for its size and the time to compile it."""
+
+    tile_rows: int = 16
+    k_loop_bodies: int = 4  # In one round of the K loop...
+    k_loop_multiply_adds: int = 12  # ...if they have no more than so many.
+    whole_k_multiply_adds: int = 64  # With no more, a K extent needs no loop.
+    stencil_taps: int = 9
+    stencil_sums: int = 16
+    byte_stencil_sums: int = 14
+    epilogue_cycles: float = 150  # A longer epilogue loops over the tile's rows.
+    map_cycles: float = 40  # A longer expression keeps the core busy with one vector at a time...
+    reduction_cycles: float = 30  # ...and so does this, with the sum that follows it.
 
 
 class Target(NamedTuple):
@@ -93,6 +114,7 @@ class Target(NamedTuple):
     caches: Caches = Caches()
     transfers: Transfers = Transfers()
     threading: Threading = Threading()
+    unrolling: Unrolling = Unrolling()
     reduced: bool = False  # Whether float products may be formed in int16.
 
     @property

@@ -19,8 +19,6 @@ from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
-MAX_UNROLLED_CYCLES = 150  # A longer epilogue loops over the tile's rows, which compiles much sooner.
-
 S = TypeVar("S", Gemm, Stencil)
 Row = tuple[Index, list[Value]]  # Its place in the tile, and its sums.
 
@@ -58,9 +56,8 @@ def finish_tile(
     frame: Frame, kernel: CpuKernel, origin: Sequence[Index], sums: list[list[Value]], width: int
 ) -> None:
     """Performs the stores for `sums[row][vector]`. Rows lie on the last axis but one."""
-    unrolled = (
-        len(sums) == 1 or kernel.length * len(sums) * len(sums[0]) <= MAX_UNROLLED_CYCLES * kernel.likelihood
-    )
+    most = frame.target.unrolling.epilogue_cycles * kernel.likelihood
+    unrolled = len(sums) == 1 or kernel.length * len(sums) * len(sums[0]) <= most
     finish_rows(frame, kernel, origin, enumerate(sums) if unrolled else _in_a_loop(frame.f, sums), width)
 
 

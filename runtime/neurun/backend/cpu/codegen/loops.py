@@ -62,24 +62,24 @@ def nest(f: Function, extents: Sequence[int], carry: list[Value] | None = None) 
 
 
 class WorkGrid:
-    """Cuts a shape into boxes, numbered in row-major order. Axes that have no step stay whole.
+    """Cuts a shape into boxes, numbered in row-major order. Axes that `box` leaves out stay whole.
 
     On an axis in `overlapping`, the last box moves back so that it is as large as the others.
     """
 
-    def __init__(self, shape: Shape, steps: Mapping[int, int], overlapping: Iterable[int] = ()) -> None:
+    def __init__(self, shape: Shape, box: Mapping[int, int], overlapping: Iterable[int] = ()) -> None:
         self.shape = shape
-        self.steps = [min(steps.get(axis, extent), extent) for axis, extent in enumerate(shape)]
-        self.counts = [ceil_div(extent, step) for extent, step in zip(shape, self.steps, strict=True)]
+        self.box = [min(box.get(axis, extent), extent) for axis, extent in enumerate(shape)]
+        self.counts = [ceil_div(extent, step) for extent, step in zip(shape, self.box, strict=True)]
         self.count = math.prod(self.counts)
-        self._overlapping = [axis for axis in overlapping if shape[axis] % self.steps[axis]]
+        self._overlapping = [axis for axis in overlapping if shape[axis] % self.box[axis]]
 
     @property
     def weight(self) -> float:
         """The count of boxes, but a short last one, where there is only one such, counts as its fraction."""
         longest = max(range(len(self.counts)), key=self.counts.__getitem__)
         is_line = self.counts[longest] == self.count and not self._overlapping
-        return self.shape[longest] / self.steps[longest] if is_line else self.count
+        return self.shape[longest] / self.box[longest] if is_line else self.count
 
     def cuts(self, parts: int) -> list[int]:
         """Where to divide the boxes into parts of equal work."""
@@ -88,7 +88,7 @@ class WorkGrid:
     def origin(self, unit: Index) -> list[Index]:
         corner: list[Index] = []
         inner = self.count
-        for axis, (count, step) in enumerate(zip(self.counts, self.steps, strict=True)):
+        for axis, (count, step) in enumerate(zip(self.counts, self.box, strict=True)):
             outermost, inner = inner == self.count, inner // count
             start = 0 if count == 1 else (unit // inner if outermost else unit // inner % count) * step
             if axis in self._overlapping and isinstance(start, Value):
@@ -98,14 +98,14 @@ class WorkGrid:
 
     def boxes(self) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last position in each box, as arrays of (box, axis)."""
-        first = np.indices(self.counts).reshape(len(self.shape), -1).T * self.steps
-        last = np.minimum(first + self.steps, self.shape) - 1
-        first[:, self._overlapping] = (last + 1 - self.steps)[:, self._overlapping]
+        first = np.indices(self.counts).reshape(len(self.shape), -1).T * self.box
+        last = np.minimum(first + self.box, self.shape) - 1
+        first[:, self._overlapping] = (last + 1 - self.box)[:, self._overlapping]
         return first, last
 
     def sizes(self, f: Function, axis: int, start: Index) -> Iterator[int]:
         """Branches on whether the box that starts here is whole, and yields its extent in each branch."""
-        extent, step = self.shape[axis], self.steps[axis]
+        extent, step = self.shape[axis], self.box[axis]
         if extent % step == 0 or axis in self._overlapping:
             yield step
             return

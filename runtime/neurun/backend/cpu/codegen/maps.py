@@ -101,7 +101,7 @@ class MapKernel(CpuKernel[Map]):
             for length in self.rows.sizes(f, cut, origin[cut]):
                 yield from self._along_row(frame, origin, outer, length)
             return
-        left, step = shape[cut] - origin[cut], self.rows.steps[cut]
+        left, step = shape[cut] - origin[cut], self.rows.box[cut]
         for index in f.loop(left.minimum(step) if isinstance(left, Value) and shape[cut] % step else step):
             for inner in nest(f, shape[cut + 1 : -1]):
                 yield from self._along_row(frame, origin, [*outer, index, *inner], shape[-1])

@@ -28,7 +28,7 @@ def sum_rows_apart(product: Primitive, target: Target) -> list[Primitive]:
     """A wide product would form the same sums for each panel, so a kernel before it does."""
     if not isinstance(product, Gemm) or not needs_offsets(product):
         return [product]
-    if product.shape[-1] < MIN_VECTORS * target.lanes or product.depth[-1] < MIN_RUN:
+    if product.shape[-1] < MIN_VECTORS * target.lanes or product.k_shape[-1] < MIN_RUN:
         return [product]
     matrix, rank = product.matrix(), len(product.shape) - 1
     offset = byte_offsets(matrix, tuple(range(matrix.ndim))).item()
@@ -36,7 +36,7 @@ def sum_rows_apart(product: Primitive, target: Target) -> list[Primitive]:
         return [product]
     source = product.source.at(rank, 0)
     terms = View.of(Tensor((*source.shape[:rank], 1), I32))
-    total = (load(source).cast(I32).reduce("add") - product.source_zero * math.prod(product.depth)) * offset
+    total = (load(source).cast(I32).reduce("add") - product.source_zero * math.prod(product.k_shape)) * offset
     rows = RowTerms(source.shape, product.store_per_row(terms, total), tuple(range(rank, len(source.shape))))
     weights = View.of(Tensor.constant(np.expand_dims((matrix - offset).astype(I8), rank - 1)))
     product = peel_bias(product, np.zeros(1, I32))

@@ -49,28 +49,28 @@ _TINY = float(np.finfo(F32).smallest_normal)
 
 
 def _can_pair(problem: GemmProblem, target: Target, group: int) -> bool:
-    divides = problem.run % 2 == problem.runs * problem.run % (2 * group) == 0
+    divides = problem.k_extent % 2 == problem.k % (2 * group) == 0
     return (
         target.core.spare_adders and target.registers >= 32 and divides and (group == 1 or has_vnni(target))
     )
 
 
 def _scaled_cycles(problem: GemmProblem, target: Target, paired: bool) -> float:
-    depth, rows, group = problem.runs * problem.run, problem.repeats * problem.rows, 1 + target.reduced
+    depth, rows, group = problem.k, problem.batch * problem.rows, 1 + target.reduced
     possible = _can_pair(problem, target, group) if paired else target.reduced
-    if not possible or depth > MAX_DEPTH or (rows if problem.runs > 1 else problem.rows) <= FEW_ROWS:
+    if not possible or depth > MAX_DEPTH or (rows if problem.k_outer > 1 else problem.rows) <= FEW_ROWS:
         return math.inf
     scaled = problem._replace(
-        runs=1,
-        run=depth,
+        k_outer=1,
+        k_extent=depth,
         aliased=False,
         group=group,
         paired=paired,
         can_split_k=problem.can_split_k and not paired,
     )
-    if problem.runs > 1:  # Copying the taps out also joins the image's rows.
-        scaled = scaled._replace(repeats=1, rows=rows)
-    vectors = 2 * problem.runs * ceil_div(problem.run, 2 * target.lanes)
+    if problem.k_outer > 1:  # Copying the taps out also joins the image's rows.
+        scaled = scaled._replace(batch=1, rows=rows)
+    vectors = 2 * problem.k_outer * ceil_div(problem.k_extent, 2 * target.lanes)
     return (
         choose_tile(scaled, target).cycles
         + rows * (target.overheads.scaled_row + vectors * target.core.scaling_cycles)
@@ -79,10 +79,10 @@ def _scaled_cycles(problem: GemmProblem, target: Target, paired: bool) -> float:
 
 def paired_words_cycles(problem: GemmProblem, target: Target) -> float:
     """Not for few rows, which wait for their weights anyway."""
-    suits = problem.group == 2 and problem.runs == 1 and problem.rows >= DIVIDED_ROWS
+    suits = problem.group == 2 and problem.k_outer == 1 and problem.rows >= DIVIDED_ROWS
     if not (suits and _can_pair(problem, target, 2)):
         return math.inf
-    terms = problem.repeats * problem.rows * (target.overheads.scaled_row / 2 + problem.run / target.lanes)
+    terms = problem.batch * problem.rows * (target.overheads.scaled_row / 2 + problem.k_extent / target.lanes)
     return choose_tile(problem._replace(can_split_k=False, paired=True), target).cycles + terms
 
 
@@ -111,14 +111,14 @@ def _halves(view: View) -> list[View]:
 
 
 def _balanced_parts(product: Gemm, source: View, balanced: Balanced, halved: bool) -> list[Expr]:
-    factors = View.of(Tensor.constant(balanced.depth_scales)).split(-1, product.depth)
+    factors = View.of(Tensor.constant(balanced.depth_scales)).split(-1, product.k_shape)
     pairs = zip(_halves(source), _halves(factors), strict=True) if halved else [(source, factors)]
     return [load(part) * load(factor) for part, factor in pairs]
 
 
 def _halves_stored(product: Gemm, copy: View, values: list[Expr]) -> tuple[Store, ...]:
     """A row is copied as the first halves of its runs, then the second."""
-    halves = [half.split(-1, (*product.depth[:-1], product.depth[-1] // 2)) for half in _halves(copy)]
+    halves = [half.split(-1, (*product.k_shape[:-1], product.k_shape[-1] // 2)) for half in _halves(copy)]
     return tuple(map(Store, halves, values))
 
 
@@ -126,7 +126,7 @@ def _in_pairs(product: Gemm, weights: np.ndarray, row_terms: View) -> tuple[np.n
     """Weights of (*batch, 1, columns, depth) as steps from each half in turn, and the product's terms."""
     leading, dtype = weights.shape[:-1], row_terms.dtype
     halves = (
-        weights.reshape(*leading, -1, 2, product.depth[-1] // 2).swapaxes(-2, -3).reshape(*leading, 2, -1)
+        weights.reshape(*leading, -1, 2, product.k_shape[-1] // 2).swapaxes(-2, -3).reshape(*leading, 2, -1)
     )
     sums = np.einsum(
         "...k,...k->...", halves[..., 0, :], halves[..., 1, :], dtype=F64 if dtype == F32 else I64
@@ -145,7 +145,7 @@ def _paired(
     product: Gemm, source: View, balanced: Balanced, target: Target, conditioning: Conditioning | None
 ) -> list[Primitive]:
     """Each row's term and scale lie behind its copy. The term is NaN for a row that fails the guard."""
-    rank, depth = len(product.shape) - 1, math.prod(product.depth)
+    rank, depth = len(product.shape) - 1, math.prod(product.k_shape)
     lines = _rows_like(source, rank, depth + target.lanes, F32)
     copy, term, scale = (
         lines.along(-1, part) for part in np.s_[:depth, depth : depth + 1, depth + 1 : depth + 2]
@@ -175,7 +175,7 @@ def _least_terms(depth: int) -> float:
 def _rounded(
     product: Gemm, source: View, balanced: Balanced, target: Target, paired: bool
 ) -> list[Primitive]:
-    rank, depth = len(product.shape) - 1, math.prod(product.depth)
+    rank, depth = len(product.shape) - 1, math.prod(product.k_shape)
     copy = _rows_like(source, rank, depth + 2 * target.lanes, I16).along(-1, slice(depth))
     scale = _rows_like(source, rank, 1, F32)
     parts, room = _balanced_parts(product, source, balanced, paired), PAIRED_WEIGHT_LIMIT * paired
@@ -191,7 +191,7 @@ def _rounded(
         stores += product.store_per_row(term, _word_term(*rounded))
         weights, fields = _in_pairs(product, weights, term)
     else:
-        stores = store(copy.split(-1, product.depth), rounded[0].cast(I16))
+        stores = store(copy.split(-1, product.k_shape), rounded[0].cast(I16))
     stores += product.store_per_row(scale, length)
     fields |= {"dtype": I32, "dot": "int16"}
     return _finished(product, stores, copy, scale, weights, balanced.column_scales * steps, **fields)
@@ -219,7 +219,7 @@ def _finished(
 
     source = copy.insert_axis(rank, product.shape[-1])
     fields |= {"source": source, "weights": View.of(Tensor.constant(weights)).broadcast_to(source.shape)}
-    rows = ScaledRows(stores[0].view.shape, stores, tuple(range(rank, rank + len(product.depth))))
+    rows = ScaledRows(stores[0].view.shape, stores, tuple(range(rank, rank + len(product.k_shape))))
     return [rows, with_joined_axes(replace(product.with_values(rule), **fields))]
 
 

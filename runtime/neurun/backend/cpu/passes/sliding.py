@@ -233,13 +233,13 @@ def _with_narrow_weights(contraction: Contraction, target: Target) -> list[Primi
     product = as_product(contraction, "plain", weights)
     if not contraction.scales:
         return [product]
-    if product.depth != (contraction.depth,) or product.weights.tensor.data is None:
+    if product.k_shape != (contraction.depth,) or product.weights.tensor.data is None:
         return None
     return [*steps, _in_blocks(product, contraction.scales)]
 
 
 def _in_blocks(product: Gemm, scales: View) -> Gemm:
-    blocks = (scales.shape[0], product.depth[0] // scales.shape[0])
+    blocks = (scales.shape[0], product.k_shape[0] // scales.shape[0])
     return replace(
         product,
         source=product.source.split(-1, blocks),
@@ -274,7 +274,7 @@ def lower_contraction(contraction: Primitive, target: Target) -> list[Primitive]
             steps, weights = materialized(weights, load(weights.compact()))
         return [*steps, as_product(contraction, dot, weights)]
     product = as_product(contraction, dot, weights)
-    rank, pairs = len(product.shape), product.weights.split(-1, (product.depth[-1] // 2, 2))
+    rank, pairs = len(product.shape), product.weights.split(-1, (product.k_shape[-1] // 2, 2))
     last = len(pairs.shape) - 1
     steps, pairs = materialized(
         pairs, load(pairs.compact()).cast(I16), [*range(rank - 1), *range(rank, last), rank - 1, last]

@@ -8,9 +8,11 @@ from neurun.compiler.primitives.simplify import with_tables
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I8, U8
 
-TABLE_OPERATIONS = 6  # Fewer take no longer than the lookup.
-
 
 def tabulate_bytes(primitive: Primitive, target: Target) -> list[Primitive]:
     has_bytes = any(expr.dtype in (I8, U8) for expr in primitive.expressions())
-    return [with_tables(primitive, TABLE_OPERATIONS) if has_bytes and has_byte_permute(target) else primitive]
+    return [
+        with_tables(primitive, target.core.table_operations)
+        if has_bytes and has_byte_permute(target)
+        else primitive
+    ]

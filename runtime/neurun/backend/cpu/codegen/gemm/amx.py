@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 
 from neurun.backend.cpu.codegen.epilogue import finish_rows, stored_rows
 from neurun.backend.cpu.codegen.evaluation import locate
-from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
-from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.gemm.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_depth
+from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel, Prefetch
+from neurun.backend.cpu.codegen.gemm.tiles import MATRIX_ROWS, MATRIX_SUMS, matrix_k
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.values import Index, Pointer, Value
+from neurun.backend.cpu.llvm.values import Pointer, Value
 from neurun.ir.tensor import I8, I32, U8
-from neurun.ir.view import ceil_div
 
 SOURCES, WEIGHTS = (4, 5), (6, 7)  # Registers. The sums have those before them.
 ROW_BYTES = 64
@@ -25,12 +24,10 @@ ROW_BYTES = 64
 class MatrixUnit:
     """Eight registers, each of up to 16 rows of 64 bytes. Strides are in bytes."""
 
-    def __init__(self, f: Function, height: int, depth: int) -> None:
-        """For products of (height, depth) and (depth, 16)."""
+    def __init__(self, f: Function, height: int, k: int) -> None:
+        """For products of (height, k) and (k, 16)."""
         self.f = f
-        self.shapes = (
-            [(height, ROW_BYTES)] * MATRIX_SUMS + [(height, depth)] * 2 + [(depth // 4, ROW_BYTES)] * 2
-        )
+        self.shapes = [(height, ROW_BYTES)] * MATRIX_SUMS + [(height, k)] * 2 + [(k // 4, ROW_BYTES)] * 2
 
     def configure(self) -> None:
         """The record holds the palette, then from byte 16 each register's width, and from 48 its height."""
@@ -65,7 +62,7 @@ def _tops(height: int) -> list[int]:
 
 
 def _unit(f: Function, height: int, blocking: Blocking) -> MatrixUnit:
-    return MatrixUnit(f, height - _tops(height)[-1], matrix_depth(blocking.depth[-1]))
+    return MatrixUnit(f, height - _tops(height)[-1], matrix_k(blocking.k_shape[-1]))
 
 
 class AmxMicrokernel(Microkernel):
@@ -85,41 +82,40 @@ class AmxMicrokernel(Microkernel):
     def starts_from_bias(self) -> bool:
         return False
 
-    def emit(self, prefetcher: Prefetcher, row_unit: Index, column_unit: Index) -> None:
-        lanes, tops, depth = self.blocking.lanes, _tops(self.height), matrix_depth(self.blocking.depth[-1])
-        source, rank, pitch = self.product.source, len(self.origin), self.vectors * lanes
-        prefetch = prefetcher.of_tile(row_unit, column_unit, self.weights, self.step_stride, depth // 4)
-        totals, across = self.f.local(I32, self.height * pitch), MATRIX_SUMS // len(tops)
-        unit = _unit(self.f, self.height, self.blocking)
-        for group in range(ceil_div(self.vectors, across)):
-            vectors = range(group * across, min(self.vectors, (group + 1) * across))
-            sums = {
-                (half, vector): half * across + vector % across
-                for vector in vectors
-                for half in range(len(tops))
-            }
+    @property
+    def iterations_per_prefetch(self) -> int:
+        return matrix_k(self.blocking.k_shape[-1]) // 4
+
+    def emit(self, prefetch: Prefetch) -> None:
+        """The unit has few registers for sums, so it goes through K once for each group of vectors."""
+        lanes, tops, unit = self.blocking.lanes, _tops(self.height), _unit(self.f, self.height, self.blocking)
+        pitch, across = self.vectors * lanes, MATRIX_SUMS // len(tops)
+        totals = self.f.local(I32, self.height * pitch)
+        for first in range(0, self.vectors, across):
+            places = product(range(first, min(self.vectors, first + across)), range(len(tops)))
+            sums = {(vector, half): half * across + vector % across for vector, half in places}
             for register in sums.values():
                 unit.clear(register)
-            for *taps, part in nest(self.f, (*self.blocking.depth[:-1], self.blocking.depth[-1] // depth)):
-                step = self.run_number(taps) * self.steps + part * (depth // 4)
-                if not group:
-                    prefetch(step)
-                rows = locate(self.source, source.strides[rank:], taps).at(part * depth)
-                for (half, vector), register in sums.items():
-                    if vector == vectors[0]:
-                        stride = source.strides[rank - 2]
-                        unit.load(SOURCES[half], rows.at(tops[half] * stride), stride)
-                    if not half:
-                        panel = self.weights.at(step * self.step_stride).at(vector * ROW_BYTES)
-                        unit.load(WEIGHTS[vector % 2], panel, self.step_stride)
-                    unit.multiply(register, SOURCES[half], WEIGHTS[vector % 2], source.dtype == I8)
-            for (half, vector), register in sums.items():
+            self._add_all(unit, sums, None if first else prefetch)
+            for (vector, half), register in sums.items():
                 unit.store(register, totals.at(tops[half] * pitch + vector * lanes), pitch * I32.itemsize)
-        sums_by_row = stored_rows(totals, self.height, pitch, lanes)
-        finish_rows(
-            self.frame,
-            self.kernel,
-            self.origin,
-            ((row, self.finished(row, each)) for row, each in sums_by_row),
-            self.width,
-        )
+        rows = stored_rows(totals, self.height, pitch, lanes)
+        finished = ((row, self.finished_row(row, vectors)) for row, vectors in rows)
+        finish_rows(self.frame, self.kernel, self.origin, finished, self.width)
+
+    def _add_all(self, unit: MatrixUnit, sums: dict[tuple[int, int], int], prefetch: Prefetch | None) -> None:
+        """`sums` gives the register for each vector of columns and half of the rows."""
+        (*outer, extent), source, rank = self.blocking.k_shape, self.gemm.source, len(self.origin)
+        k, stride, (first, _) = matrix_k(extent), source.strides[rank - 2], min(sums)
+        for *taps, part in nest(self.f, (*outer, extent // k)):
+            iteration = self.extent_number(taps) * self.blocking.extent_iterations + part * (k // 4)
+            if prefetch:
+                prefetch(iteration)
+            rows = locate(self.source, source.strides[rank:], taps).at(part * k)
+            for (vector, half), register in sums.items():
+                if vector == first:
+                    unit.load(SOURCES[half], rows.at(_tops(self.height)[half] * stride), stride)
+                if not half:
+                    panel = self.weights.at(iteration * self.weights_per_iteration).at(vector * ROW_BYTES)
+                    unit.load(WEIGHTS[vector % 2], panel, self.weights_per_iteration)
+                unit.multiply(register, SOURCES[half], WEIGHTS[vector % 2], source.dtype == I8)

@@ -11,14 +11,11 @@ import numpy as np
 from neurun.backend.cpu.codegen.dots import DOTS, flipped_zero
 from neurun.backend.cpu.codegen.epilogue import peel_bias
 from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
-from neurun.backend.cpu.codegen.gemm.microkernel import (
-    Blocking,
-    Int4Microkernel,
-    Microkernel,
-    PairedMicrokernel,
-)
+from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
 from neurun.backend.cpu.codegen.gemm.packing import pack, to_nibbles
+from neurun.backend.cpu.codegen.gemm.paired import PairedMicrokernel
 from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
+from neurun.backend.cpu.codegen.gemm.quantized import Int4Microkernel, OffsetMicrokernel
 from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
@@ -41,14 +38,14 @@ def problem_of(product: Gemm, target: Target) -> GemmProblem:
         math.prod(outer),
         rows,
         columns,
-        math.prod(product.depth[:-1]),
-        product.depth[-1],
+        math.prod(product.k_shape[:-1]),
+        product.k_shape[-1],
         target.vector_bytes // product.dtype.itemsize,
         dot.group,
         can_split_k=product.weights.tensor.data is not None
         and source.strides[-1] == 1
         and not (paired or product.scales),
-        aliased=source.strides[len(outer)] * source.dtype.itemsize % 4096 == 0,
+        aliased=source.strides[len(outer)] * source.dtype.itemsize % target.caches.l1_way_bytes == 0,
         paired=paired,
         spare_registers=(not target.has_fma or product.dtype.kind != "f") + 3 * (product.scales is not None),
         sums_per_vector=1 + (product.scales is not None),
@@ -71,7 +68,7 @@ def byte_offsets(matrix: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 def _column_offsets(product: Gemm) -> np.ndarray | None:
     if not needs_offsets(product):
         return None
-    offsets = byte_offsets(product.matrix(), tuple(range(-len(product.depth), 0)))
+    offsets = byte_offsets(product.matrix(), tuple(range(-len(product.k_shape), 0)))
     return offsets if offsets.any() else None
 
 
@@ -84,7 +81,7 @@ def _takes_nibbles(product: Gemm) -> bool:
         or DOTS[product.dot].weights not in (None, I8)
     ):
         return False
-    if product.depth[-1] % (2 * DOTS[product.dot].group) or math.prod(product.depth) > MAX_NIBBLE_DEPTH:
+    if product.k_shape[-1] % (2 * DOTS[product.dot].group) or math.prod(product.k_shape) > MAX_NIBBLE_DEPTH:
         return False
     return weights.tensor.data.min() >= -8 and weights.tensor.data.max() < 8
 
@@ -105,14 +102,16 @@ class GemmKernel(CpuKernel[Gemm]):
             if _takes_nibbles(product)
             else Microkernel
         )
-        if offsets is not None or self._writer is Int4Microkernel:
+        if offsets is not None:
+            self._writer = OffsetMicrokernel
+        if self._writer in (OffsetMicrokernel, Int4Microkernel):
             problem = problem._replace(
                 can_split_k=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
             )
         tile = choose_tile(problem, target)
         if tile.on_matrix_unit:
             self._writer, dot = AmxMicrokernel, dot._replace(source=product.source.dtype)
-        self._blocking = Blocking(dot, product.depth, problem.lanes, tile.split_k, packed)
+        self._blocking = Blocking(dot, product.k_shape, problem.lanes, tile.split_k, packed)
         # Outer axes that choose among constant weights count as columns, so that each weight is read once.
         reused = packed and self.likelihood == 1
         batch = [axis for axis in range(rank - 2) if reused and product.weights.strides[axis]]
@@ -130,7 +129,7 @@ class GemmKernel(CpuKernel[Gemm]):
         self.shared_bytes = self.primitive.weights.tensor.nbytes if packed else 0
 
     def _variant(self) -> tuple:
-        return self._blocking, *self.rows.steps, *self.columns.steps
+        return self._blocking, *self.rows.box, *self.columns.box
 
     def _with_packed_weights(self, product: Gemm, panel: int, offsets: np.ndarray | None) -> Gemm:
         blocking, matrix, rank = self._blocking, product.matrix(), len(product.shape)
@@ -150,9 +149,11 @@ class GemmKernel(CpuKernel[Gemm]):
                 halves = self.target.has_fma and np.array_equal(scales.astype(F16), scales)
             table = pack(scales, panel, blocking.across, 1, F16 if halves else scales.dtype)
             product = replace(product, scales=View.of(Tensor.constant(table)))
-        matrix = matrix.reshape(-1, columns, math.prod(product.depth[:-1]), product.depth[-1])
-        matrix = to_nibbles(matrix, blocking.unit) if self._writer is Int4Microkernel else matrix
-        packed = pack(matrix, panel, blocking.across, blocking.unit, blocking.dot.weights or matrix.dtype)
+        matrix = matrix.reshape(-1, columns, math.prod(product.k_shape[:-1]), product.k_shape[-1])
+        matrix = to_nibbles(matrix, blocking.k_per_iteration) if self._writer is Int4Microkernel else matrix
+        packed = pack(
+            matrix, panel, blocking.across, blocking.k_per_iteration, blocking.dot.weights or matrix.dtype
+        )
         product = replace(product, weights=View.of(Tensor.constant(packed), (*batch, packed.shape[1])))
         return product if self._writer is PairedMicrokernel else peel_bias(product, correction)
 
@@ -164,10 +165,15 @@ class GemmKernel(CpuKernel[Gemm]):
     @property
     def inner_rounds(self) -> int:
         """How often the innermost loop goes round in all, at least."""
-        return self.rows.count * self.columns.count * self._blocking.all_steps // self._writer.steps_at_once
+        return (
+            self.rows.count
+            * self.columns.count
+            * self._blocking.k_iterations
+            // self._writer.iterations_per_body
+        )
 
     def emit(self, frame: Frame) -> None:
-        with self._writer.prepared(frame.f, self.rows.steps[-2], self._blocking):
+        with self._writer.prepared(frame.f, self.rows.box[-2], self._blocking):
             self._emit_tiles(frame)
 
     def _row_units(self, frame: Frame) -> Iterator[Index]:
@@ -175,7 +181,7 @@ class GemmKernel(CpuKernel[Gemm]):
 
     def _emit_tiles(self, frame: Frame) -> None:
         f, last = frame.f, len(self.primitive.shape) - 1
-        prefetcher = Prefetcher(self, self._blocking.tiles, self._blocking.all_steps, frame)
+        prefetcher = Prefetcher(self, self._blocking, frame)
         for column_unit in frame.column_units():
             corner = self.columns.origin(column_unit)
             for width in self.columns.sizes(f, last, corner[last]):
@@ -183,4 +189,4 @@ class GemmKernel(CpuKernel[Gemm]):
                     origin = [a + b for a, b in zip(corner, self.rows.origin(row_unit), strict=True)]
                     for height in self.rows.sizes(f, last - 1, origin[last - 1]):
                         tile = self._writer(self, self._blocking, frame, origin, height, width)
-                        tile.emit(prefetcher, row_unit, column_unit)
+                        tile.emit(prefetcher.of_tile(tile, row_unit, column_unit))

@@ -1,56 +1,52 @@
-"""The prefetches inside a product's innermost loop. `lookahead` plans them."""
+"""The prefetches inside the K loop. `schedule.prefetching` plans them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel, Prefetch
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.llvm.values import Index, Pointer
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.ir.tensor import U8
 from neurun.ir.view import ceil_div
 
-UNAIDED_ROWS = 4  # So few read the weights without a pause, and the hardware prefetches that best.
-
 
 class Stream(NamedTuple):
     start: Pointer
-    rate: Index  # Bytes a step.
-    lines: int  # In a round of the loop.
+    rate: Index  # Bytes for each K iteration.
+    lines: int  # In a loop body.
 
 
 class Prefetcher:
     """A call's row tiles fetch the next panel between them, and all its tiles the bytes `ahead`."""
 
-    def __init__(self, kernel: CpuKernel, typical_tiles: int, steps: int, frame: Frame) -> None:
-        self._kernel, self._typical_tiles, self._steps, self._frame = kernel, typical_tiles, steps, frame
-        self._tiles = frame.end_row - frame.first_row
+    def __init__(self, kernel: CpuKernel, blocking: Blocking, frame: Frame) -> None:
+        self._kernel, self._frame, self._tiles = kernel, frame, frame.end_row - frame.first_row
         if kernel.fetches_ahead:
-            rounds = self._tiles * (frame.end_column - frame.first_column) * steps
-            self._ahead_rate = (frame.ahead_bytes + rounds - 1) // rounds
+            iterations = self._tiles * (frame.end_column - frame.first_column) * blocking.k_iterations
+            self._ahead_rate = (frame.ahead_bytes + iterations - 1) // iterations
 
-    def of_tile(
-        self, row_unit: Index, column_unit: Index, weights: Pointer, step_stride: int, steps_at_once: int
-    ) -> Callable[[Index], None]:
-        """What to do in the round that starts at a given step."""
-        frame, steps, panel = self._frame, self._steps, weights.of(U8)
-        step_bytes = step_stride * weights.dtype.itemsize
-        lines, row = ceil_div(steps_at_once * step_bytes, CACHE_LINE), row_unit - frame.first_row
+    def of_tile(self, tile: Microkernel, row_unit: Index, column_unit: Index) -> Prefetch:
+        frame, iterations, typical_tiles = self._frame, tile.blocking.k_iterations, tile.blocking.tiles
+        panel, size = tile.weights.of(U8), tile.weights_per_iteration * tile.weights.dtype.itemsize
+        lines, row = ceil_div(tile.iterations_per_prefetch * size, CACHE_LINE), row_unit - frame.first_row
         streams = []
-        if self._typical_tiles == 1 and self._kernel.rows.steps[-2] > UNAIDED_ROWS:
-            streams.append(Stream(panel.at(frame.target.transfers.prefetch_distance), step_bytes, lines))
-        elif self._typical_tiles > 1:
-            rate = (self._tiles + (step_bytes - 1)) // self._tiles
-            start = panel.at(row * rate * steps).at(steps * step_bytes)
-            streams.append(Stream(start, rate, ceil_div(lines, self._typical_tiles)))
+        if typical_tiles == 1 and self._kernel.rows.box[-2] > frame.target.transfers.few_rows:
+            streams.append(Stream(panel.at(frame.target.transfers.prefetch_distance), size, lines))
+        elif typical_tiles > 1:
+            rate = (self._tiles + (size - 1)) // self._tiles
+            start = panel.at(row * rate * iterations).at(iterations * size)
+            streams.append(Stream(start, rate, ceil_div(lines, typical_tiles)))
         if self._kernel.fetches_ahead:
-            tile = (column_unit - frame.first_column) * self._tiles + row
-            streams.append(Stream(frame.ahead.at(tile * self._ahead_rate * steps), self._ahead_rate, 1))
+            number = (column_unit - frame.first_column) * self._tiles + row
+            streams.append(
+                Stream(frame.ahead.at(number * self._ahead_rate * iterations), self._ahead_rate, 1)
+            )
 
-        def prefetch(step: Index) -> None:
+        def prefetch(iteration: Index) -> None:
             for start, rate, count in streams:
                 for line in range(count):
-                    start.at(step * rate).at(line * CACHE_LINE).prefetch()
+                    start.at(iteration * rate).at(line * CACHE_LINE).prefetch()
 
         return prefetch
