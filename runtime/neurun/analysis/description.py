@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from neurun.compiler.graph.linked import Deferred, Nesting, all_nodes
+from neurun.compiler.graph.linked import Nesting, all_nodes, deferred_nodes
 from neurun.compiler.primitives.lowering import lower
 from neurun.config import Tuning
 from neurun.ir.graph import GLUE, Model, Node
 from neurun.ir.primitives import Contraction, Sliding, Window
-from neurun.ir.tensor import DynamicTensor
 from neurun.loader import Source
 from neurun.ops.base.operator import NoLoweringError
 from neurun.ops.custom import Missing
 from neurun.placement.backends import REFERENCE, create_backend, list_backends
+from neurun.placement.placer import refusal_of
 from neurun.records import BackendInfo, TensorInfo
 from neurun.session import Session
 
@@ -52,14 +52,8 @@ def describe(model: Any, **options: Any) -> ModelSummary:
         inputs, declared, stored = session.inputs, session.outputs, session.stored_operators()
     missing = _missing(models)
     nodes = [node for node in all_nodes(graph) if node.index != GLUE and not isinstance(node.op, Nesting)]
-    products = [product for node in nodes if _is_sized(node) for product in _products(node)]
-    # What is deferred is placed during the run, once it has shapes.
-    deferred = {
-        each
-        for node in all_nodes(graph)
-        if isinstance(node.op, Deferred)
-        for each in all_nodes(node.op.graphs[0])
-    }
+    products = [product for node in nodes if not node.is_dynamic for product in _products(node)]
+    deferred = deferred_nodes(graph)
     placed = [node for node in nodes if node not in deferred and not isinstance(node.op, Missing)]
     kinds = Counter(node.op.name for node in stored)
     return ModelSummary(
@@ -87,10 +81,6 @@ def _missing(models: Sequence[Model]) -> list[Refusal]:
     ]
 
 
-def _is_sized(node: Node) -> bool:
-    return not any(isinstance(tensor, DynamicTensor) for tensor in node.outputs)
-
-
 def _products(node: Node) -> Iterator[Sliding]:
     try:
         primitives = lower(node)
@@ -115,7 +105,6 @@ def _support(info: BackendInfo, tuning: Tuning, nodes: Sequence[Node], missing: 
         return Support(info.name, info.problem, [] if info.problem else missing)
     backend, refusals = create_backend(info.name, tuning), {}
     for node in nodes:
-        reason = backend.refusal(node) if _is_sized(node) else "the shape of its output depends on data"
-        if reason:
+        if reason := refusal_of(backend, node):
             refusals[node.index] = Refusal(node.index, node.op.name, reason)
     return Support(info.name, None, sorted([*missing, *refusals.values()]))

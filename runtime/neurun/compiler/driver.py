@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from neurun.compiler.graph.link import entry_outputs, link
-from neurun.compiler.graph.linked import Deferred, all_nodes
+from neurun.compiler.graph.linked import all_nodes, deferred_nodes
 from neurun.compiler.graph.ranges import input_ranges
 from neurun.compiler.graph.specialize import specialize
 from neurun.compiler.planner import Planner, peak_bytes
@@ -86,14 +86,13 @@ class Driver:
         )
 
     def _undecided(self, graph: Graph, placer: Placer) -> list[Placed]:
-        deferred = (node.op.graphs[0] for node in all_nodes(graph) if isinstance(node.op, Deferred))
-        waiting = {node.index for inner in deferred for node in all_nodes(inner)}
+        deferred = {node.index for node in deferred_nodes(graph)}
         placement = []
         for index, (node, (model, subgraph, position)) in enumerate(self._linked.operators):
             origin = f"subgraph {subgraph}, operator {position}"
             if len(self._models) > 1:
                 origin = f"model {model}, {origin}"
             placement.append(
-                placer.undecided(index, node, index in waiting, "" if index == position else origin)
+                placer.undecided(index, node, index in deferred, "" if index == position else origin)
             )
         return placement

@@ -16,6 +16,12 @@ from neurun.plan.backend import Backend
 from neurun.records import Placed
 
 
+def refusal_of(backend: Backend, node: Node) -> str | None:
+    if node.is_dynamic and backend.name != REFERENCE:
+        return "the shape of its output depends on data"
+    return backend.refusal(node)
+
+
 class Placer:
     def __init__(self, requests: Requests, backends: Mapping[str, Backend]) -> None:
         self.requests = requests
@@ -35,11 +41,6 @@ class Placer:
         """The backends to try, in order, each with the cause for trying it."""
         first = {demand.backend: demand} if (demand := self.demand(node)) else {}
         return {**first, **{name: rule for name, rule in self._order.items() if name not in first}}
-
-    def refusal(self, backend: str, node: Node) -> str | None:
-        if backend != REFERENCE and node.is_dynamic:
-            return "the shape of its output depends on data"
-        return self.backends[backend].refusal(node)
 
     def place(self, nodes: list[Node], light: bool) -> dict[Node, Decision]:
         """Advice replaces the order of preference, but not a demand. `light` work is not worth compiling."""
@@ -65,7 +66,7 @@ class Placer:
     def _first_able(self, node: Node) -> Decision:
         rejections: list[Rejection] = []
         for backend, cause in self._candidates(node).items():
-            if (refusal := self.refusal(backend, node)) is None:
+            if (refusal := refusal_of(self.backends[backend], node)) is None:
                 return Decision(backend, cause, tuple(rejections))
             if self.requests.strict and node.index != GLUE:
                 raise self._no_fallback(node, Rejection(backend, cause, str(node), refusal))
@@ -73,7 +74,7 @@ class Placer:
         raise AssertionError("reference runs everything")
 
     def _no_fallback(self, node: Node, rejection: Rejection) -> ConfigError:
-        able = [name for name in self.backends if self.refusal(name, node) is None]
+        able = [name for name, backend in self.backends.items() if refusal_of(backend, node) is None]
         choices = f"it can run on {', '.join(able)}"
         if isinstance(rejection.cause, Demand):
             return ConfigError(str(rejection), choices)

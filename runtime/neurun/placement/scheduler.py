@@ -11,7 +11,7 @@ from neurun.ir.tensor import Tensor
 from neurun.placement.backends import REFERENCE
 from neurun.placement.decision import Decision, Policy
 from neurun.placement.exec_times import ExecTimes, key_of
-from neurun.placement.placer import Placer
+from neurun.placement.placer import Placer, refusal_of
 from neurun.placement.requests import Requests
 from neurun.plan.backend import Backend
 
@@ -69,7 +69,7 @@ class Scheduler(Placer):
         return {
             backend: time
             for backend, time in times.items()
-            if time < math.inf and self.refusal(backend, node) is None
+            if time < math.inf and refusal_of(self.backends[backend], node) is None
         }
 
     def _switch(self, source: str, target: str, nbytes: int) -> float:

@@ -86,6 +86,12 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
                 yield from all_nodes(inner)
 
 
+def deferred_nodes(graph: Graph) -> set[Node]:
+    """Those that are placed during the run, once they have shapes."""
+    held = (node.op.graphs[0] for node in all_nodes(graph) if isinstance(node.op, Deferred))
+    return {node for inner in held for node in all_nodes(inner)}
+
+
 def written(node: Node) -> list[Tensor]:
     """The outputs, and the variables that are updated in place."""
     state = (node.optional(position) for position in node.op.state)
