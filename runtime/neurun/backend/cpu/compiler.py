@@ -28,7 +28,7 @@ from neurun.backend.cpu.passes.winograd.convolution import winograd
 from neurun.backend.cpu.primitives import Gemm, gate_of
 from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment
-from neurun.backend.cpu.schedule.depth_first import schedule
+from neurun.backend.cpu.schedule.planner import schedule
 from neurun.backend.cpu.schedule.prefetching import plan_fetching, weight_rate
 from neurun.backend.cpu.schedule.tasks import Machine
 from neurun.backend.cpu.target import Target
