@@ -9,7 +9,7 @@ from typing import NamedTuple
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.primitives import PixelNorms, RowTerms, ScaledRows, TileCheck, WindowNorms
 from neurun.backend.cpu.runtime.records import MAX_TASKS
-from neurun.backend.cpu.schedule.bands import Bands, Footprint
+from neurun.backend.cpu.schedule.depth_first import Bands, Footprint
 from neurun.backend.cpu.schedule.tasks import (
     STRAYING_SHARE,
     Machine,

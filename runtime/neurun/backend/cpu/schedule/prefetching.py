@@ -13,7 +13,7 @@ from statistics import median_low
 from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.schedule.bands import Footprint
+from neurun.backend.cpu.schedule.depth_first import Footprint
 from neurun.backend.cpu.schedule.tasks import ByteSpan, KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
