@@ -40,6 +40,10 @@ class CpuBackend(Backend):
             features.append("spare adders")
         return f"{system.processor().name} ({', '.join(features)})"
 
+    @property
+    def identity(self) -> object:
+        return tuple(self.target._replace(features=frozenset())), sorted(self.target.features)
+
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.cpu.compiler import refusal
 

@@ -37,7 +37,7 @@ from neurun.compiler.primitives.lowering import lower
 from neurun.compiler.primitives.program import Program
 from neurun.config import Tuning
 from neurun.ir.graph import Graph, Node
-from neurun.ir.primitives import Primitive, Reduction, Window
+from neurun.ir.primitives import Map, Primitive, Reduction, Window
 from neurun.ir.tensor import F16, F64
 from neurun.ops.base.operator import NoLoweringError
 from neurun.plan.backend import Progress
@@ -92,6 +92,7 @@ def kernel_of(primitive: Primitive, target: Target) -> CpuKernel:
             return WindowKernel(primitive, target)
         case Reduction():
             return ReductionKernel(primitive, target)
+    assert isinstance(primitive, Map)
     return MapKernel(primitive, target)
 
 
@@ -103,8 +104,7 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Cp
     sources = single_use_inputs(program)
     kernels = (kernel for primitive in program.drain() for kernel in repeats.kernels(primitive))
     for kernel in with_prologues(kernels, sources):
-        # A product awaits the schedule, which decides its prefetching.
-        if not isinstance(kernel, GemmKernel):
+        if not kernel.prefetches:
             code.add(kernel)
         yield kernel
 

@@ -65,32 +65,41 @@ class Gemm(Primitive):
         return 2 * math.prod(self.source.shape)
 
 
-class WinogradInput(Map):
+class Traits:
+    """What a primitive of this backend tells its kernel and the scheduler. Any other has these values."""
+
+    label = ""  # For people only.
+    is_summary = False  # It sums up a larger tensor, so its small result does not end a depth-first chain.
+    feeds_gemm = False  # It copies the rows of the next GEMM, whose batch and threads it follows.
+    interleaves_rows = True  # Several rows at once hide the wait for their sums.
+
+
+class WinogradInput(Map, Traits):
     label = "winograd input"
 
 
-class WinogradOutput(Map):
+class WinogradOutput(Map, Traits):
     label = "winograd output"
 
 
-class ScaledRows(Reduction):
-    label = "scale rows"
+class ScaledRows(Reduction, Traits):
+    label, feeds_gemm = "scale rows", True
 
 
-class RowTerms(Reduction):
-    label = "row terms"
+class RowTerms(Reduction, Traits):
+    label, is_summary = "row terms", True
 
 
-class PixelNorms(Reduction):
-    label = "pixel norms"
+class PixelNorms(Reduction, Traits):
+    label, is_summary = "pixel norms", True
 
 
-class WindowNorms(Map):
-    label = "window norms"
+class WindowNorms(Map, Traits):
+    label, is_summary = "window norms", True
 
 
-class TileCheck(Reduction):
-    label = "check tiles"
+class TileCheck(Reduction, Traits):
+    label, is_summary, interleaves_rows = "check tiles", True, False
 
 
 def predicated(value: Expr, condition: Expr, shared: Expr) -> Expr:

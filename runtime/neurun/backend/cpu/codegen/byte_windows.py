@@ -10,7 +10,8 @@ from neurun.backend.cpu.codegen.arithmetic import has_byte_permute, permute_byte
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, flipped_zero, with_signedness
 from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.loops import even_step
-from neurun.backend.cpu.codegen.windows import ACROSS, DOWN, Band, WindowKernel
+from neurun.backend.cpu.codegen.window_geometry import ACROSS, DOWN, tap_users
+from neurun.backend.cpu.codegen.windows import RowGroup, WindowKernel
 from neurun.backend.cpu.llvm.values import Value, joined
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Window
@@ -19,16 +20,10 @@ from neurun.ir.view import ceil_div
 
 GROUP = 4
 MAX_TAPS = 49
-MAX_SUMS = 14
 
 
 def suits_bytes(window: Window, target: Target) -> bool:
-    if (
-        not byte_dot(target)
-        or window.source.dtype not in (I8, U8)
-        or window.dtype != I32
-        or window.weights is None
-    ):
+    if not (byte_dot(target) and window.source.dtype in (I8, U8) and window.dtype == I32 and window.weights):
         return False
     weights = window.weights.array()
     fits = weights.min() >= -256 and weights.max() <= 254  # As the sum of two signed bytes.
@@ -38,20 +33,15 @@ def suits_bytes(window: Window, target: Target) -> bool:
 class ByteWindowKernel(WindowKernel):
     def __init__(self, window: Window, target: Target) -> None:
         self._dot = DOTS[byte_dot(target) or ""]
-        self._plan: list[Band] = []
+        self._groups: list[RowGroup] = []
         super().__init__(window, target)
 
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         """A second row of outputs is worth having if it needs no further group of source rows."""
-        height, down = window.shape[DOWN], self._down
-        one, two = (
-            ceil_div(len({y * down.stride + t * down.dilation for y, t in np.ndindex(n, down.taps)}), GROUP)
-            for n in (1, 2)
-        )
-        paired = one == two and (height % 2 == 0 or height > 4)
-        return 1 + paired, even_step(
-            window.shape[ACROSS], min(MAX_SUMS, self.target.registers // 2) >> paired
-        )
+        one, two = (ceil_div(len(tap_users(self._down, rows)), GROUP) for rows in (1, 2))
+        paired = one == two and (window.shape[DOWN] % 2 == 0 or window.shape[DOWN] > 4)
+        room = min(self.target.unrolling.byte_stencil_sums, self.target.registers // 2)
+        return 1 + paired, even_step(window.shape[ACROSS], room >> paired)
 
     def _seen_zero(self, window: Window) -> int:
         return flipped_zero(self._dot, window.source.dtype, window.source_zero)
@@ -59,26 +49,26 @@ class ByteWindowKernel(WindowKernel):
     def _packed(self, window: Window, factors: np.ndarray) -> np.ndarray:
         lower = np.clip(factors, -128, 127)
         planes = [lower, factors - lower] if (factors != lower).any() else [lower]
-        uses = list(self._row_taps().items())
+        uses = list(tap_users(self._down, self._height).items())
         rows: list[np.ndarray] = []
         for first in range(0, len(uses), GROUP):
-            group = uses[first : first + GROUP]
-            band = Band([offset for offset, _ in group], [])
-            for row in sorted({row for _, users in group for row, _ in users}):
+            members = uses[first : first + GROUP]
+            group = RowGroup([offset for offset, _ in members], [])
+            for row in sorted({row for _, users in members for row, _ in users}):
                 for plane in planes:
                     quads = np.zeros((*plane.shape[1:], GROUP), I8)
-                    for place, (_, users) in enumerate(group):
+                    for place, (_, users) in enumerate(members):
                         quads[..., place] = sum(plane[tap] for user, tap in users if user == row)
-                    band.uses.append((row, len(rows)))
+                    group.users.append((row, len(rows)))
                     rows.append(quads.view(I32)[..., 0])
-            self._plan.append(band)
+            self._groups.append(group)
         return np.stack(rows)
 
     def _variant(self) -> tuple:
-        return tuple(len(band.uses) for band in self._plan)
+        return tuple(len(group.users) for group in self._groups)
 
-    def _bands(self, frame: Frame, sums: list[Value]) -> Iterator[Band]:
-        return iter(self._plan)
+    def _row_groups(self, frame: Frame, sums: list[Value]) -> Iterator[RowGroup]:
+        return iter(self._groups)
 
     def _pixel(self, rows: list[Value]) -> Value:
         lanes = rows[0].lanes
@@ -92,6 +82,6 @@ class ByteWindowKernel(WindowKernel):
         whole = joined([*rows, rows[0]] if len(rows) == 1 else rows).resized(GROUP * lanes)
         return with_signedness(self._dot, whole.pick([row * lanes + lane for row, lane in order]))
 
-    def _gather(self, total: Value, pixel: Value, weight: Value | None) -> Value:
+    def _accumulate(self, total: Value, pixel: Value, weight: Value | None) -> Value:
         assert weight is not None
         return self._dot.apply(self.target, total, pixel, weight.bitcast(I8))

@@ -1,4 +1,4 @@
-"""The kernel that slides a streamed tensor's window."""
+"""The kernel that slides a tensor's window in depth-first tiling."""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.codegen.selection import select_instructions
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer
+from neurun.backend.cpu.primitives import Traits
 from neurun.backend.cpu.runtime.records import REGION_BITS, Region
 from neurun.backend.cpu.target import Core, Target
 from neurun.ir.operations import Op
@@ -55,18 +56,21 @@ class CpuKernel(ABC, Generic[P]):
     Rows follow the activations and columns the weights. No result depends on how the ranges are chosen.
     """
 
-    name: str
+    name: str  # For people only.
     rows: WorkGrid
     columns: WorkGrid
     cycles: float  # An estimate, for the whole.
     likelihood = 1.0  # The share of its work that a run is expected to do.
     shared_bytes: int = 0  # Read again by every unit of rows.
     columns_read_apart = False  # Whether most units of columns read different activations.
+    is_fill = False  # Whether it stores one constant, as padding does.
+    prefetches = False  # Whether its code awaits `plan_prefetching`, and so the schedule.
+    prefetch_slots = 0  # How often its inner loop could prefetch a line for later calls, at least.
     fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.
 
     def __init__(self, primitive: P, target: Target) -> None:
         self.primitive = select_instructions(primitive, target)
-        self.target = target
+        self.target, self.traits = target, primitive if isinstance(primitive, Traits) else Traits()
         self.flops = primitive.flops
         self.rows = self.columns = WorkGrid(primitive.shape, {})
         self.length = _cycles_per_vector(self.primitive, target.core)
@@ -77,6 +81,10 @@ class CpuKernel(ABC, Generic[P]):
 
     @abstractmethod
     def emit(self, frame: Frame) -> None: ...
+
+    def plan_prefetching(self, row_units: int, ahead: bool) -> None:
+        """Told the units of rows in a typical call, and whether any call fetches for later ones."""
+        self.fetches_ahead = ahead
 
     @cached_property
     def _starts(self) -> dict[Tensor, int]:

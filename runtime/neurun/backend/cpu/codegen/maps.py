@@ -13,12 +13,10 @@ from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Map, Primitive
+from neurun.ir.primitives import Map
 from neurun.ir.view import View, ceil_div
 
-UNIT_CYCLES = 300  # Enough work in a unit to hide finding its place.
-UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image could not be streamed.
-LONG_EXPRESSION = 40  # Cycles. Past this, one vector at a time keeps the core busy.
+UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image would hinder depth-first tiling.
 
 
 def vector_lanes(kernel: CpuKernel) -> int:
@@ -26,26 +24,26 @@ def vector_lanes(kernel: CpuKernel) -> int:
     sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
     registers = max(4 // min(sizes, default=4), 32 // kernel.target.vector_bytes, 1)
     widest = max(expr.dtype.itemsize for expr in kernel.primitive.expressions())
-    return kernel.target.lanes * (registers if kernel.length < LONG_EXPRESSION else max(1, 4 // widest))
+    is_short = kernel.length < kernel.target.unrolling.map_cycles
+    return kernel.target.lanes * (registers if is_short else max(1, 4 // widest))
 
 
-def in_memory_order(primitive: Primitive) -> Map:
+def in_memory_order(primitive: Map) -> Map:
     views = store_views(primitive)
     order = sorted(range(len(primitive.shape)), key=lambda axis: -abs(views[0].strides[axis]))
     groups = join_axes(views, order) or [[]]
     if (gate := gate_of(primitive)) is not None and regrouped(gate.value, groups).strides[-1]:
         groups.append([])  # All lanes must go the same way.
-    return Map(primitive.shape, primitive.stores, operators=primitive.operators).reindexed(
-        lambda view: regrouped(view, groups)
-    )
+    return primitive.reindexed(lambda view: regrouped(view, groups))
 
 
 class MapKernel(CpuKernel[Map]):
-    def __init__(self, primitive: Primitive, target: Target) -> None:
+    def __init__(self, primitive: Map, target: Target) -> None:
         super().__init__(in_memory_order(primitive), target)
         values = [store.value.op for store in primitive.stores]
-        plain = "fill" if values == [Op.CONST] else "copy" if values == [Op.LOAD] else "elementwise"
-        self.name = getattr(primitive, "label", plain)
+        self.is_fill = values == [Op.CONST]
+        plain = "fill" if self.is_fill else "copy" if values == [Op.LOAD] else "elementwise"
+        self.name = self.traits.label or plain
         self.lanes = vector_lanes(self)
         shape = self.primitive.shape
         if self._transposed_loads():
@@ -53,7 +51,7 @@ class MapKernel(CpuKernel[Map]):
             self.rows = WorkGrid(shape, dict.fromkeys(range(len(shape) - 1), 1) | {self._across: self.lanes})
             return
         # A unit is whole inner axes, and a part of the next one.
-        room = max(1, int(UNIT_CYCLES / self.length) * target.lanes // self.lanes)
+        room = max(1, int(target.overheads.map_unit / self.length) * target.lanes // self.lanes)
         self._cut, step = len(shape) - 1, room * self.lanes
         while self._cut and step >= shape[self._cut] and self._span(self._cut) <= UNIT_SPAN:
             room //= ceil_div(shape[-1], self.lanes) if self._cut == len(shape) - 1 else shape[self._cut]
@@ -73,7 +71,7 @@ class MapKernel(CpuKernel[Map]):
             if e.op is Op.LOAD and abs(e.value.strides[-1]) > MAX_SHUFFLED_STRIDE
         ]
         loads = [expr for expr in loads if 1 in expr.value.strides and expr.value.tensor.shape]
-        if not loads or self.length > LONG_EXPRESSION or gate_of(self.primitive) is not None:
+        if not loads or self.length > self.target.unrolling.map_cycles or gate_of(self.primitive) is not None:
             return []
         self._across = loads[0].value.strides.index(1)
         return [expr for expr in loads if expr.value.strides[self._across] == 1]

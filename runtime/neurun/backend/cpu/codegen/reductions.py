@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from operator import add
+
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, regrouped, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
-from neurun.backend.cpu.primitives import ScaledRows, TileCheck
+from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Reduction
 
@@ -23,10 +26,10 @@ def in_row_order(primitive: Reduction) -> Reduction:
     order = sorted(range(len(primitive.shape)), key=lambda axis: -abs(widest.strides[axis]))
     kept = join_axes(views, [axis for axis in order if axis not in primitive.axes])
     reduced = join_axes(views, [axis for axis in order if axis in primitive.axes]) or [[]]
-    run, step = regrouped(widest, reduced).axes[-1]
+    length, stride = regrouped(widest, reduced).axes[-1]
     across = abs(widest.strides[kept[-1][-1]]) if kept else 0
-    is_short = across <= MAX_SHUFFLED_STRIDE and run <= SHORT_ROW and len(views) <= MAX_SHUFFLED_VIEWS
-    by_columns = bool(across) and (across < abs(step) or is_short)
+    is_short = across <= MAX_SHUFFLED_STRIDE and length <= SHORT_ROW and len(views) <= MAX_SHUFFLED_VIEWS
+    by_columns = bool(across) and (across < abs(stride) or is_short)
     groups = [*kept[:-1], *reduced, kept[-1]] if by_columns else [*kept, *reduced]
     first = len(kept) - by_columns
     return primitive.reindexed(
@@ -41,47 +44,35 @@ class ReductionKernel(CpuKernel[Reduction]):
 
     def __init__(self, primitive: Reduction, target: Target) -> None:
         super().__init__(in_row_order(primitive), target)
-        shape, first = self.primitive.shape, self.primitive.axes[0]
-        passes = RowPasses(self)
-        self.name = getattr(primitive, "label", "normalize" if passes.element_stores else "reduce")
-        # Rows that are scaled for a batch of products count as columns there, and so here.
-        constants = [view for view in self.primitive.reads() if view.tensor.data is not None]
-        batch = [
-            axis for axis in range(first) if isinstance(primitive, ScaledRows) and constants[0].strides[axis]
-        ]
-        steps = {axis: 1 for axis in range(first) if axis not in batch}
+        shape, passes, interleaves = self.primitive.shape, RowPasses(self), self.traits.interleaves_rows
+        self.name = self.traits.label or ("normalize" if passes.element_stores else "reduce")
+        batch = self._gemm_batch_axes() if self.traits.feeds_gemm else []
+        box = {axis: 1 for axis in range(self.primitive.axes[0]) if axis not in batch}
         # The axis on which a unit holds several heads, and the distance between them.
-        self._axis, self._spacing = (
-            (len(shape) - 1, target.lanes) if passes.by_columns else (max(steps, default=None), 1)
-        )
+        self._axis, self._spacing = max(box, default=None), 1
         if passes.by_columns:
-            steps[len(shape) - 1] = target.lanes * (1 if isinstance(primitive, TileCheck) else CHAINS)
-        elif (
-            self._axis is not None
-            and not isinstance(primitive, TileCheck)
-            and passes.row_length <= MAX_INTERLEAVED_ROW
-            and shape[self._axis] >= ENOUGH_ROWS
-        ):
-            steps[self._axis] = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
-        self.rows, self.columns = WorkGrid(shape, steps), WorkGrid(shape, dict.fromkeys(batch, 1))
+            self._axis, self._spacing = len(shape) - 1, target.lanes
+            box[self._axis] = target.lanes * (CHAINS if interleaves else 1)
+        elif interleaves and self._axis is not None and shape[self._axis] >= ENOUGH_ROWS:
+            rows = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
+            box[self._axis] = rows if passes.row_length <= MAX_INTERLEAVED_ROW else 1
+        self.rows, self.columns = WorkGrid(shape, box), WorkGrid(shape, dict.fromkeys(batch, 1))
         self.cycles += self.rows.count * self.columns.count * passes.count * target.overheads.reduced_row
 
+    def _gemm_batch_axes(self) -> list[int]:
+        """Those that choose among the scales. They count as columns in the GEMM, and so here."""
+        scales = next(view for view in self.primitive.reads() if view.tensor.data is not None)
+        return [axis for axis in range(self.primitive.axes[0]) if scales.strides[axis]]
+
     def emit(self, frame: Frame) -> None:
-        passes, axis, spacing = RowPasses(self), self._axis, self._spacing
+        passes, axis = RowPasses(self), self._axis
         for unit in frame.row_units():
             for column in frame.column_units():
-                origin = [
-                    a + b for a, b in zip(self.rows.origin(unit), self.columns.origin(column), strict=True)
-                ]
+                origin = list(map(add, self.rows.origin(unit), self.columns.origin(column)))
                 for size in [1] if axis is None else self.rows.sizes(frame.f, axis, origin[axis]):
-                    shifts = {
-                        start: [start * (each == axis) for each in range(len(origin))]
-                        for start in range(0, size, spacing)
-                    }
-                    passes.emit(
-                        frame,
-                        [
-                            VectorPoint(frame, origin, shift, min(spacing, size - start))
-                            for start, shift in shifts.items()
-                        ],
-                    )
+                    passes.emit(frame, list(self._heads(frame, origin, size)))
+
+    def _heads(self, frame: Frame, origin: list[Index], size: int) -> Iterator[VectorPoint]:
+        for start in range(0, size, self._spacing):
+            shift = [start if axis == self._axis else 0 for axis in range(len(origin))]
+            yield VectorPoint(frame, origin, shift, min(self._spacing, size - start))

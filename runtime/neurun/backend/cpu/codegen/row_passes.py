@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import product
 
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
@@ -19,7 +20,6 @@ from neurun.ir.view import View, dense_strides
 CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
 COSTLY_OPERATIONS = 8
-LONG_EXPRESSION = 30  # Cycles. It fills the pipes without being unrolled.
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "add": Value.__add__,
@@ -52,12 +52,12 @@ def _accumulate(point: VectorPoint, reduction: Expr, total: Value) -> Value:
 
 
 class RowPasses:
-    """A "head" is a site that holds what is known of one row, or of one vector of rows."""
+    """A "head" is an evaluation point that holds what is known of one row, or of one vector of rows."""
 
     def __init__(self, kernel: CpuKernel[Reduction]) -> None:
         primitive = kernel.primitive
         self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.target.lanes
-        self._unrolls = kernel.length < LONG_EXPRESSION
+        self._unrolls = kernel.length < kernel.target.unrolling.reduction_cycles
         self.by_columns = self._axes[-1] != len(self._shape) - 1
         self.row_length = math.prod(self._shape[axis] for axis in self._axes)
         self.element_stores = [each for each in primitive.stores if self._moves(each.view)]
@@ -84,7 +84,7 @@ class RowPasses:
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
             self._reduce(frame, heads, reductions, ready)
         if waiting:
-            for _, _, point in self._sweep(frame, heads, [each.value for each in waiting], None):
+            for _, point in self._sweep(frame, heads, [each.value for each in waiting], None):
                 point.perform(waiting)
         for head in heads:
             head.perform(self._row_stores)
@@ -97,24 +97,28 @@ class RowPasses:
         room = (self.row_length + self._lanes) * len(heads)
         saving = {term: f.local(term.dtype, room) for term in terms if self._worth_saving(term)}
         width = heads[0].lanes if self.by_columns else min(self._lanes, power_of_two(self._shape[-1]))
+        count = len(reductions)
         sums = [f.constant(_identity(each), each.dtype, width) for each in reductions] * CHAINS
-        chains: list[set[int]] = [set() for _ in heads]
-        for number, chain, point in self._sweep(frame, heads, terms + [each.value for each in stores], sums):
+        used: set[int] = set()
+        for chain, point in self._sweep(frame, heads, terms + [each.value for each in stores], sums):
             point.perform(stores)
-            chains[number].add(chain)
-            for place, reduction in enumerate(reductions, chain * len(reductions)):
+            used.add(chain)
+            for place, reduction in enumerate(reductions, chain * count):
                 sums[place] = _accumulate(point, reduction, sums[place])
             for term, pointer in saving.items():
-                self._slot(point, number, pointer).store(point.value(term).spread(point.lanes))
+                self._slot(point, chain % len(heads), pointer).store(point.value(term).spread(point.lanes))
         self._saved |= saving
         for place, reduction in enumerate(reductions):
-            for head, own in zip(heads, chains, strict=True):
-                total = reduce(
-                    _combine(reduction), (sums[chain * len(reductions) + place] for chain in sorted(own))
-                )
-                while not self.by_columns and total.lanes > 1:
-                    total = _combine(reduction)(*total.pieces(total.lanes // 2))
-                head.known[reduction] = total.resized(head.lanes)
+            for number, head in enumerate(heads):
+                own = [sums[chain * count + place] for chain in sorted(used)[number :: len(heads)]]
+                head.known[reduction] = self._total(reduction, own).resized(head.lanes)
+
+    def _total(self, reduction: Expr, chains: list[Value]) -> Value:
+        """Joins a head's chains, and then the lanes if they run along the row."""
+        total = reduce(_combine(reduction), chains)
+        while not self.by_columns and total.lanes > 1:
+            total = _combine(reduction)(*total.pieces(total.lanes // 2))
+        return total
 
     def _worth_saving(self, term: Expr) -> bool:
         users = sum(term in expr.args for expr in self._level)
@@ -127,28 +131,31 @@ class RowPasses:
 
     def _sweep(
         self, frame: Frame, heads: list[VectorPoint], roots: list[Expr], carry: list[Value] | None
-    ) -> Iterator[tuple[int, int, VectorPoint]]:
-        """Visits the rows once. With each site come its head's number and its chain of sums."""
-        first, last = self._axes[0], self._axes[-1]
+    ) -> Iterator[tuple[int, VectorPoint]]:
+        """Visits the rows once. With each point comes its chain of sums; the heads take those in turn."""
         for head in heads:
             head.compute(expr for expr in walk(roots, head.known) if expr not in self._varying)
-        step, length = 1 if self.by_columns else self._lanes, self._shape[last]
-        stretch = step * (CHAINS // len(heads) if self._unrolls else 1)
-        whole = length - length % stretch
+        along = 1 if self.by_columns else self._lanes
+        size = along * (CHAINS // len(heads) if self._unrolls else 1)
+        for outer, start, count in self._bodies(frame, size, carry):
+            for chain, (offset, head) in enumerate(product(range(0, count, along), heads)):
+                point = self._moved(head, start, [*outer, offset], min(along, count - offset))
+                for term, pointer in self._saved.items():
+                    point.known[term] = self._slot(point, chain % len(heads), pointer).load(point.lanes)
+                yield chain, point
 
-        def points(outer: list[Index], start: Index, count: int) -> Iterator[tuple[int, int, VectorPoint]]:
-            for turn, offset in enumerate(range(0, count, step)):
-                for number, head in enumerate(heads):
-                    origin, shift = head.positions
-                    corner = [*origin[:last], start, *origin[last + 1 :]]
-                    moved = [*shift[:first], *outer, offset, *shift[last + 1 :]]
-                    active = head.active if self.by_columns else min(step, count - offset)
-                    point = VectorPoint(frame, corner, moved, active, head.known)
-                    for term, pointer in self._saved.items():
-                        point.known[term] = self._slot(point, number, pointer).load(point.lanes)
-                    yield number, turn * len(heads) + number, point
+    def _bodies(
+        self, frame: Frame, size: int, carry: list[Value] | None
+    ) -> Iterator[tuple[list[Index], Index, int]]:
+        """The loops over a row, then its tail: where each body lies, and how many elements it takes."""
+        *extents, length = (self._shape[axis] for axis in self._axes)
+        whole = length - length % size
+        for outer in nest(frame.f, extents, carry):
+            for start in frame.f.loop(whole, step=size, carry=carry):
+                yield outer, start, size
+            yield outer, whole, length - whole
 
-        for outer in nest(frame.f, self._shape[first:last], carry):
-            for start in frame.f.loop(whole, step=stretch, carry=carry):
-                yield from points(outer, start, stretch)
-            yield from points(outer, whole, length - whole)
+    def _moved(self, head: VectorPoint, start: Index, within: list[Index], active: int) -> VectorPoint:
+        origin, shift = map(list, head.positions)
+        origin[self._axes[-1]], shift[self._axes[0] : self._axes[-1] + 1] = start, within
+        return VectorPoint(head.frame, origin, shift, head.active if self.by_columns else active, head.known)

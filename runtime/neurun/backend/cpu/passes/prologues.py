@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
-from neurun.backend.cpu.primitives import ScaledRows
 from neurun.compiler.primitives.fusion import pull
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError
@@ -28,16 +28,15 @@ def single_use_inputs(program: Program) -> set[Tensor]:
 def _joined(producer: CpuKernel, user: CpuKernel, sources: set[Tensor]) -> CpuKernel | None:
     first, second = producer.primitive, user.primitive
     if (
-        type(first) is Map
-        and isinstance(second, ScaledRows)
+        user.traits.feeds_gemm
+        and isinstance(first, Map)
         and len(first.stores) == 1
         and producer.written <= sources
     ):
         with suppress(NotAffineError):
             if both := pull(first, second):
-                return ReductionKernel(
-                    with_provenance(with_provenance(ScaledRows(**both.fields), first), second), user.target
-                )
+                joined = with_provenance(with_provenance(replace(second, **both.fields), first), second)
+                return ReductionKernel(joined, user.target)
     return None
 
 

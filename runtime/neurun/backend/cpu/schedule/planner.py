@@ -1,4 +1,4 @@
-"""Chooses which runs of kernels to stream in bands, by a model of caches and of threads."""
+"""Chooses which chains of kernels to tile depth first, by a model of caches and of threads."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from functools import cache
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
-from neurun.backend.cpu.primitives import PixelNorms, RowTerms, ScaledRows, TileCheck, WindowNorms
 from neurun.backend.cpu.runtime.records import MAX_TASKS
-from neurun.backend.cpu.schedule.depth_first import Bands, Footprint
+from neurun.backend.cpu.schedule.depth_first import DepthFirstTiling
+from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.tasks import (
-    STRAYING_SHARE,
     Machine,
     ParallelStep,
     ThreadGrid,
@@ -30,7 +29,7 @@ PATIENCE = 2  # Longer chains are not tried after this many in a row were no bet
 class ChainChoice(NamedTuple):
     cycles: float  # From this kernel to the end of the segment.
     end: int
-    bands: Bands | None = None
+    tiling: DepthFirstTiling | None = None
 
 
 class _Planner:
@@ -49,33 +48,26 @@ class _Planner:
             for tensor, _ in kernel.arguments:
                 self.first.setdefault(tensor, place)
                 self.last[tensor] = place
-        self.divisions = [divide(kernel, machine) for kernel in kernels]
+        self.grids = [divide(kernel, machine) for kernel in kernels]
         for place, kernel in enumerate(kernels):
-            if self.is_padding(place):
-                self.divisions[place] = ThreadGrid(kernel.cycles / machine.threads, 1, 1)
-            elif (
-                isinstance(kernel.primitive, ScaledRows)
-                and kernel.columns.count >= self.divisions[place + 1].across > 1
-            ):
-                # Rows that are scaled for a batch of products go to the threads that multiply them.
-                self.divisions[place] = self.divisions[place + 1]._replace(
-                    cycles=self.divisions[place].cycles
-                )
+            if self.is_padding(kernel):
+                self.grids[place] = ThreadGrid(kernel.cycles / machine.threads, 1, 1)
+            elif kernel.traits.feeds_gemm and kernel.columns.count >= self.grids[place + 1].across > 1:
+                self.grids[place] = self.grids[place + 1]._replace(cycles=self.grids[place].cycles)
 
-    def is_padding(self, place: int) -> bool:
-        return self.kernels[place].name == "fill" and not self.kernels[place].written & self.changing
+    def is_padding(self, kernel: CpuKernel) -> bool:
+        return kernel.is_fill and not kernel.written & self.changing
 
-    def begins_operator(self, place: int) -> bool:
-        pair = self.kernels[max(0, place - 1) : place + 1]
-        return (
-            len(pair) < 2
-            or pair[0].primitive.operators != pair[1].primitive.operators
-            or pair[1].name == "scale rows"
-        )
+    def is_boundary(self, place: int) -> bool:
+        """Whether a chain may start or end before this kernel: at a new operator, or at a GEMM's rows."""
+        if place in (0, len(self.kernels)):
+            return True
+        previous, kernel = self.kernels[place - 1 : place + 1]
+        return previous.primitive.operators != kernel.primitive.operators or kernel.traits.feeds_gemm
 
     def is_apart(self, place: int, made: set[Tensor]) -> bool:
         """Whether a kernel has nothing to do with a chain that has made these tensors."""
-        return self.begins_operator(place) and not (self.read[place] | self.kernels[place].written) & made
+        return self.is_boundary(place) and not (self.read[place] | self.kernels[place].written) & made
 
     def ends(self, start: int) -> Iterator[int]:
         """Where a chain from here could end: each kernel must read a result of the chain, or pad one."""
@@ -84,69 +76,70 @@ class _Planner:
             read = self.read[place]
             if kernel.written & self.changing or (made and read and self.is_apart(place, made)):
                 return
-            if read & made and self.begins_operator(place + 1):
+            if read & made and self.is_boundary(place + 1):
                 yield place + 1
             small = max(tensor.nbytes for tensor in kernel.written) < self.target.caches.resident_bytes
-            small &= not isinstance(kernel.primitive, RowTerms | PixelNorms | WindowNorms | TileCheck)
+            small &= not kernel.traits.is_summary
             if (kernel.rows.count < 2 and read) or (small and self.machine.threads == 1):
                 return
             made |= kernel.written
 
-    def streamed(self, start: int, end: int) -> Iterator[tuple[float, Bands]]:
-        """Ways to stream these kernels, with their times."""
-        kernels, machine, threads = self.kernels[start:end], self.machine, self.machine.threads
-        caches, transfers, threading = self.target.caches, self.target.transfers, self.target.threading
+    def tilings(self, start: int, end: int) -> Iterator[tuple[float, DepthFirstTiling]]:
+        """Ways to tile these kernels depth first, with their times."""
+        kernels, threads = self.kernels[start:end], self.machine.threads
         written = {tensor for kernel in kernels for tensor in kernel.written}
         private = {t for t in written - self.external if start <= self.first[t] and self.last[t] < end}
-        cycles, weights = sum(k.cycles for k in kernels), sum(k.shared_bytes for k in kernels)
-        spilled = (
-            sum(t.nbytes * min(1.0, t.nbytes / threads / caches.l2_chain_bytes) for t in private) / threads
-        )
-        edges = self.read[start] | written - private
-        sharing = (
-            sum(t.nbytes for t in edges) * STRAYING_SHARE * threading.migration_cycles_per_byte / threads
-            + threading.barrier_cycles
-        )
-        fixed = sharing * (threads > 1) - spilled * transfers.spill_cycles_per_byte
-        most = min(max(kernels, key=lambda kernel: kernel.cycles).rows.count, MAX_TASKS) // threads
-        wanted = min(
-            most, ceil_div(sum(tensor.nbytes for tensor in private), caches.l2_window_bytes * threads)
-        )
-        least = ceil_div(int(cycles), 8 * threading.long_task_cycles * threads)
+        fixed = self._sharing_cycles(self.read[start] | written - private) - self._spill_cycles(private)
         chain = [self.footprint(place) for place in range(start, end)]
-        for each in sorted({min(most, max(least, ceil_div(wanted, divisor))) for divisor in (1, 2, 5)} - {0}):
-            if each * threads == 1:
-                continue
-            bands = Bands(chain, private, each * threads)
-            crowded = weights + bands.scratch_bytes > caches.l2_chain_bytes
-            time = sum(
-                map(machine.overlapped, bands.slowest_share(threads), (k.shared_bytes for k in kernels))
-            )
-            time += (
-                bands.carried_bytes / threads * transfers.copy_cycles_per_byte
-                + each * len(kernels) * self.target.overheads.call
-            )
-            time += (each - 1) * weights * transfers.reread_cycles_per_byte[crowded]
-            yield (
-                fixed
-                + time
-                + max(0, bands.scratch_bytes - caches.l2_chain_bytes)
-                * each
-                * transfers.spill_cycles_per_byte,
-                bands,
-            )
+        for bands in self._bands_per_thread(kernels, private):
+            tiling = DepthFirstTiling(chain, private, bands * threads)
+            yield fixed + self._tiled_cycles(tiling, bands), tiling
+
+    def _sharing_cycles(self, edges: set[Tensor]) -> float:
+        """For the tensors that enter and leave a chain to pass between threads."""
+        costs, threads = self.target.threading, self.machine.threads
+        moved = sum(tensor.nbytes for tensor in edges) * costs.straying_share
+        return moved * costs.migration_cycles_per_byte / threads + costs.barrier_cycles if threads > 1 else 0
+
+    def _spill_cycles(self, private: set[Tensor]) -> float:
+        """What these tensors would cost outside a chain."""
+        room, threads = self.target.caches.l2_chain_bytes, self.machine.threads
+        spilled = sum(t.nbytes * min(1.0, t.nbytes / threads / room) for t in private) / threads
+        return spilled * self.target.transfers.spill_cycles_per_byte
+
+    def _bands_per_thread(self, kernels: Sequence[CpuKernel], private: set[Tensor]) -> list[int]:
+        """The counts worth pricing: enough for the windows to fit the cache, and two smaller ones."""
+        target, threads = self.target, self.machine.threads
+        most = min(max(kernels, key=lambda kernel: kernel.cycles).rows.count, MAX_TASKS) // threads
+        least = ceil_div(int(sum(k.cycles for k in kernels)), 8 * target.threading.long_task_cycles * threads)
+        wanted = min(most, ceil_div(sum(t.nbytes for t in private), target.caches.l2_window_bytes * threads))
+        counts = {min(most, max(least, ceil_div(wanted, divisor))) for divisor in (1, 2, 5)}
+        return [count for count in sorted(counts) if count * threads > 1]
+
+    def _tiled_cycles(self, tiling: DepthFirstTiling, bands: int) -> float:
+        """The kernels' own time, then that of sliding windows, of calls, and of what leaves the cache."""
+        target, threads, transfers = self.target, self.machine.threads, self.target.transfers
+        weights = [each.kernel.shared_bytes for each in tiling.chain]
+        overflow = tiling.scratch_bytes - target.caches.l2_chain_bytes
+        return (
+            sum(map(self.machine.overlapped, tiling.slowest_share(threads), weights))
+            + tiling.carried_bytes / threads * transfers.copy_cycles_per_byte
+            + bands * len(weights) * target.overheads.call
+            + (bands - 1) * sum(weights) * transfers.reread_cycles_per_byte[sum(weights) + overflow > 0]
+            + bands * max(0, overflow) * transfers.spill_cycles_per_byte
+        )
 
     def choose(self) -> list[ChainChoice]:
         best = [ChainChoice(0.0, len(self.kernels))] * (len(self.kernels) + 1)
         for start in reversed(range(len(self.kernels))):
             check_cancelled()
-            best[start] = ChainChoice(self.divisions[start].cycles + best[start + 1].cycles, start + 1)
+            best[start] = ChainChoice(self.grids[start].cycles + best[start + 1].cycles, start + 1)
             losses = 0
-            for end in self.ends(start) if self.begins_operator(start) else ():
+            for end in self.ends(start) if self.is_boundary(start) else ():
                 losses += 1
-                for cycles, bands in self.streamed(start, end):
+                for cycles, tiling in self.tilings(start, end):
                     if cycles + best[end].cycles < best[start].cycles:
-                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands), 0
+                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, tiling), 0
                 if losses >= PATIENCE:
                     break
         return best
@@ -157,17 +150,15 @@ class _Planner:
         filled: set[Tensor] = set()
         start = 0
         while start < len(self.kernels):
-            _, end, bands = best[start]
-            if not bands and self.is_padding(start):
+            _, end, tiling = best[start]
+            if not tiling and self.is_padding(self.kernels[start]):
                 fills.append(self.kernels[start])
                 filled |= self.kernels[start].written
             else:
                 read = set().union(*self.read[start:end])
                 if filled & read:
                     steps[-1:], fills, filled = _padded(steps[-1:], fills), [], set()
-                steps.append(
-                    bands.step() if bands else single_step(self.kernels[start], self.divisions[start])
-                )
+                steps.append(tiling.step() if tiling else single_step(self.kernels[start], self.grids[start]))
             start = end
         return steps[:-1] + _padded(steps[-1:], fills)
 

@@ -1,6 +1,6 @@
 """Plans prefetching, once the schedule says how each kernel is called.
 
-Within a product, row tiles fetch the next panel. In a chain, products also fetch the large tensors that
+Within a GEMM, row tiles fetch the next panel. In a chain, GEMMs also fetch the large tensors that
 later calls read and write, since light kernels would do nothing but wait for them.
 """
 
@@ -10,10 +10,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
-from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.backend.cpu.schedule.depth_first import Footprint
+from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.tasks import ByteSpan, KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
@@ -24,15 +23,15 @@ ENOUGH_TILES = 12
 
 def weight_rate(kernels: Sequence[CpuKernel], target: Target) -> float:
     """The bytes a cycle at which one core can read this model's weights."""
-    cached = (
-        sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
-        < target.caches.l3_weight_bytes
+    size = sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
+    rates = target.transfers
+    return (
+        rates.l3_bytes_per_cycle if size < target.caches.l3_weight_bytes else rates.prefetched_bytes_per_cycle
     )
-    return target.transfers.l3_bytes_per_cycle if cached else target.transfers.prefetched_bytes_per_cycle
 
 
 def _with_spans(call: KernelCall, spans: Sequence[ByteSpan]) -> list[KernelCall]:
-    """A call fetches one stretch, so it is cut into a part for each."""
+    """A call fetches one span, so it is cut into a part for each."""
     by_columns = call.columns[1] - call.columns[0] >= len(spans)
     first, end = call.columns if by_columns else call.rows
     sizes = list(accumulate((each.size for each in spans), initial=0))
@@ -45,7 +44,7 @@ def _with_spans(call: KernelCall, spans: Sequence[ByteSpan]) -> list[KernelCall]
 
 
 def _take(wanted: list[ByteSpan], room: int) -> Iterator[ByteSpan]:
-    """Removes up to so many bytes from the end of the list, and of each stretch."""
+    """Removes up to so many bytes from the end of the list, and of each span."""
     while wanted and room >= CACHE_LINE:
         tensor, start, size = wanted.pop()
         left = max(0, size - room)
@@ -64,27 +63,16 @@ def _newly_touched(call: KernelCall, footprint: Footprint, cold: set[Tensor]) ->
 
 def _room(call: KernelCall) -> int:
     """The bytes that a call can fetch beside its own weights."""
-    kernel = call.kernel
-    if not isinstance(kernel, GemmKernel):
-        return 0
-    share = (call.rows[1] - call.rows[0]) / kernel.rows.count
-    return int(
-        share
-        * min(
-            kernel.target.transfers.prefetched_bytes_per_cycle * kernel.cycles - kernel.shared_bytes,
-            CACHE_LINE * kernel.inner_rounds,
-        )
-    )
+    kernel, (first, end) = call.kernel, call.rows
+    spare = kernel.target.transfers.prefetched_bytes_per_cycle * kernel.cycles - kernel.shared_bytes
+    return int((end - first) / kernel.rows.count * min(spare, CACHE_LINE * kernel.prefetch_slots))
 
 
 def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
-    """Goes backwards through each thread's bands, so that a want falls to the latest product with room."""
+    """Goes backwards through each thread's bands, so that a want falls to the latest GEMM with room."""
     touched = {tensor for kernel in step.kernels for tensor, _ in kernel.arguments if tensor.data is None}
-    cold = {
-        tensor
-        for tensor in touched - step.private
-        if tensor.nbytes >= step.kernels[0].target.caches.cold_bytes
-    }
+    least = step.kernels[0].target.caches.cold_bytes
+    cold = {tensor for tensor in touched - step.private if tensor.nbytes >= least}
     if not cold:
         return
     certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]
@@ -103,10 +91,10 @@ def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
 def plan_fetching(steps: Sequence[ParallelStep], threads: int) -> None:
     for step in steps:
         check_cancelled()
-        products = [kernel for kernel in step.kernels if isinstance(kernel, GemmKernel)]
-        if products and step.private:
+        gemms = [kernel for kernel in step.kernels if kernel.prefetches]
+        if gemms and step.private:
             _fetch_for_chain(step, threads)
-        for kernel in products:
+        for kernel in gemms:
             calls = [c for task in step.tasks for c in task.calls[task.preparing :] if c.kernel is kernel]
             tiles = median_low(call.rows[1] - call.rows[0] for call in calls)
-            kernel.fetch(min(tiles, ENOUGH_TILES), any(call.ahead for call in calls))
+            kernel.plan_prefetching(min(tiles, ENOUGH_TILES), any(call.ahead for call in calls))

@@ -16,9 +16,6 @@ from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
-TASKS_PER_THREAD = 4
-STRAYING_SHARE = 0.12  # Of a tensor that is divided by rows, the part that still changes hands.
-
 
 class ByteSpan(NamedTuple):
     """Bytes of a tensor."""
@@ -89,23 +86,16 @@ def divide(kernel: CpuKernel, machine: Machine) -> ThreadGrid:
     check_cancelled()
     rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
     threading = kernel.target.threading
-    moved = (
-        (_source_bytes(kernel) + result_bytes(kernel))
-        * kernel.likelihood
-        * threading.migration_cycles_per_byte
-    )
-    choices = [
-        ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved * (threads > 1), 1, 1)
-    ]
-    for across in (
-        count for count in range(1, min(threads, columns) + 1) if threads % count == 0 < threads - 1
-    ):
-        down = min(threads // across, rows)
-        share = _largest_share(kernel.columns, across)
-        cycles = machine.overlapped(
-            kernel.cycles * share * _largest_share(kernel.rows, down), kernel.shared_bytes * share
-        )
-        sharing = moved * (1 if across > 1 else STRAYING_SHARE) / max(1, down)
+    moved = (_source_bytes(kernel) + result_bytes(kernel)) * kernel.likelihood
+    moved *= threading.migration_cycles_per_byte
+    if threads == 1:
+        return ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes), 1, 1)
+    choices = [ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved, 1, 1)]
+    for across in (count for count in range(1, min(threads, columns) + 1) if threads % count == 0):
+        down, share = min(threads // across, rows), _largest_share(kernel.columns, across)
+        work = kernel.cycles * share * _largest_share(kernel.rows, down)
+        cycles = machine.overlapped(work, kernel.shared_bytes * share)
+        sharing = moved * (1 if across > 1 else threading.straying_share) / max(1, down)
         choices.append(ThreadGrid(cycles + sharing + threading.barrier_cycles, down, across))
     return min(choices)
 
@@ -116,21 +106,18 @@ def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
     return list(pairwise(start + (2 * count * part + parts) // (2 * parts) for part in range(parts + 1)))
 
 
-def single_step(kernel: CpuKernel, division: ThreadGrid) -> ParallelStep:
+def single_step(kernel: CpuKernel, grid: ThreadGrid) -> ParallelStep:
     """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
     check_cancelled()
-    _, down, across = division
+    _, down, across = grid
     threading, block_bytes = kernel.target.threading, kernel.target.caches.l2_row_block_bytes
     threads, blocks = down * across, 1
     if kernel.columns.count > 1 and not kernel.columns_read_apart:
         results = result_bytes(kernel) if kernel.shared_bytes < block_bytes else 0
         blocks = ceil_div(_source_bytes(kernel) + results, block_bytes * down)
     cycles = int(kernel.cycles / threads)
-    pieces = max(
-        ceil_div(cycles, threading.long_task_cycles),
-        min(cycles // threading.short_task_cycles, TASKS_PER_THREAD) * (threads > 1),
-        1,
-    )
+    for_balance = min(cycles // threading.short_task_cycles, threading.tasks_per_thread) if threads > 1 else 1
+    pieces = max(ceil_div(cycles, threading.long_task_cycles), for_balance, 1)
     slices = min(ceil_div(pieces, blocks), kernel.columns.count // across) if kernel.shared_bytes else 1
     blocks = max(1, min(max(blocks, ceil_div(pieces, slices)), kernel.rows.count // down))
     tasks = []

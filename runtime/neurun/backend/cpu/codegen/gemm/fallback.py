@@ -15,11 +15,10 @@ from neurun.ir.tensor import BOOL
 
 class FallbackKernel(GemmKernel):
     likelihood = 0.02
-    inner_rounds = 0  # Nothing can count on it to prefetch.
 
     def __init__(self, product: Gemm, target: Target) -> None:
         super().__init__(product, target)
-        self.name, self.flops, self.shared_bytes = "plain fallback", 0, 0
+        self.name, self.flops, self.shared_bytes, self.prefetch_slots = "plain fallback", 0, 0, 0
         self.cycles *= self.likelihood
 
     def _is_open(self, frame: Frame, row_unit: Index) -> Value:

@@ -87,6 +87,8 @@ def _takes_nibbles(product: Gemm) -> bool:
 
 
 class GemmKernel(CpuKernel[Gemm]):
+    prefetches = True
+
     def __init__(self, product: Gemm, target: Target) -> None:
         self.target = target
         dot, rank, flops = DOTS[product.dot], len(product.shape), product.flops
@@ -125,6 +127,8 @@ class GemmKernel(CpuKernel[Gemm]):
         )
         self.columns = WorkGrid(product.shape, dict.fromkeys(batch, 1) | {rank - 1: tile.columns})
         self.cycles += tile.cycles
+        iterations = self.rows.count * self.columns.count * self._blocking.k_iterations
+        self.prefetch_slots = iterations // self._writer.iterations_per_body
         self.columns_read_apart = any(product.source.strides[axis] for axis in batch)
         self.shared_bytes = self.primitive.weights.tensor.nbytes if packed else 0
 
@@ -157,20 +161,10 @@ class GemmKernel(CpuKernel[Gemm]):
         product = replace(product, weights=View.of(Tensor.constant(packed), (*batch, packed.shape[1])))
         return product if self._writer is PairedMicrokernel else peel_bias(product, correction)
 
-    def fetch(self, tiles: int, ahead: bool) -> None:
-        self.fetches_ahead = ahead
+    def plan_prefetching(self, row_units: int, ahead: bool) -> None:
+        super().plan_prefetching(row_units, ahead)
         if self.shared_bytes >= MIN_PREFETCHED_WEIGHTS:
-            self._blocking = self._blocking._replace(tiles=tiles)
-
-    @property
-    def inner_rounds(self) -> int:
-        """How often the innermost loop goes round in all, at least."""
-        return (
-            self.rows.count
-            * self.columns.count
-            * self._blocking.k_iterations
-            // self._writer.iterations_per_body
-        )
+            self._blocking = self._blocking._replace(tiles=row_units)
 
     def emit(self, frame: Frame) -> None:
         with self._writer.prepared(frame.f, self.rows.box[-2], self._blocking):

@@ -1,0 +1,40 @@
+"""Which addresses a kernel has touched, and has yet to touch, as it goes through its units of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.kernel import AccessRange, CpuKernel
+from neurun.ir.tensor import Tensor
+
+FAR = 1 << 60
+
+
+class Frontier(NamedTuple):
+    """For a tensor and each count of units done, from none to all: addresses that bound the accesses."""
+
+    ahead: np.ndarray  # The lowest that is still to be touched.
+    behind: np.ndarray  # One past the highest that has been touched.
+
+
+class Footprint(NamedTuple):
+    kernel: CpuKernel
+    reads: dict[Tensor, Frontier]
+    writes: dict[Tensor, Frontier]
+
+    @staticmethod
+    def of(kernel: CpuKernel) -> Footprint:
+        return Footprint(kernel, *map(_by_tensor, kernel.access_ranges()))
+
+
+def _by_tensor(access_ranges: Sequence[AccessRange]) -> dict[Tensor, Frontier]:
+    result = {}
+    for tensor in dict.fromkeys(access.tensor for access in access_ranges):
+        low = np.min([access.low for access in access_ranges if access.tensor is tensor], 0)
+        high = np.max([access.high for access in access_ranges if access.tensor is tensor], 0)
+        ahead, behind = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
+        result[tensor] = Frontier(np.append(ahead, FAR), np.append(-FAR, behind))
+    return result
