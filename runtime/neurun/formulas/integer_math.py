@@ -111,20 +111,3 @@ def inverse_sqrt(value: Expr) -> tuple[Expr, Expr]:
         estimate = saturating_shift(multiply(estimate, fixed(1.5, 3)) - multiply(half, cube), 3)
     mantissa = multiply(estimate, fixed(math.sqrt(0.5))) << maximum(pairs - 11, 0)
     return select(value <= 1, INT32_MAX, mantissa), minimum(pairs - 11, 0)
-
-
-def exp_of_negative(value: Expr) -> Expr:
-    """The Q0 exponential of a Q5 value up to 0: a series near -1/8, times a factor for each higher bit."""
-    quarter = fixed(0.25, 5)
-    fraction = (value & (quarter - 1)) - quarter
-    offset = (fraction << 5) + fixed(1 / 8)
-    square = multiply(offset, offset)
-    higher = rounding_shift(multiply(square, square), 2) + multiply(square, offset)
-    series = offset + rounding_shift(multiply(higher, fixed(1 / 3)) + square, 1)
-    center = fixed(math.exp(-1 / 8))
-    result = multiply(series, center) + center
-    quarters = fraction - value
-    for bit in range(7):
-        factor = fixed(math.exp(-(2**bit) / 4))
-        result = select((quarters & (quarter << bit)) > 0, multiply(result, factor), result)
-    return select(value.equals(0), INT32_MAX, result)

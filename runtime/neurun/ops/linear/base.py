@@ -1,11 +1,11 @@
-"""The arithmetic of convolutions and matrix products, for each combination of types."""
+"""The base of convolutions and matrix products: their types, their definition and their integer rules."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,18 +16,13 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import (
     Expr,
     accumulator,
-    fma,
     load,
-    maximum,
-    minimum,
-    rewrite,
-    round_even,
-    select,
 )
 from neurun.ir.graph import Node
-from neurun.ir.primitives import LONGEST_SUM, Primitive, Reduction, Store, store
-from neurun.ir.tensor import F16, F32, F64, I8, I16, I32, I64, U8, U16, Shape, Tensor
+from neurun.ir.primitives import LONGEST_SUM, Primitive
+from neurun.ir.tensor import F32, F64, I8, I16, I32, I64, U8, U16, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated, as_output, real_values
 from neurun.ops.base.common import (
     FLOATS,
     Activation,
@@ -35,51 +30,25 @@ from neurun.ops.base.common import (
     check_quantization,
     is_quantized,
     quantization_of,
-    real,
     require_real,
     require_same_type,
     scale_of,
     zero_of,
 )
-from neurun.ops.base.formula import bind, contents, perform, requantized, temporary
+from neurun.ops.base.formula import Values, bind, contents, requantized
 from neurun.ops.base.operator import NoLoweringError, Operator, require
+from neurun.ops.linear.dynamic_quantization import quantized_rows
+from neurun.ops.linear.weighted_sum import (
+    Operands,
+    WeightedSum,
+    by_channel,
+    float_sum,
+    hybrid_sum,
+    integer_sum,
+)
 
-Arrangement = Callable[[View], View]
 LONGEST_BLAS_SUM = 1 << 15
 INT32_CODE = 2  # Among the schema's tensor types.
-
-
-class Operands(NamedTuple):
-    source: View  # Its depth is last.
-    weights: Tensor
-    layout: Arrangement  # Makes the weights (..., depth, channels).
-    channel_axis: int  # Of the weights as they are stored.
-    bias: Tensor | None
-    output: View  # Its channels are last.
-    summed: int = 1  # How many axes of the arranged weights, before the channels, are summed.
-
-
-@dataclass
-class Product:
-    """After `steps`, sum (source - source_zero) * weights * scales in `dtype`; `result` finishes the sum."""
-
-    steps: list[Primitive]
-    source: View
-    weights: View
-    dtype: np.dtype
-    result: Expr
-    output: View
-    source_zero: int = 0
-    scales: View | None = None
-    row_zero: Tensor | None = None  # What stands for 0 in each row of a source quantised during the run.
-
-    def stores(self, arrange: Arrangement = lambda view: view) -> tuple[Store, ...]:
-        """Stores the result, with the output, and all that broadcasts to it, passed through `arrange`."""
-
-        def rule(expr: Expr) -> Expr:
-            return expr.with_view(lambda view: arrange(view.broadcast_to(self.output.shape)))
-
-        return store(arrange(self.output), rewrite([self.result], rule)[0])
 
 
 class Linear(Operator):
@@ -93,11 +62,11 @@ class Linear(Operator):
     def operands(self, node: Node) -> Operands:
         raise NotImplementedError
 
-    def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """In NumPy, and in the shape of `product.output`."""
+    def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """In NumPy, and with the channels last."""
         raise NotImplementedError
 
-    def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
+    def contract(self, node: Node, product: WeightedSum) -> Iterable[Primitive]:
         raise NotImplementedError
 
     def quantizes_source(self) -> bool:
@@ -129,57 +98,82 @@ class Linear(Operator):
             return
         require(is_quantized(weights), f"{weights} must be quantised, as {source} is")
         require(all_per_tensor([source]), f"{source} must have one scale")
-        require(
-            _by_channel(weights, channel_axis), f"{weights} must have one scale, or one an output channel"
-        )
+        require(by_channel(weights, channel_axis), f"{weights} must have one scale, or one an output channel")
         require(bias is None or bias.dtype in (I16, I32, I64), f"its bias {bias} must hold integers")
         require(
             all_per_tensor([output]) or output.dtype in (I32, *FLOATS),
             f"{output} must have one scale and zero point",
         )
 
-    def product(self, node: Node) -> Product:
+    def _operands_as_meant(self, node: Node) -> Operands:
         operands = self.operands(node)
-        source = operands.source
-        weights = _as_meant(operands.weights, operands.channel_axis, source.dtype)
-        operands = operands._replace(weights=weights)
-        if source.dtype not in FLOATS:
-            return self._integer_product(operands)
-        if source.dtype == F32 and is_quantized(weights) and not quantization_of(weights).weights_only:
-            quantization = quantization_of(weights)
-            symmetric = weights.dtype == I8 and not quantization.zero_points.any()
-            if symmetric and _by_channel(weights, operands.channel_axis) and self.quantizes_source():
-                return self._hybrid_product(operands)
-            blockwise = quantization.block and weights.storage == "int4" and weights.data is not None
-            if symmetric and blockwise and self.narrow_weights:
-                return self._blockwise_product(operands)
-        return self._float_product(operands)
+        return operands._replace(
+            weights=_as_meant(operands.weights, operands.channel_axis, operands.source.dtype)
+        )
+
+    def _is_hybrid(self, operands: Operands) -> bool:
+        weights = operands.weights
+        if operands.source.dtype != F32 or weights.dtype != I8 or not is_quantized(weights):
+            return False
+        quantization = quantization_of(weights)
+        if quantization.weights_only or quantization.zero_points.any():
+            return False
+        if by_channel(weights, operands.channel_axis):
+            return self.quantizes_source()
+        blockwise = bool(quantization.block) and weights.storage == "int4" and weights.data is not None
+        return blockwise and self.narrow_weights
 
     def reference(self, node: Node, *arrays: Any) -> Any:
         node, values = bind(node, arrays)
         if not node.output.size:
             return np.empty(node.output.shape, node.output.dtype)
-        product = self.product(node)
-        perform(product.steps, values)
+        operands = self._operands_as_meant(node)
+        source, weights = (contents(each, values) for each in (operands.source.tensor, operands.weights))
+        if source.dtype.kind != "f":
+            return self._integer_reference(node, operands, source, weights, values)
+        source, factor = operands.source.array(real_values(operands.source.tensor, source)), None
+        *taps, depth = operands.layout(View.of(operands.weights)).shape[-1 - operands.summed : -1]
+        # NumPy adds the taps in a row. BLAS sums the depth in blocks, so that may be longer.
+        working = F64 if math.prod(taps) > LONGEST_SUM or depth > LONGEST_BLAS_SUM else source.dtype
+        if self._is_hybrid(operands):
+            source, factor = quantized_rows(source, self.row_rank(operands))
+        if factor is not None and by_channel(operands.weights, operands.channel_axis):
+            working, factor = F64, factor * quantization_of(operands.weights).scales.ravel()  # Exact sums.
+        else:
+            weights = real_values(operands.weights, weights)
+        result = self._sums_in(working, node, operands, source, weights)
+        if factor is not None:
+            result = result.astype(F32) * factor
+        if bias := operands.bias:
+            result += real_values(bias, contents(bias, values)).ravel()
+        return as_output(activated(self.fused_activation_function, result), node.output)
+
+    def _integer_reference(
+        self, node: Node, operands: Operands, source: np.ndarray, weights: np.ndarray, values: Values
+    ) -> np.ndarray:
         # Sums of products of 16-bit integers are exact in float64, where BLAS can form them.
-        exact = F64 if product.source.dtype.itemsize <= 2 else product.dtype
-        *taps, depth = product.weights.shape[-1 - self.operands(node).summed : -1]
-        working = (
-            float_sum_type(product.dtype, math.prod(taps), depth) if product.dtype.kind == "f" else exact
-        )
-        source, weights = (
-            view.array(contents(view.tensor, values)).astype(working, copy=False)
-            for view in (product.source, product.weights)
-        )
-        if product.scales:
-            weights = weights * product.scales.array().repeat(len(weights) // product.scales.shape[0], 0)
-        if product.source_zero:
-            source = source - product.source_zero
-        sums = self.sums(node, product, source, weights)
-        if working.kind != product.dtype.kind:
-            sums = sums.astype(I64)  # From here, one that is too large wraps as a kernel's does.
-        result = evaluate(product.result, values, accumulated=sums)
+        working = F64 if source.dtype.itemsize <= 2 else I64
+        if is_quantized(operands.source.tensor):
+            source = np.subtract(source, zero_of(operands.source.tensor), dtype=working)
+        if is_quantized(operands.weights) and quantization_of(operands.weights).zero_points.any():
+            weights = weights - quantization_of(operands.weights).spread(weights.ndim)[1]
+        sums = self._sums_in(working, node, operands, operands.source.array(source), weights)
+        result = evaluate(self._integer_result(operands, I64), values, accumulated=sums.astype(I64))
         return np.ascontiguousarray(result).reshape(node.output.shape)
+
+    def _sums_in(
+        self, dtype: np.dtype, node: Node, operands: Operands, source: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        arranged = operands.layout(View.of(operands.weights)).array(weights)
+        return self.sums(node, source.astype(dtype, copy=False), arranged.astype(dtype, copy=False))
+
+    def product(self, node: Node) -> WeightedSum:
+        operands, activation = self._operands_as_meant(node), self.fused_activation_function
+        if operands.source.dtype not in FLOATS:
+            return integer_sum(operands, self._integer_result)
+        if self._is_hybrid(operands):
+            return hybrid_sum(operands, activation, self.row_rank(operands))
+        return float_sum(operands, activation, self.narrow_weights)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         if not all(each.size for each in self.operands(node)[:2]):
@@ -187,69 +181,7 @@ class Linear(Operator):
         product = self.product(node)
         if product.dtype == F64 or (product.dtype.kind != "f" and product.source.dtype.itemsize > 2):
             raise NoLoweringError(f"generated kernels do not multiply matrices of {product.source.dtype}")
-        return [*product.steps, *self.contract(node, product)]
-
-    def _float_result(self, operands: Operands, value: Expr) -> Expr:
-        if bias := operands.bias:
-            value = value + real(bias, load(View.of(bias, [bias.size]))).cast(value.dtype)
-        return self.fused_activation_function.store(value, operands.output.tensor)
-
-    def _float_product(self, operands: Operands) -> Product:
-        steps: list[Primitive] = []
-        source, weights, scales = operands.source, operands.weights, None
-        dtype = F64 if source.dtype == F64 else F32
-        if source.dtype != dtype:
-            source = source._replace(tensor=temporary(source.tensor.shape, real(source.tensor), steps))
-        narrow = self.narrow_weights and weights.data is not None and dtype == F32
-        if narrow and is_quantized(weights) and (table := _scale_table(weights, operands.channel_axis)):
-            weights, scales = _centered(weights, steps), table
-        elif weights.dtype != dtype and not (narrow and weights.dtype == F16):
-            weights = temporary(weights.shape, real(weights).cast(dtype), steps)
-        result = self._float_result(operands, accumulator(dtype))
-        arranged = operands.layout(View.of(weights))
-        return Product(steps, source, arranged, dtype, result, operands.output, scales=scales)
-
-    def _hybrid_product(self, operands: Operands) -> Product:
-        """Each row of the source is quantised to int8 during the run."""
-        source, weights = operands.source, operands.layout(View.of(operands.weights))
-        step, rows, scale, zero = quantize_rows(source, self.row_rank(operands))
-        steps = [step]
-        value = accumulator(I32) - load(zero).cast(I32) * _channel_totals(weights, operands.summed, steps)
-        factor = load(scale) * parameter(quantization_of(operands.weights).scales, F32)
-        result = self._float_result(operands, value.cast(F32) * factor)
-        return Product(steps, View.of(rows), weights, I32, result, operands.output, row_zero=zero)
-
-    def _blockwise_product(self, operands: Operands) -> Product:
-        """Rows are quantised, and each block's sum is scaled on its own."""
-        scales = _scale_table(operands.weights, operands.channel_axis)
-        step, rows, scale, zero = quantize_rows(operands.source, operands.summed)
-        assert scales
-        weights, table = operands.layout(View.of(operands.weights)), scales.array()
-        blocks = weights.split(0, (len(table), weights.shape[0] // len(table))).array()
-        totals = (blocks.sum(1) * table).sum(0)
-        value = (accumulator(F32) - load(zero).cast(F32) * parameter(totals, F32)) * load(scale)
-        return Product(
-            [step],
-            View.of(rows),
-            weights,
-            F32,
-            self._float_result(operands, value),
-            operands.output,
-            scales=scales,
-        )
-
-    def _integer_product(self, operands: Operands) -> Product:
-        steps: list[Primitive] = []
-        source, output = operands.source, operands.output
-        weights = operands.layout(View.of(_centered(operands.weights, steps)))
-        if not is_quantized(source.tensor):
-            dtype = I64 if I64 in (source.dtype, output.dtype) else I32
-            return Product(steps, source, weights, dtype, accumulator(dtype).cast(output.dtype), output)
-        zero, valid = zero_of(source.tensor), np.iinfo(source.dtype)
-        bytewise = source.dtype.itemsize == operands.weights.dtype.itemsize == 1
-        fits = bytewise or _sums_fit(weights, operands.summed, max(zero - valid.min, valid.max - zero))
-        dtype = I32 if fits else I64
-        return Product(steps, source, weights, dtype, self._integer_result(operands, dtype), output, zero)
+        return [*product.prelude, *self.contract(node, product)]
 
     def sums_in_int64(self, operands: Operands) -> bool:
         """Whether LiteRT does, which also changes how it rounds."""
@@ -262,6 +194,8 @@ class Linear(Operator):
 
     def _integer_result(self, operands: Operands, dtype: np.dtype) -> Expr:
         source, weights, output = operands.source.tensor, operands.weights, operands.output.tensor
+        if not is_quantized(source):
+            return accumulator(dtype).cast(output.dtype)
         wide = self.sums_in_int64(operands) or weights.dtype.itemsize == 2
         value = accumulator(dtype).cast(I64 if wide else I32)
         if bias := operands.bias:
@@ -284,16 +218,6 @@ class Linear(Operator):
         return clamp_to(steps + zero_of(output), bounds, output.dtype)
 
 
-def float_sum_type(dtype: np.dtype, taps: int, depth: int) -> np.dtype:
-    """For NumPy, which adds the taps in a row. BLAS sums the depth in blocks, so that may be longer."""
-    return F64 if taps > LONGEST_SUM or depth > LONGEST_BLAS_SUM else dtype
-
-
-def _by_channel(weights: Tensor, channel_axis: int) -> bool:
-    quantization = quantization_of(weights)
-    return quantization.per_tensor or (not quantization.block and quantization.axis == channel_axis)
-
-
 def _as_meant(weights: Tensor, channel_axis: int, source: np.dtype) -> Tensor:
     """Corrects the labels that some converters get wrong, and that LiteRT never reads."""
     if weights.data is None or not is_quantized(weights) or (quantization := quantization_of(weights)).block:
@@ -304,64 +228,3 @@ def _as_meant(weights: Tensor, channel_axis: int, source: np.dtype) -> Tensor:
     signed = source == F32 and weights.dtype == U8 and not (weights.storage or quantization.zero_points.any())
     data = weights.data.view(I8) if signed else weights.data
     return replace(weights, dtype=data.dtype, data=data, quantization=quantization)
-
-
-def _centered(weights: Tensor, steps: list[Primitive]) -> Tensor:
-    """The weights less their zero points, in the narrowest signed type that holds them."""
-    zero_points = quantization_of(weights).spread(weights.rank)[1] if is_quantized(weights) else np.zeros(1)
-    if weights.dtype not in (U8, U16) and not zero_points.any():
-        return weights
-    dtype = I16 if weights.dtype.itemsize == 1 else I32
-    result = temporary(weights.shape, load(weights).cast(dtype) - parameter(zero_points, dtype), steps)
-    if result.data is not None and np.array_equal(narrow := result.data.astype(I8), result.data):
-        return Tensor.constant(narrow)
-    return result
-
-
-def _scale_table(weights: Tensor, channel_axis: int) -> View | None:
-    """(blocks, channels), for weights that are (channels, depth)."""
-    quantization = quantization_of(weights)
-    if not (quantization.block or _by_channel(weights, channel_axis)):
-        return None
-    channels = weights.shape[channel_axis]
-    table = quantization.scales.reshape(channels if quantization.scales.size > 1 else 1, -1)
-    return View.of(Tensor.constant(np.broadcast_to(table.T, (table.shape[1], channels))))
-
-
-def _sums_fit(weights: View, summed: int, largest_source: int) -> bool:
-    """Whether no sum can leave int32, which kernels form much faster than int64."""
-    axes = tuple(range(-1 - summed, -1))
-    if weights.tensor.data is None:
-        largest = math.prod(weights.shape[axis] for axis in axes) << (8 * weights.dtype.itemsize - 1)
-    else:
-        largest = int(np.abs(weights.array(), dtype=I32).sum(axes, I64).max(initial=0))
-    return largest * largest_source < 2**31
-
-
-def _channel_totals(weights: View, summed: int, steps: list[Primitive]) -> Expr:
-    """The int32 sum of each channel's weights: a constant if it can be, or else written by a new step."""
-    axes = tuple(range(len(weights.shape) - 1 - summed, len(weights.shape) - 1))
-    if weights.tensor.data is not None:
-        return parameter(weights.array().sum(axes, I32, keepdims=True), I32)
-    totals = Tensor(tuple(1 if axis in axes else extent for axis, extent in enumerate(weights.shape)), I32)
-    steps.append(Reduction(weights.shape, store(totals, load(weights).cast(I32).reduce("add")), axes))
-    return load(totals)
-
-
-def quantize_rows(source: View, rank: int) -> tuple[Primitive, Tensor, Tensor, Tensor]:
-    """Fits the last `rank` axes of a float source into int8. Gives the step, rows, scales and zero points.
-
-    Whatever `asymmetric_quantize_inputs` says, there is a zero point, as in LiteRT's default kernels: it
-    never makes a step larger, and halves it for rows of one sign.
-    """
-    each_row: Shape = source.shape[:-rank] + (1,) * rank
-    rows, scales, zeros = Tensor(source.shape, I8), Tensor(each_row, F32), Tensor(each_row, I8)
-    value = load(source)
-    low = minimum(value.reduce("min"), 0)
-    scale = (maximum(value.reduce("max"), 0) - low) / 255
-    gain = select(scale > 1e-36, 1 / scale, 0)
-    zero = round_even(minimum(maximum(-128, -128 - low * gain), 127))
-    stores, steps = store(scales, scale) + store(zeros, zero.cast(I32).cast(I8)), fma(value, gain, zero)
-    stores += store(rows, round_even(minimum(maximum(-128, steps), 127)).cast(I32).cast(I8))
-    axes = tuple(range(len(source.shape) - rank, len(source.shape)))
-    return Reduction(source.shape, stores, axes), rows, scales, zeros

@@ -16,7 +16,8 @@ from neurun.ir.view import View
 from neurun.ops.base.common import REALS, Activation, require_rank, require_real
 from neurun.ops.base.operator import option, require
 from neurun.ops.base.sliding import Windowed, check_reach, margins_of, overlaps
-from neurun.ops.linear.base import Linear, Operands, Product
+from neurun.ops.linear.base import Linear
+from neurun.ops.linear.weighted_sum import Operands, WeightedSum
 from neurun.ops.movement.padding import pad, padded_shape
 
 MAX_PADDED_DILATION = 8  # Past it, a copy of the source would be mostly padding.
@@ -46,9 +47,8 @@ class Convolution(Windowed, Linear, inputs=(2, 3), optional=(2,), types=REALS):
         )
         return source.shape, self.arrange(View.of(weights)).shape
 
-    def geometries_of(self, node: Node, product: Product) -> tuple[WindowGeometry, ...]:
-        geometries, _ = self.geometry(node.inputs[0].shape[1:-1], product.weights.shape[:-2])
-        return tuple(each._replace(leading_pad=0) for each in geometries) if product.row_zero else geometries
+    def geometries_of(self, node: Node, weights: Shape) -> tuple[WindowGeometry, ...]:
+        return self.geometry(node.inputs[0].shape[1:-1], weights[:-2])[0]
 
 
 class GroupedConvolution(Convolution):
@@ -61,7 +61,7 @@ class GroupedConvolution(Convolution):
         )
         return [(batch, *self.positions(tuple(extents), tuple(taps)), channels)]
 
-    def product(self, node: Node) -> Product:
+    def product(self, node: Node) -> WeightedSum:
         product = super().product(node)
         if not product.row_zero:
             return product
@@ -73,15 +73,15 @@ class GroupedConvolution(Convolution):
         if not any(map(any, margins)):
             return product
         padded = Tensor(padded_shape(source.shape, margins), source.dtype)
-        steps = [*product.steps, *pad(source, padded, margins, load(product.row_zero))]
-        return replace(product, steps=steps, source=View.of(padded))
+        steps = [*product.prelude, *pad(source, padded, margins, load(product.row_zero))]
+        return replace(product, prelude=steps, source=View.of(padded))
 
-    def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        sums = np.zeros(product.output.shape, source.dtype)
+    def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        sums = np.zeros(node.output.shape, source.dtype)
         depth, channels = weights.shape[-2:]
         groups = source.shape[-1] // depth if depth else 1
         for tap, written, read in overlaps(
-            self.geometries_of(node, product), sums.shape[1:-1], source.shape[1:-1]
+            self.geometries_of(node, weights.shape), sums.shape[1:-1], source.shape[1:-1]
         ):
             part = sums[written]
             rows = source[read].reshape(part.size // channels, groups, depth).swapaxes(0, 1)
@@ -89,8 +89,11 @@ class GroupedConvolution(Convolution):
             part += (rows @ columns.mT).swapaxes(0, 1).reshape(part.shape)
         return sums
 
-    def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
-        source, weights, geometries = product.source, product.weights, self.geometries_of(node, product)
+    def contract(self, node: Node, product: WeightedSum) -> Iterable[Primitive]:
+        source, weights = product.source, product.weights
+        geometries = self.geometries_of(node, weights.shape)
+        if product.row_zero:  # The source holds its padding.
+            geometries = tuple(each._replace(leading_pad=0) for each in geometries)
         check_reach(geometries, product.output.shape[1:-1], source.shape[1:-1])
         groups = source.shape[-1] // weights.shape[-2]
         if groups > 1 and weights.shape[-2] == 1:
@@ -111,7 +114,9 @@ class GroupedConvolution(Convolution):
         ]
 
 
-def _depthwise(product: Product, weights: View, geometries: tuple[WindowGeometry, ...]) -> list[Primitive]:
+def _depthwise(
+    product: WeightedSum, weights: View, geometries: tuple[WindowGeometry, ...]
+) -> list[Primitive]:
     source, steps = product.source, []
     multiplier = weights.shape[-1] // source.shape[-1]
     if multiplier > 1:
@@ -167,11 +172,11 @@ class DepthwiseConv2D(GroupedConvolution, name="DEPTHWISE_CONV_2D", code=4, tag=
     def sums_in_int64(self, operands: Operands) -> bool:
         return operands.source.dtype.itemsize == 2
 
-    def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        sums = np.zeros(product.output.shape, source.dtype)
+    def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        sums = np.zeros(node.output.shape, source.dtype)
         source = source.repeat(sums.shape[-1] // source.shape[-1], -1)
         for tap, written, read in overlaps(
-            self.geometries_of(node, product), sums.shape[1:-1], source.shape[1:-1]
+            self.geometries_of(node, weights.shape), sums.shape[1:-1], source.shape[1:-1]
         ):
             sums[written] += source[read] * weights[tap]
         return sums

@@ -28,17 +28,18 @@ from neurun.ops.base.common import (
 )
 from neurun.ops.base.formula import temporary
 from neurun.ops.base.operator import CUSTOM_CODE, NoLoweringError, OperandError, Operator, option, require
-from neurun.ops.linear.base import Linear, Operands, Product
+from neurun.ops.linear.base import Linear
+from neurun.ops.linear.weighted_sum import Operands, WeightedSum
 
 
 class MatrixProduct(Linear):
     def quantizes_source(self) -> bool:
         return True
 
-    def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return source @ weights
 
-    def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
+    def contract(self, node: Node, product: WeightedSum) -> Iterable[Primitive]:
         shape = product.output.shape
         source, weights = (
             each.broadcast_to(shape[:-2] + each.shape[-2:]) for each in (product.source, product.weights)

@@ -19,8 +19,8 @@ from neurun.ops.base.common import Activation, integers
 from neurun.ops.base.movement import Bounds, stored_sizes
 from neurun.ops.base.operator import NoLoweringError, option, require
 from neurun.ops.base.sliding import check_reach, overlaps
-from neurun.ops.linear.base import Product
 from neurun.ops.linear.convolution import Convolution, Volumetric
+from neurun.ops.linear.weighted_sum import WeightedSum
 
 MAX_PHASES = 4096
 
@@ -74,20 +74,20 @@ class Transposed(Convolution, compiled_per_size=True):
         )
         return [(source[0], *shape[1:])]
 
-    def geometries_of(self, node: Node, product: Product) -> tuple[WindowGeometry, ...]:
+    def geometries_of(self, node: Node, weights: Shape) -> tuple[WindowGeometry, ...]:
         """Those of the convolution that this one transposes."""
-        return self.geometry(node.output.shape[1:-1], product.weights.shape[:-2])[0]
+        return self.geometry(node.output.shape[1:-1], weights[:-2])[0]
 
-    def sums(self, node: Node, product: Product, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        sums = np.zeros(product.output.shape, source.dtype)
+    def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        sums = np.zeros(node.output.shape, source.dtype)
         for tap, read, written in overlaps(
-            self.geometries_of(node, product), source.shape[1:-1], sums.shape[1:-1]
+            self.geometries_of(node, weights.shape), source.shape[1:-1], sums.shape[1:-1]
         ):
             sums[written] += np.tensordot(source[read], weights[tap], 1)
         return sums
 
-    def contract(self, node: Node, product: Product) -> Iterable[Primitive]:
-        geometries, outputs = self.geometries_of(node, product), product.output.shape[1:-1]
+    def contract(self, node: Node, product: WeightedSum) -> Iterable[Primitive]:
+        geometries, outputs = self.geometries_of(node, product.weights.shape), product.output.shape[1:-1]
         if (
             math.prod(
                 min(geometry.stride, count) for geometry, count in zip(geometries, outputs, strict=True)
@@ -99,7 +99,7 @@ class Transposed(Convolution, compiled_per_size=True):
         return [_convolve(product, *zip(*phases, strict=True)) for phases in itertools.product(*axes)]
 
 
-def _convolve(product: Product, outputs: Any, taps: Any, inputs: Any, geometries: Any) -> Primitive:
+def _convolve(product: WeightedSum, outputs: Any, taps: Any, inputs: Any, geometries: Any) -> Primitive:
     stores = product.stores(lambda view: _cut(view, 1, outputs))
     ((target, result),) = stores
     source = _cut(product.source, 1, inputs)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,16 +19,25 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import ABSENT, F32, I8, U8, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import activated, as_output, sigmoid
 from neurun.ops.base.common import Activation
 from neurun.ops.base.operator import Operator, require
-from neurun.ops.recurrent.unrolling import Program
+from neurun.ops.recurrent.unrolling import Unroller
+from neurun.ops.recurrent.values import OperandValues
 
 SIGMOID = 6  # An activation that NNAPI's cells have beside circle's.
 
 
-def activation(code: int) -> Callable[[Expr], Expr]:
+class CellActivation(NamedTuple):
+    formula: Callable[[Expr], Expr]
+    function: Callable[[np.ndarray], np.ndarray]
+
+
+def activation(code: int) -> CellActivation:
     require(0 <= code <= SIGMOID, f"it has an unknown activation, {code}")
-    return logistic if code == SIGMOID else Activation(code).apply
+    if code == SIGMOID:
+        return CellActivation(logistic, sigmoid)
+    return CellActivation(Activation(code).apply, partial(activated, Activation(code)))
 
 
 def expect(role: str, tensor: Tensor, shape: Shape | None, dtype: np.dtype) -> None:
@@ -63,13 +73,13 @@ def matrix_shape(role: str, weights: Tensor) -> Shape:
     return weights.shape
 
 
-def finish(program: Program, states: Sequence[tuple[Tensor, View]], receivers: Sequence[Tensor]) -> None:
+def finish(unroller: Unroller, states: Sequence[tuple[Tensor, View]], receivers: Sequence[Tensor]) -> None:
     """Copies each state's final value to its receiving output, and to the state if that is a variable."""
     for (_, value), receiver in zip(states, receivers, strict=False):
-        program.add(assign(View.of(receiver, value.shape), value))
+        unroller.add(assign(View.of(receiver, value.shape), value))
     for state, value in states:
         if state.variable and value.tensor is not state:
-            program.add(assign(View.of(state, value.shape), value))
+            unroller.add(assign(View.of(state, value.shape), value))
 
 
 def result_shapes(node: Node, main: list[Shape], states: Sequence[Tensor]) -> list[Shape]:
@@ -100,6 +110,20 @@ class Sweep:
         view = view if self.time_major else view.transpose((1, 0, 2))
         return view.along(0, slice(None, None, -1 if self.backward else 1))
 
+    def in_order(self, array: np.ndarray) -> np.ndarray:
+        """The same for an array."""
+        steps = array[None] if array.ndim == 2 else array if self.time_major else array.swapaxes(0, 1)
+        return steps[::-1] if self.backward else steps
+
+    def projected(
+        self, values: OperandValues, weights: Sequence[Tensor], auxiliary: Sequence[Tensor]
+    ) -> np.ndarray:
+        """What the inputs add to every gate, step by step."""
+        total = values.product(values[self.source], *weights)
+        if self.auxiliary is not ABSENT:
+            total += values.product(values[self.auxiliary], *auxiliary)
+        return self.in_order(total)
+
     @property
     def batch(self) -> int:
         return self.timeline(self.source).shape[1]
@@ -119,33 +143,42 @@ class Cell(Protocol):
     def check(self) -> int:
         """Checks the operands, and gives the width of the output."""
 
-    def emit(self, program: Program, outputs: View) -> list[View]:
+    def definition(self, values: OperandValues, outputs: np.ndarray) -> list[np.ndarray]:
+        """`emit` for floats, in plain NumPy."""
+
+    def emit(self, unroller: Unroller, outputs: View) -> list[View]:
         """Fills a timeline of outputs, and gives the final value of each state."""
 
 
-class Programmed(Operator):
-    """An operator that states its meaning once, in primitives, which `reference` performs in NumPy."""
+class Unrolled(Operator):
+    """On `reference`, floats come from `definition`, and integers from running its primitives in NumPy."""
 
-    def emit(self, node: Node, program: Program) -> None:
+    def definition(self, node: Node, values: OperandValues) -> list[np.ndarray]:
+        """Updates the states, and gives the outputs followed by the final states."""
+        raise NotImplementedError
+
+    def emit(self, node: Node, unroller: Unroller) -> None:
         raise NotImplementedError
 
     def lower(self, node: Node) -> list[Primitive]:
-        program = Program()
-        self.emit(node, program)
-        return program.primitives
+        unroller = Unroller()
+        self.emit(node, unroller)
+        return unroller.primitives
 
     def reference(self, node: Node, *arrays: Any) -> list[np.ndarray]:
+        if node.inputs[0].dtype == F32:
+            return list(map(as_output, self.definition(node, OperandValues(node, arrays)), node.outputs))
         # A variable that came with its present value must not be taken for a constant.
         unknown = {each: replace(each, data=None) for each in node.inputs if each.variable}
         node = replace(node, inputs=[unknown.get(each, each) for each in node.inputs])
-        program = Program()
-        self.emit(node, program)
+        unroller = Unroller()
+        self.emit(node, unroller)
         values = {output: np.zeros(output.shape, output.dtype) for output in node.outputs}
-        program.run(values | dict(zip(node.inputs, arrays, strict=True)))
+        unroller.run(values | dict(zip(node.inputs, arrays, strict=True)))
         return [values[output] for output in node.outputs]
 
 
-class Recurrent(Programmed):
+class Recurrent(Unrolled):
     """One cell over one step or a sequence, or two cells over a sequence in opposite directions."""
 
     source_rank = 3
@@ -181,12 +214,23 @@ class Recurrent(Programmed):
         require(len(set(variables)) == len(variables), "its states must be different tensors")
         return result_shapes(node, shapes, states)
 
-    def emit(self, node: Node, program: Program) -> None:
+    def definition(self, node: Node, values: OperandValues) -> list[np.ndarray]:
+        outputs, finals = [], list[tuple[Tensor, np.ndarray]]()
+        for cell in self.cells(node):
+            outputs.append(np.empty((*cell.sweep.source.shape[:-1], cell.check())))
+            finals += zip(cell.states, cell.definition(values, cell.sweep.in_order(outputs[-1])), strict=True)
+        for state, final in finals:
+            values.update(state, final)
+        return ([np.concatenate(outputs, -1)] if self.merge_outputs else outputs) + [
+            each for _, each in finals
+        ]
+
+    def emit(self, node: Node, unroller: Unroller) -> None:
         cells = self.cells(node)
         finals: list[tuple[Tensor, View]] = []
         for index, cell in enumerate(cells):
             outputs = cell.sweep.timeline(node.outputs[0 if self.merge_outputs else index])
             width = cell.check()
             outputs = outputs.along(2, slice(-width, None) if index else slice(width))
-            finals += zip(cell.states, cell.emit(program, outputs), strict=True)
-        finish(program, finals, node.outputs[1 if self.merge_outputs else len(cells) :])
+            finals += zip(cell.states, cell.emit(unroller, outputs), strict=True)
+        finish(unroller, finals, node.outputs[1 if self.merge_outputs else len(cells) :])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
+import numpy as np
+
 from neurun.formulas.fixed_point import clamp_to, rounding_shift
 from neurun.formulas.floating import logistic
 from neurun.ir.expr import Expr, accumulator, load, tanh
@@ -12,6 +14,7 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Map, assign, store
 from neurun.ir.tensor import ABSENT, F32, I8, I16, I32, U8, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import sigmoid
 from neurun.ops.base.common import scale_of, zero_of
 from neurun.ops.base.operator import option, require
 from neurun.ops.recurrent.base import (
@@ -24,8 +27,10 @@ from neurun.ops.recurrent.base import (
     matrix_shape,
 )
 from neurun.ops.recurrent.fixed_point import INT16_RANGE, fixed_sigmoid, fixed_tanh, rescale_upward
-from neurun.ops.recurrent.lstm_cell import NO_TENSORS, Gate, IntegerLstmCell, LstmCell, gates_of
-from neurun.ops.recurrent.unrolling import Program, product
+from neurun.ops.recurrent.integer_lstm_cell import IntegerLstmCell
+from neurun.ops.recurrent.lstm_cell import NO_TENSORS, Gate, LstmCell, gates_of
+from neurun.ops.recurrent.unrolling import Unroller, product
+from neurun.ops.recurrent.values import OperandValues
 
 _OPTIONAL = (1, 5, 9, 10, 11, 12, 16, 17)  # Among a direction's weights, counted from 1.
 _LAYER_NORMS = (20, 21, 22, 23)
@@ -128,11 +133,24 @@ class Lstm(
     def infer(self, node: Node) -> list[Shape]:
         return _infer_basic(node) if self.kernel_type == KernelType.BASIC else super().infer(node)
 
-    def emit(self, node: Node, program: Program) -> None:
+    def definition(self, node: Node, values: OperandValues) -> list[np.ndarray]:
+        if self.kernel_type == KernelType.FULL:
+            return super().definition(node, values)
+        source, hidden, weights, bias, cell = node.inputs
+        joined = np.hstack([values[source], values[hidden]])
+        sums = values.product(joined, weights) + values[bias]
+        admit, candidate, keep, show = np.split(sums, 4, 1)
+        state = sigmoid(admit) * np.tanh(candidate) + sigmoid(keep) * values[cell]
+        output = sigmoid(show) * np.tanh(state)
+        values.update(hidden, output)
+        values.update(cell, state)
+        return [output, state, joined, sums]
+
+    def emit(self, node: Node, unroller: Unroller) -> None:
         if self.kernel_type == KernelType.BASIC:
-            _emit_basic(node, program)
+            _emit_basic(node, unroller)
         else:
-            super().emit(node, program)
+            super().emit(node, unroller)
 
 
 def _infer_basic(node: Node) -> list[Shape]:
@@ -155,31 +173,31 @@ def _infer_basic(node: Node) -> list[Shape]:
     return [(batch, units), (batch, units), (batch, depth + units), (batch, 4 * units)]
 
 
-def _emit_basic(node: Node, program: Program) -> None:
+def _emit_basic(node: Node, unroller: Unroller) -> None:
     source, hidden, weights, bias, cell = node.inputs
     new_hidden, new_cell, joined, sums = map(View.of, node.outputs)
     depth = source.shape[1]
-    program.add(
+    unroller.add(
         assign(joined.along(1, slice(depth)), load(source)),
         assign(joined.along(1, slice(depth, None)), load(hidden)),
     )
     admit, candidate, keep, show = (load(sums.split(1, (4, cell.shape[1])).at(1, k)) for k in range(4))
     if source.dtype == F32:
-        program.add(product(joined, weights, store(sums, accumulator(F32) + load(bias))))
+        unroller.add(product(joined, weights, store(sums, accumulator(F32) + load(bias))))
         state = logistic(admit) * tanh(candidate) + logistic(keep) * load(cell)
         output = logistic(show) * tanh(state)
     else:
-        centred = program.join([weights], lambda each: load(each).cast(I16) - zero_of(each))
+        centred = unroller.join([weights], lambda each: load(each).cast(I16) - zero_of(each))
         total = clamp_to(
             rescale_upward(accumulator(I32) + load(bias), 4096 * scale_of(bias)), INT16_RANGE, I16
         )
-        program.add(product(joined, centred, store(sums, total), I32, 128))
+        unroller.add(product(joined, centred, store(sums, total), I32, 128))
         admitted = rounding_shift(_gated(admit, fixed_tanh(candidate)), 4)
         state = clamp_to(admitted + _gated(keep, load(cell).cast(I32)), INT16_RANGE, I16)
         squashed = fixed_tanh(clamp_to(state.cast(I32) * 2, INT16_RANGE, I16))
         output = clamp_to(rounding_shift(_gated(show, squashed), 8) + 128, (0, 255), U8)
-    program.add(Map(cell.shape, store(new_cell, state) + store(new_hidden, output)))
-    finish(program, [(hidden, new_hidden), (cell, new_cell)], [])
+    unroller.add(Map(cell.shape, store(new_cell, state) + store(new_hidden, output)))
+    finish(unroller, [(hidden, new_hidden), (cell, new_cell)], [])
 
 
 def _gated(gate: Expr, value: Expr) -> Expr:

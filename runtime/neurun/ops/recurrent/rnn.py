@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import add
+
+import numpy as np
 
 from neurun.formulas.fixed_point import Multiplier, requantize
 from neurun.formulas.floating import logistic
@@ -14,12 +16,14 @@ from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, Reduction, assign, store
 from neurun.ir.tensor import ABSENT, F32, I8, I16, I32, Shape, Tensor
 from neurun.ir.view import View
+from neurun.ops.base.arrays import sigmoid
 from neurun.ops.base.common import scale_of, zero_of
 from neurun.ops.base.operator import option, require
 from neurun.ops.recurrent.base import (
-    Programmed,
+    CellActivation,
     Recurrent,
     Sweep,
+    Unrolled,
     activation,
     expect,
     expect_quantized,
@@ -29,17 +33,18 @@ from neurun.ops.recurrent.base import (
     matrix_shape,
     result_shapes,
 )
-from neurun.ops.recurrent.unrolling import Program, product, real, rows
+from neurun.ops.recurrent.unrolling import Unroller, product, real, rows
+from neurun.ops.recurrent.values import OperandValues
 
 
 def project(
-    program: Program, sweep: Sweep, weights: Sequence[Tensor], auxiliary: Sequence[Tensor], bias: Expr
+    unroller: Unroller, sweep: Sweep, weights: Sequence[Tensor], auxiliary: Sequence[Tensor], bias: Expr
 ) -> View:
     """The timeline of what the float inputs add to every gate, found for all steps at once."""
     for source, parts in ((sweep.source, weights), (sweep.auxiliary, auxiliary)):
         if source is not ABSENT:
             total = sweep.temporary(len(parts) * parts[0].shape[0], F32)
-            program.add(*program.float_product(rows(source), parts, rows(total), partial(add, bias)))
+            unroller.add(*unroller.float_product(rows(source), parts, rows(total), partial(add, bias)))
             bias = load(rows(total))
     return sweep.timeline(total)
 
@@ -51,7 +56,7 @@ def _bias(bias: Tensor) -> Expr:
 @dataclass
 class RnnCell:
     sweep: Sweep
-    activate: Callable[[Expr], Expr]
+    activate: CellActivation
     weights: Tensor
     recurrent: Tensor
     bias: Tensor
@@ -72,15 +77,22 @@ class RnnCell:
         expect_state("state", self.state, (self.sweep.batch, units), F32)
         return units
 
-    def emit(self, program: Program, outputs: View) -> list[View]:
-        projected = project(program, self.sweep, [self.weights], [self.auxiliary], load(self.bias))
+    def definition(self, values: OperandValues, outputs: np.ndarray) -> list[np.ndarray]:
+        hidden = values[self.state].reshape(outputs.shape[1:])
+        for time, total in enumerate(self.sweep.projected(values, [self.weights], [self.auxiliary])):
+            total = total + values.product(hidden, self.recurrent) + values[self.bias]
+            outputs[time] = hidden = self.activate.function(total)
+        return [hidden]
+
+    def emit(self, unroller: Unroller, outputs: View) -> list[View]:
+        projected = project(unroller, self.sweep, [self.weights], [self.auxiliary], load(self.bias))
 
         def step(current: View, previous: View, output: View) -> list[Primitive]:
-            return program.float_product(
-                previous, [self.recurrent], output, lambda total: self.activate(total + load(current))
+            return unroller.float_product(
+                previous, [self.recurrent], output, lambda total: self.activate.formula(total + load(current))
             )
 
-        return [program.recur(step, projected, View.of(self.state, outputs.shape[1:]), outputs)]
+        return [unroller.recur(step, projected, View.of(self.state, outputs.shape[1:]), outputs)]
 
 
 class OneWayRnn(Recurrent, inputs=5, outputs=(1, 2), state=(4,), types=(F32,), family="RNN"):
@@ -130,7 +142,7 @@ class BidirectionalSequenceRnn(
         ]
 
 
-class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), types=(F32,)):
+class Gru(Unrolled, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), types=(F32,)):
     """Gives the last hidden state, or every one. As upstream, it is time-major and ignores its activation."""
 
     fused_activation_function: int = option(0, "int8", default=0)
@@ -157,11 +169,21 @@ class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), t
         expect("output", node.output, None, F32)
         return [(source.shape[0] if self.return_sequences else 1, source.shape[1], units)]
 
-    def emit(self, node: Node, program: Program) -> None:
+    def definition(self, node: Node, values: OperandValues) -> list[np.ndarray]:
+        weights, bias, recurrent, recurrent_bias = self._parameters(node)
+        history = [values[node.inputs[5]].reshape(node.output.shape[1:])]
+        for total in values.product(values[node.inputs[0]], weights) + values[bias]:
+            new = np.split(total, 3, 1)
+            old = np.split(values.product(history[-1], recurrent) + values[recurrent_bias], 3, 1)
+            update, reset = sigmoid(new[0] + old[0]), sigmoid(new[1] + old[1])
+            history.append(update * history[-1] + (1 - update) * np.tanh(new[2] + reset * old[2]))
+        return [np.array(history[1:]) if self.return_sequences else history[-1]]
+
+    def emit(self, node: Node, unroller: Unroller) -> None:
         weights, bias, recurrent, recurrent_bias = self._parameters(node)
         sweep = Sweep(node.inputs[0])
         _, batch, units = node.output.shape
-        projected = project(program, sweep, [weights], [], _bias(bias))
+        projected = project(unroller, sweep, [weights], [], _bias(bias))
         offset = _bias(recurrent_bias)
         recalled = View.of(Tensor((batch, 3 * units), F32))
 
@@ -172,18 +194,18 @@ class Gru(Programmed, name="GRU", code=-5, tag=251, inputs=6, optional=(2, 4), t
             update, reset = logistic(new[0] + old[0]), logistic(new[1] + old[1])
             candidate = tanh(new[2] + reset * old[2])
             return [
-                *program.float_product(previous, [recurrent], recalled, partial(add, offset)),
+                *unroller.float_product(previous, [recurrent], recalled, partial(add, offset)),
                 assign(output, update * load(previous) + (1 - update) * candidate),
             ]
 
         history = sweep.timeline(node.output if self.return_sequences else sweep.temporary(units, F32))
-        last = program.recur(step, projected, View.of(node.inputs[5], (batch, units)), history)
+        last = unroller.recur(step, projected, View.of(node.inputs[5], (batch, units)), history)
         if not self.return_sequences:
-            program.add(assign(node.output, last))
+            unroller.add(assign(node.output, last))
 
 
 class Svdf(
-    Programmed,
+    Unrolled,
     name="SVDF",
     code=27,
     tag=6,
@@ -223,12 +245,20 @@ class Svdf(
             expect("output", node.output, None, F32)
         return result_shapes(node, [(batch, units)], [state])
 
-    def emit(self, node: Node, program: Program) -> None:
+    def definition(self, node: Node, values: OperandValues) -> list[np.ndarray]:
+        source, features, times, bias, state = node.inputs
+        older = values[state].reshape(source.shape[0], *times.shape)[..., 1:]
+        window = np.concatenate([older, values.product(values[source], features)[..., None]], -1)
+        values.update(state, window)
+        total = (window * values[times]).sum(-1).reshape(*node.output.shape, self.rank).sum(-1)
+        return [activation(self.fused_activation_function).function(total + values[bias]), window]
+
+    def emit(self, node: Node, unroller: Unroller) -> None:
         source, features, times, bias, state = node.inputs
         (batch, units), (filters, memory) = node.output.shape, times.shape
         window = Tensor((batch, filters, memory), state.dtype)
         older = View.of(state, window.shape).along(2, slice(1, None))
-        program.add(assign(View.of(window).along(2, slice(-1)), older))
+        unroller.add(assign(View.of(window).along(2, slice(-1)), older))
         newest = View.of(window).at(2, memory - 1)
         shape = (batch, units, self.rank * memory)
         remembered = load(View.of(window, shape))
@@ -239,14 +269,14 @@ class Svdf(
             into_state = Multiplier.of(scale_of(source) * scale_of(features) / scale_of(state))
             into_output = Multiplier.of(scale_of(state) * scale_of(times) / scale_of(node.output))
             feature = requantize(accumulator(I32), into_state, 0, (-(2**15), 2**15 - 1), I16)
-            program.add(product(rows(source), features, store(newest, feature), I32, zero_of(source)))
+            unroller.add(product(rows(source), features, store(newest, feature), I32, zero_of(source)))
             total = (remembered.cast(I32) * load(View.of(times, shape[1:])).cast(I32)).reduce("add") + offset
             # LiteRT's integer kernel applies no activation: the output's range is taken to hold it.
             value = requantize(total, into_output, zero_of(node.output), (-128, 127), I8)
         else:
-            program.add(*program.float_product(rows(source), [features], newest, lambda total: total))
-            weights = load(View.of(program.join([times], real), shape[1:]))
+            unroller.add(*unroller.float_product(rows(source), [features], newest, lambda total: total))
+            weights = load(View.of(unroller.join([times], real), shape[1:]))
             total = (remembered * weights).reduce("add") + offset
-            value = activation(self.fused_activation_function)(total)
-        program.add(Reduction(shape, store(View.of(node.output, (batch, units, 1)), value), (2,)))
-        finish(program, [(state, View.of(window))], node.outputs[1:])
+            value = activation(self.fused_activation_function).formula(total)
+        unroller.add(Reduction(shape, store(View.of(node.output, (batch, units, 1)), value), (2,)))
+        finish(unroller, [(state, View.of(window))], node.outputs[1:])

@@ -15,8 +15,8 @@ from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, F64, I8, I32, Tensor
 from neurun.ir.view import View
-from neurun.ops.base.common import quantization_of
-from neurun.ops.linear.base import quantize_rows
+from neurun.ops.linear.dynamic_quantization import quantize_rows
+from neurun.ops.recurrent.values import is_hybrid, row_scales
 
 
 def _signed(weights: Tensor) -> Expr:
@@ -24,15 +24,11 @@ def _signed(weights: Tensor) -> Expr:
     return load(weights) if weights.dtype == I8 else load(weights).bitcast(I8)
 
 
-def _row_scales(weights: Tensor) -> np.ndarray:
-    return np.broadcast_to(quantization_of(weights).scales, weights.shape[:1])
-
-
 def real(weights: Tensor) -> Expr:
     """The values of float32 or hybrid weights."""
     if weights.dtype == F32:
         return load(weights)
-    scales = _row_scales(weights).reshape(-1, *[1] * (weights.rank - 1))
+    scales = row_scales(weights).reshape(-1, *[1] * (weights.rank - 1))
     return _signed(weights).cast(F32) * load(Tensor.constant(scales))
 
 
@@ -49,7 +45,7 @@ def rows(tensor: Tensor) -> View:
     return View.of(tensor, (math.prod(tensor.shape[:-1]), tensor.shape[-1]))
 
 
-class Program:
+class Unroller:
     def __init__(self) -> None:
         self.primitives: list[Primitive] = []
 
@@ -72,19 +68,16 @@ class Program:
     def float_product(
         self, source: View, parts: Sequence[Tensor], target: View, finish: Callable[[Expr], Expr]
     ) -> list[Primitive]:
-        """The primitives that store a finished product with joined float or hybrid weights.
-
-        As in LiteRT, hybrid weights multiply rows that are quantised to int8 during the run.
-        """
-        if any(part.dtype == F32 or part.data is None for part in parts):
+        """The primitives that store a finished product with joined float or hybrid weights."""
+        if not is_hybrid(parts):
             return [product(source, self.join(parts, real), store(target, finish(accumulator(F32))))]
         weights = self.join(parts, _signed)
-        quantizing, steps, scales, zeros = quantize_rows(source, 1)
+        quantizing, quantized, scales, zeros = quantize_rows(source, 1)
         total = accumulator(I32) - load(zeros).cast(I32) * constant(weights.value.sum(1, I32))
-        factor = load(scales) * constant(np.concatenate([_row_scales(part) for part in parts]))
+        factor = load(scales) * constant(np.concatenate([row_scales(part) for part in parts]))
         return [
             quantizing,
-            product(View.of(steps), weights, store(target, finish(total.cast(F32) * factor)), I32),
+            product(View.of(quantized), weights, store(target, finish(total.cast(F32) * factor)), I32),
         ]
 
     def recur(

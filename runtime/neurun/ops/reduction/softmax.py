@@ -10,9 +10,9 @@ import numpy as np
 from neurun.formulas import tables
 from neurun.formulas.fixed_point import Multiplier, clamp_to, rescale, rounding_shift
 from neurun.formulas.floating import clamp, portable_log
+from neurun.formulas.gemmlowp import exp_of_negative
 from neurun.formulas.integer_math import (
     INT32_MAX,
-    exp_of_negative,
     fixed,
     leading_zeros,
     log_from_one,
@@ -121,7 +121,7 @@ def _logits8(step: float) -> Expr:
 
 def _powers8(gap: Expr, step: float, count: int) -> tuple[Expr, Expr]:
     """Each exponential in Q0, and their sum in Q12."""
-    power = tables.entry(evaluate(exp_of_negative(_logits8(step))), gap)
+    power = tables.entry(exp_of_negative(evaluate(_logits8(step)), 5, 32).astype(I32), gap)
     return power, _sum(((power >> 11) + 1) >> 1, 2**19, count)
 
 
