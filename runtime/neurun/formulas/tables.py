@@ -41,8 +41,8 @@ def rounded_once(function: Function, places: np.ndarray) -> np.ndarray:
 def sampled(function: Function, source: Quantization, target: Quantization, dtype: np.dtype) -> np.ndarray:
     """The function at each value, rounded to the nearest step."""
     reals = (every_value(dtype).astype(F32) - source.zero_point) * source.scale
-    steps = function(reals) * (1 / F32.type(target.scale))
-    return saturate(round_half_away(steps) + target.zero_point, dtype)
+    unrounded = function(reals) * (1 / F32.type(target.scale))
+    return saturate(round_half_away(unrounded) + target.zero_point, dtype)
 
 
 @np.errstate(all="ignore")

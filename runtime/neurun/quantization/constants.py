@@ -11,6 +11,8 @@ from neurun.errors import ModelError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import ABSENT, F32, Quantization, Tensor
 from neurun.ops.base.common import Activation
+from neurun.ops.elementwise.convert import Dequantize
+from neurun.ops.movement.shaping import Densify
 from neurun.quantization.rules import WEIGHTS_ONLY, Weighted
 from neurun.quantization.schemes import Grid, Scheme
 
@@ -21,7 +23,7 @@ def with_plain_constants(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         node = replace(node, inputs=[plain.get(each, each) for each in node.inputs])
-        unpacks = node.op.name in ("DEQUANTIZE", "DENSIFY") and node.inputs[0].data is not None
+        unpacks = isinstance(node.op, Dequantize | Densify) and node.inputs[0].data is not None
         if unpacks and node.output not in graph.outputs:
             (value,) = run_eagerly(node, [node.inputs[0].value])
             plain[node.output] = Tensor.constant(value, node.output.name, node.output.quantization)

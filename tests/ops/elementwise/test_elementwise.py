@@ -11,7 +11,17 @@ from neurun.formulas.tables import every_value
 from neurun.ir.operations import Op
 from neurun.ir.tensor import BOOL, C64, C128, F32, F64, I8, I16, I32, I64, STRING, U8, U32
 from neurun.ops.base.common import Activation
-from neurun.ops.elementwise import activations, binary, comparison, convert, stablehlo, unary
+from neurun.ops.elementwise import (
+    activations,
+    binary,
+    bitwise,
+    comparison,
+    convert,
+    division,
+    power,
+    stablehlo,
+    unary,
+)
 from neurun.ops.table import OPERATORS
 from tests.support.agreement import BACKEND, agreed, refused
 from tests.support.arithmetic import run_on
@@ -152,12 +162,12 @@ def test_strings_compare(op):
 
 def test_signs_in_integer_division():
     dividends, divisors = np.int32([7, -7, 7, -7, 6, -(2**31)]), np.int32([2, 2, -2, -2, -3, 1])
-    for op in binary.Div(), binary.FloorDiv(), binary.FloorMod():
+    for op in division.Div(), division.FloorDiv(), division.FloorMod():
         agreed(op, tensor((6,), I32), tensor((6,), I32), inputs=[dividends, divisors])
 
 
 @pytest.mark.parametrize("backend", ["reference", BACKEND])
-@pytest.mark.parametrize(("op", "bad"), [(binary.Div(), 0), (binary.FloorMod(), 0), (binary.Pow(), -1)])
+@pytest.mark.parametrize(("op", "bad"), [(division.Div(), 0), (division.FloorMod(), 0), (power.Pow(), -1)])
 def test_an_impossible_integer_operand_fails_the_run(backend, op, bad):
     with Session(single_op_model(op, tensor((40,), I32), tensor((40,), I32)), backend=backend) as session:
         right = np.full(40, 2, I32)
@@ -169,7 +179,7 @@ def test_an_impossible_integer_operand_fails_the_run(backend, op, bad):
 
 def test_shifts_past_the_width():
     values, counts = np.int32([-8, 8, 3, 1]), np.int32([40, 32, 1, 31])
-    agreed(binary.RightShift(), tensor((4,), I32), counts, inputs=[values])
+    agreed(bitwise.RightShift(), tensor((4,), I32), counts, inputs=[values])
     expected = np.int32([0, 0, 6, -(2**31)])
     agreed(stablehlo.StablehloShiftLeft(), tensor((4,), I32), counts, inputs=[values], expected=[expected])
 

@@ -121,7 +121,7 @@ def _arguments(side: str, text: str, operands: Sequence[Operand]) -> list[Argume
 def _wrong_count(side: str, texts: Sequence[str], found: int) -> OperandError:
     counts = sorted({len(slots) for text in texts for slots in _layouts(text, 0)})
     open_ended = any(re.search(r"\*(?!\d)", text) for text in texts)
-    wanted = " or ".join([*map(str, counts), *["more"] * open_ended])
+    wanted = " or ".join(map(str, [*counts, "more"] if open_ended else counts))
     names = ", ".join(re.findall(r"(\w+):", texts[0]))
     return OperandError(f"its {side}s must number {wanted}, not {found} ({names})")
 

@@ -81,8 +81,8 @@ class Activation(IntEnum):
 def stored_bounds(limits: tuple[float, float], output: Tensor) -> tuple[int, int]:
     quantization, valid = quantization_of(output), np.iinfo(output.dtype)
     with np.errstate(over="ignore"):
-        steps = (np.array(limits, F32) / F32.type(quantization.scale)).astype(F64)
-    rounded = np.trunc(steps + np.copysign(0.5, steps)) + quantization.zero_point
+        unrounded = (np.array(limits, F32) / F32.type(quantization.scale)).astype(F64)
+    rounded = np.trunc(unrounded + np.copysign(0.5, unrounded)) + quantization.zero_point
     low, high = rounded.clip(valid.min, valid.max)
     return int(low), int(high)
 
@@ -111,7 +111,7 @@ def zero_of(tensor: Tensor) -> int:
     return quantization_of(tensor).zero_point
 
 
-def same_steps(first: Tensor, second: Tensor) -> bool:
+def same_scale(first: Tensor, second: Tensor) -> bool:
     """Whether a stored value means the same in both tensors, so that it can be copied."""
     if not (is_quantized(first) and is_quantized(second)):
         return first.dtype == second.dtype

@@ -25,7 +25,7 @@ from neurun.ops.base.common import (
     real,
     require_real,
     require_same_type,
-    same_steps,
+    same_scale,
     stored,
     zero_of,
 )
@@ -71,13 +71,13 @@ def contents(tensor: Tensor, values: Values) -> np.ndarray:
     return values[tensor] if tensor.data is None else tensor.data
 
 
-def temporary(shape: Shape, value: Expr, steps: list[Primitive]) -> Tensor:
-    """A tensor that holds the value: a constant if it can be, or else written by a new last step."""
+def temporary(shape: Shape, value: Expr, prelude: list[Primitive]) -> Tensor:
+    """A tensor that holds the value: a constant if it can be, or else written at the end of `prelude`."""
     result = Tensor(shape, value.dtype)
-    step = assign(result, value)
-    if all(view.tensor.data is not None for view in step.reads()):
-        return Tensor.constant(perform([step], {})[result])
-    steps.append(step)
+    primitive = assign(result, value)
+    if all(view.tensor.data is not None for view in primitive.reads()):
+        return Tensor.constant(perform([primitive], {})[result])
+    prelude.append(primitive)
     return result
 
 
@@ -90,9 +90,9 @@ def requantized(value: Expr, factor: Any, output: Tensor, bounds: tuple[int, int
 
 
 def converted(source: Tensor, output: Tensor, value: Expr | None = None) -> Expr:
-    """An element of `source` (or `value`, read from it), in the output's steps."""
+    """An element of `source` (or `value`, read from it), in the output's scale."""
     value = load(source) if value is None else value
-    return value if same_steps(source, output) else stored(real(source, value), output)
+    return value if same_scale(source, output) else stored(real(source, value), output)
 
 
 def check_operands(inputs: Sequence[Tensor], output: Tensor, *, per_channel: bool = False) -> None:
@@ -149,11 +149,11 @@ class Elementwise(Formula, planar=True):
         """On real numbers, or plain integers."""
         raise NotImplementedError
 
-    def quantized(self, node: Node, *steps: Any) -> Expr | None:
-        """LiteRT's integer rule, if it has one. `steps` are the inputs as int32, less their zero points."""
+    def integer_rule(self, node: Node, *quantized: Any) -> Expr | None:
+        """LiteRT's, if it has one. `quantized` are the inputs as int32, less their zero points."""
         return None
 
-    def takes_steps(self, operands: Sequence[Tensor]) -> bool:
+    def has_headroom(self, operands: Sequence[Tensor]) -> bool:
         """The integer rules have no room for 16 bits beside a zero point."""
         return not any(each.dtype.itemsize == 2 and zero_of(each) for each in operands)
 
@@ -167,8 +167,8 @@ class Elementwise(Formula, planar=True):
         operands, activation = [*node.inputs, node.output], self.fused_activation_function
         if node.output.dtype.kind in "iu" and not all(map(is_quantized, operands)):
             return activation.apply(self.formula(*map(load, node.inputs)))
-        if all_per_tensor(operands) and activation.limits and self.takes_steps(operands):
-            exact = self.quantized(node, *map(centered, node.inputs))
+        if all_per_tensor(operands) and activation.limits and self.has_headroom(operands):
+            exact = self.integer_rule(node, *map(centered, node.inputs))
             if exact is not None:
                 return exact
         return activation.store(self.formula(*map(real, node.inputs)), node.output)

@@ -79,6 +79,7 @@ class Operator:
     copies: ClassVar[tuple[int, ...]] = ()  # Inputs whose elements its outputs hold, in any places.
     keeps_order: ClassVar[bool] = False  # Its output holds the elements of input 0, in their order.
     joins: ClassVar[bool] = False  # Its output holds the elements of all its inputs.
+    combines_as: ClassVar[str] = ""  # As the body of a scatter or a windowed reduction: "add", "max"...
     whole: ClassVar[bool] = False  # Its results are whole numbers, for whole divisors.
     # Once quantised, its outputs keep the scale of its one real input, or its inputs take that of its output,
     # or each has its own. Without a rule or weights, the quantiser leaves it in float32.

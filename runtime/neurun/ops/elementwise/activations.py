@@ -36,9 +36,9 @@ class Clamp(Unary, family=FAMILY, scale_rule="own", precision=F32):
         low, high = self.limits
         return maximum(value, low) if high == math.inf else clamp(value, low, high)
 
-    def quantized(self, node: Node, steps: Expr) -> Expr:
+    def integer_rule(self, node: Node, quantized: Expr) -> Expr:
         factor = scale_of(node.inputs[0]) / scale_of(node.output)
-        return requantized(steps, factor, node.output, stored_bounds(self.limits, node.output))
+        return requantized(quantized, factor, node.output, stored_bounds(self.limits, node.output))
 
 
 class ReLU(Clamp, name="RELU", code=19, limits=(0, math.inf), types=NUMBERS):
@@ -57,11 +57,11 @@ class ReLU0To1(Clamp, name="RELU_0_TO_1", code=152, limits=(0, 1)):
     pass
 
 
-def _two_slopes(steps: Expr, negative: Expr, slope: float, node: Node) -> Expr:
-    """Keeps the positive `steps`; elsewhere gives `negative` times `slope`."""
+def _two_slopes(quantized: Expr, negative: Expr, slope: float, node: Node) -> Expr:
+    """Keeps the positive `quantized`; elsewhere gives `negative` times `slope`."""
     source, output = scale_of(node.inputs[0]), scale_of(node.output)
     leaked = scaled(negative, source * abs(slope) / output)  # The sign comes after the rounding.
-    result = select(steps >= 0, scaled(steps, source / output), -leaked if slope < 0 else leaked)
+    result = select(quantized >= 0, scaled(quantized, source / output), -leaked if slope < 0 else leaked)
     return clamp_to(result + zero_of(node.output), Activation.NONE.bounds(node.output), node.output.dtype)
 
 
@@ -75,10 +75,10 @@ class LeakyRelu(Unary, name="LEAKY_RELU", code=98, tag=75, family=FAMILY, keys=(
     def formula(self, value: Expr) -> Expr:
         return formulas.leaky_relu(value, self.alpha)
 
-    def quantized(self, node: Node, steps: Expr) -> Expr:
+    def integer_rule(self, node: Node, quantized: Expr) -> Expr:
         (source,) = node.inputs
         if source.dtype.itemsize > 1:
-            return _two_slopes(steps, steps, self.alpha, node)
+            return _two_slopes(quantized, quantized, self.alpha, node)
         listed = centered(source, every(source))
         return tabulated(load(source), evaluate(_two_slopes(listed, listed, self.alpha, node)))
 
@@ -90,8 +90,8 @@ class PReLU(Elementwise, name="PRELU", code=54, inputs=2, types=REALS, scale_rul
     def formula(self, value: Expr, slope: Expr) -> Expr:
         return formulas.leaky_relu(value, slope)
 
-    def quantized(self, node: Node, steps: Expr, slope: Expr) -> Expr:
-        return _two_slopes(steps, steps * slope, scale_of(node.inputs[1]), node)
+    def integer_rule(self, node: Node, quantized: Expr, slope: Expr) -> Expr:
+        return _two_slopes(quantized, quantized * slope, scale_of(node.inputs[1]), node)
 
 
 class Elu(Unary, name="ELU", code=111, family=FAMILY):
@@ -153,7 +153,7 @@ class HardSwish(Unary, name="HARD_SWISH", code=117, tag=91, scale_rule="own"):
         return formulas.hard_swish(value)
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
-        """LiteRT works in int16: the input in the output's steps, times a ramp from 0 to 1."""
+        """LiteRT works in int16: the input in the output's scale, times a ramp from 0 to 1."""
         fine_scale = scale_of(source) / 128
         gain, slope = (Multiplier.of(F32.type(fine_scale / each)) for each in (scale_of(output), 3 / 2**15))
         if source.dtype.itemsize > 1 or gain.exponent > 0 or slope.exponent > 15:

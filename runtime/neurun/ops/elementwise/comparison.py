@@ -30,7 +30,7 @@ from neurun.ops.base.formula import Formula, check_operands, converted
 from neurun.ops.base.operator import NoLoweringError, require
 
 
-class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL), precision=F32):
+class Relation(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL), precision=F32):
     test: ClassVar[Callable[[Any, Any], Any]]  # Of two expressions, or two arrays.
     rounded: ClassVar[tuple[np.dtype, ...]] = (I8, U8)  # LiteRT first rounds their real values to 1/256.
 
@@ -58,7 +58,7 @@ class Comparison(Formula, inputs=2, family="Comparison", types=(*NUMBERS, BOOL),
         return [assign(node.output, type(self).test(*values))]
 
 
-class Equality(Comparison, types=(*Comparison.types, STRING, *COMPLEX), rounded=(I8, U8, I16)):
+class Equality(Relation, types=(*Relation.types, STRING, *COMPLEX), rounded=(I8, U8, I16)):
     def definition(self, node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.equal(left, right) == isinstance(self, Equal)
 
@@ -71,19 +71,19 @@ class NotEqual(Equality, name="NOT_EQUAL", code=72, tag=54, test=lambda left, ri
     pass
 
 
-class Less(Comparison, name="LESS", code=58, tag=41, test=operator.lt):
+class Less(Relation, name="LESS", code=58, tag=41, test=operator.lt):
     pass
 
 
-class LessEqual(Comparison, name="LESS_EQUAL", code=63, tag=46, test=operator.le):
+class LessEqual(Relation, name="LESS_EQUAL", code=63, tag=46, test=operator.le):
     pass
 
 
-class Greater(Comparison, name="GREATER", code=61, tag=44, test=operator.gt):
+class Greater(Relation, name="GREATER", code=61, tag=44, test=operator.gt):
     pass
 
 
-class GreaterEqual(Comparison, name="GREATER_EQUAL", code=62, tag=45, test=operator.ge):
+class GreaterEqual(Relation, name="GREATER_EQUAL", code=62, tag=45, test=operator.ge):
     pass
 
 

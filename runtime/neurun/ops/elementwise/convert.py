@@ -144,7 +144,7 @@ class FakeQuant(Formula, name="FAKE_QUANT", code=80, tag=58, types=(F32,), preci
     def lower(self, node: Node) -> Iterable[Primitive]:
         low, high, scale = self.nudged()
         value = load(node.inputs[0])
-        steps = round_to_integer(
+        quantized = round_to_integer(
             (clamp(select(value.equals(value), value, 0), low, high) - low) * (1 / scale)
         )
-        return [assign(node.output, steps.cast(F32) * scale + low)]
+        return [assign(node.output, quantized.cast(F32) * scale + low)]

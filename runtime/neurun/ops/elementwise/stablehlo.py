@@ -8,26 +8,29 @@ from neurun.formulas.floating import clamp
 from neurun.ir.expr import Expr, select
 from neurun.ir.tensor import BOOL
 from neurun.ops.base.common import INTEGERS
-from neurun.ops.elementwise.binary import Add, Binary, Bitwise, Extremum, Mul
+from neurun.ops.elementwise.binary import Add, Binary, Extremum, Mul
+from neurun.ops.elementwise.bitwise import Bitwise
 
 
 class StablehloAdd(Binary, name="STABLEHLO_ADD", code=163, types=Add.types, function=np.add):
+    combines_as = "add"
     formula = Add.formula
 
 
 class StablehloMultiply(Binary, name="STABLEHLO_MULTIPLY", code=165, types=Mul.types, function=np.multiply):
+    combines_as = "mul"
     formula = Mul.formula
 
 
-class StablehloMaximum(Extremum, name="STABLEHLO_MAXIMUM", code=166, greatest=True):
+class StablehloMaximum(Extremum, name="STABLEHLO_MAXIMUM", code=166, greatest=True, combines_as="max"):
     pass
 
 
-class StablehloMinimum(Extremum, name="STABLEHLO_MINIMUM", code=181, greatest=False):
+class StablehloMinimum(Extremum, name="STABLEHLO_MINIMUM", code=181, greatest=False, combines_as="min"):
     pass
 
 
-class StablehloAnd(Bitwise, name="STABLEHLO_AND", code=176, types=(*INTEGERS, BOOL)):
+class StablehloAnd(Bitwise, name="STABLEHLO_AND", code=176, types=(*INTEGERS, BOOL), combines_as="and"):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left & right
 

@@ -43,10 +43,10 @@ class Unary(Elementwise, types=REALS):
         check_operands(node.inputs, node.output)
         return super().infer(node)
 
-    def takes_steps(self, operands: Sequence[Tensor]) -> bool:
+    def has_headroom(self, operands: Sequence[Tensor]) -> bool:
         return True
 
-    def quantized(self, node: Node, steps: Expr) -> Expr:
+    def integer_rule(self, node: Node, quantized: Expr) -> Expr:
         (source,) = node.inputs
         table = self.table(source, node.output) if source.dtype == node.output.dtype else None
         if table is None:
@@ -83,8 +83,8 @@ class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=
     def formula(self, value: Expr) -> Expr:
         return value if value.dtype.kind == "u" else abs(value)
 
-    def quantized(self, node: Node, steps: Expr) -> Expr:
-        return requantized(abs(steps), scale_of(node.inputs[0]) / scale_of(node.output), node.output)
+    def integer_rule(self, node: Node, quantized: Expr) -> Expr:
+        return requantized(abs(quantized), scale_of(node.inputs[0]) / scale_of(node.output), node.output)
 
 
 class Neg(Unary, name="NEG", code=59, tag=42, family="ElementwiseUnary", types=NUMBERS, function=np.negative):
@@ -116,8 +116,8 @@ class Sqrt(OfPositives, name="SQRT", code=75, function=np.sqrt):
 
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         """LiteRT rounds down here."""
-        steps = expr.sqrt(expr.maximum(real(source, every(source)), 0)) / scale_of(output)
-        return tables.saturate(np.floor(evaluate(steps)) + zero_of(output), output.dtype)
+        unrounded = expr.sqrt(expr.maximum(real(source, every(source)), 0)) / scale_of(output)
+        return tables.saturate(np.floor(evaluate(unrounded)) + zero_of(output), output.dtype)
 
 
 class Rsqrt(OfPositives, name="RSQRT", code=76, interpolates=True, pole=1):
@@ -133,11 +133,11 @@ class Rsqrt(OfPositives, name="RSQRT", code=76, interpolates=True, pole=1):
     def table(self, source: Tensor, output: Tensor) -> np.ndarray | None:
         if source.dtype != I8:
             return super().table(source, output)
-        steps, headroom = centered(source, every(source)), 20
-        mantissa, exponent = inverse_sqrt(steps)
-        root = rescale_by(scalar(1, steps.dtype), mantissa, exponent + headroom)
+        quantized, headroom = centered(source, every(source)), 20
+        mantissa, exponent = inverse_sqrt(quantized)
+        root = rescale_by(scalar(1, quantized.dtype), mantissa, exponent + headroom)
         factor = Multiplier.of(1 / (np.sqrt(scale_of(source)) * scale_of(output)) / 2**headroom)
-        result = select(steps <= 0, 127, rescale(root, factor) + zero_of(output))
+        result = select(quantized <= 0, 127, rescale(root, factor) + zero_of(output))
         return evaluate(clamp_to(result, Activation.NONE.bounds(output), I8))
 
 

@@ -208,14 +208,14 @@ class Linear(Operator):
             return activation.store(value.cast(F32) * parameter(scales, F32), output)
         factor, bounds = scales / scale_of(output), activation.bounds(output)
         if wide and (source.dtype == U16 or not self.cuts_multiplier(weights)):
-            steps = round_to_integer(clamp(value.cast(F64) * parameter(factor, F64), -(2**30), 2**30))
+            quantized = round_to_integer(clamp(value.cast(F64) * parameter(factor, F64), -(2**30), 2**30))
         elif wide:
-            steps = scaled_wide(value, factor)
+            quantized = scaled_wide(value, factor)
         elif self.rounds_once:
             return requantize_once(value, factor, zero_of(output), bounds, output.dtype)
         else:
             return requantized(value, factor, output, bounds)
-        return clamp_to(steps + zero_of(output), bounds, output.dtype)
+        return clamp_to(quantized + zero_of(output), bounds, output.dtype)
 
 
 def _as_meant(weights: Tensor, channel_axis: int, source: np.dtype) -> Tensor:

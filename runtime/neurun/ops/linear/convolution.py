@@ -73,8 +73,8 @@ class GroupedConvolution(Convolution):
         if not any(map(any, margins)):
             return product
         padded = Tensor(padded_shape(source.shape, margins), source.dtype)
-        steps = [*product.prelude, *pad(source, padded, margins, load(product.row_zero))]
-        return replace(product, prelude=steps, source=View.of(padded))
+        prelude = [*product.prelude, *pad(source, padded, margins, load(product.row_zero))]
+        return replace(product, prelude=prelude, source=View.of(padded))
 
     def sums(self, node: Node, source: np.ndarray, weights: np.ndarray) -> np.ndarray:
         sums = np.zeros(node.output.shape, source.dtype)
@@ -117,11 +117,11 @@ class GroupedConvolution(Convolution):
 def _depthwise(
     product: WeightedSum, weights: View, geometries: tuple[WindowGeometry, ...]
 ) -> list[Primitive]:
-    source, steps = product.source, []
+    source, prelude = product.source, []
     multiplier = weights.shape[-1] // source.shape[-1]
     if multiplier > 1:
         repeated = Tensor((*source.shape[:-1], weights.shape[-1]), source.dtype)
-        steps = [
+        prelude = [
             assign(View.of(repeated, (*source.shape, multiplier)), source.insert_axis(len(source.shape)))
         ]
         source = View.of(repeated)
@@ -129,7 +129,7 @@ def _depthwise(
     window = Window(
         shape, product.stores(), source, geometries, product.dtype, "add", weights, source_zero=zero
     )
-    return [*steps, window]
+    return [*prelude, window]
 
 
 class Conv2D(GroupedConvolution, name="CONV_2D", code=3, tag=1, axis_order=(1, 2, 3, 0), planar=True):

@@ -245,12 +245,12 @@ class Einsum(Operator, name="Einsum", inputs=2, types=(*FLOATS, I32, I64)):
         if node.output.dtype != F32 or not all(each.size for each in node.inputs):
             raise NoLoweringError("generated kernels take float32 operands that are not empty")
         *inputs, (target, shape) = self.matrices(node)
-        steps: list[Primitive] = []
-        left, right = (View.of(temporary(view.shape, load(view), steps), shape) for view, shape in inputs)
+        prelude: list[Primitive] = []
+        left, right = (View.of(temporary(view.shape, load(view), prelude), shape) for view, shape in inputs)
         result = Tensor(shape, F32)
-        steps.append(
+        prelude.append(
             Contraction(
                 shape, store(result, accumulator(F32)), left, (WindowGeometry(),), F32, right.insert_axis(1)
             )
         )
-        return [*steps, assign(target, View.of(result, target.shape))]
+        return [*prelude, assign(target, View.of(result, target.shape))]

@@ -72,9 +72,9 @@ class Concatenation(Operator, name="CONCATENATION", code=2, tag=10, inputs=(1, N
         value, activation = load(part), self.fused_activation_function
         if not is_quantized(output):
             return activation.apply(value)
-        steps = [(scale_of(each), zero_of(each)) for each in (part, output) if all_per_tensor([each])]
-        if len(set(steps)) == 2:
-            (scale, zero), (output_scale, output_zero) = steps
+        parameters = [(scale_of(each), zero_of(each)) for each in (part, output) if all_per_tensor([each])]
+        if len(set(parameters)) == 2:
+            (scale, zero), (output_scale, output_zero) = parameters
             with np.errstate(all="ignore"):
                 ratio = np.minimum(scale * (1 / output_scale), 2**20)
             real = clamp(value.cast(F32) * ratio + ratio * -zero, -(2**20), 2**20)

@@ -15,20 +15,20 @@ from neurun.ir.tensor import I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import require_same_type
 from neurun.ops.base.movement import Bounds, counted, element, require_integers, require_single
-from neurun.ops.base.operator import NoLoweringError, OperandError, Operator, option, require
+from neurun.ops.base.operator import NoLoweringError, Operator, option, require
 
 MAX_COMPARISONS = 1 << 22  # Of each index of a scatter with each slice.
-_COMBINERS = {"ADD": "add", "MUL": "mul", "MULTIPLY": "mul", "MAXIMUM": "max", "MINIMUM": "min"}
-_COMBINERS |= {"AND": "and", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
 
 
 def combiner_of(graphs: list[Graph], index: int) -> str:
     """What the body of a scatter or a windowed reduction does with its two values."""
     require(0 <= index < len(graphs), f"it names subgraph {index}, and the model has {len(graphs)}")
-    names = [node.op.name.removeprefix("STABLEHLO_") for node in graphs[index].nodes]
-    if len(names) > 1 or (names and names[0] not in _COMBINERS):
-        raise OperandError(f"its body must be empty or one of {', '.join(_COMBINERS)}")
-    return _COMBINERS[names[0]] if names else "replace"
+    combiners = [node.op.combines_as for node in graphs[index].nodes] or ["replace"]
+    require(
+        len(combiners) == 1 and combiners[0],
+        "its body must be empty or one of ADD, MUL, MAXIMUM, MINIMUM, AND, OR",
+    )
+    return combiners[0]
 
 
 class Spreading(Operator):

@@ -63,14 +63,14 @@ class Normalization(Formula, types=REALS):
         ones = (1,) * (node.output.rank - 1 - self.channel_axis(node.output))
         return [each.reshape(-1, *ones) for each in vectors]
 
-    def coefficients(self, node: Node, steps: list[Primitive]) -> list[Expr]:
+    def coefficients(self, node: Node, prelude: list[Primitive]) -> list[Expr]:
         """The real values of `per_channel`, placed to broadcast against the source."""
         source = node.inputs[0]
         ones = (1,) * (source.rank - 1 - self.channel_axis(source))
         result = []
         for each in self.per_channel(node):
             if each.quantization and each.dtype not in FLOATS:
-                each = temporary(each.shape, dequantize(load(each), each.quantization, each.rank), steps)
+                each = temporary(each.shape, dequantize(load(each), each.quantization, each.rank), prelude)
             result.append(load(View.of(each, (each.size, *ones))).cast(real(source).dtype))
         return result
 
@@ -78,8 +78,8 @@ class Normalization(Formula, types=REALS):
 def _mean_square(source: Tensor, count: int) -> Expr:
     """A quantised source is summed in integers, where the order cannot matter."""
     if is_quantized(source):
-        steps = centered(source).cast(I64)
-        return (steps * steps).reduce("add").cast(F32) * (scale_of(source) / count) * scale_of(source)
+        quantized = centered(source).cast(I64)
+        return (quantized * quantized).reduce("add").cast(F32) * (scale_of(source) / count) * scale_of(source)
     value = real(source)
     return (value * value).reduce("add") / count
 
@@ -92,9 +92,9 @@ def _moments(source: Tensor, axes: tuple[int, ...]) -> tuple[Expr, Expr]:
         mean = value.reduce("add") / count
         deviation = value - mean
         return mean, (deviation * deviation).reduce("add") / count
-    steps, scale = centered(source).cast(I64), scale_of(source)
-    whole = steps.reduce("add") / count
-    deviation = steps - whole
+    quantized, scale = centered(source).cast(I64), scale_of(source)
+    whole = quantized.reduce("add") / count
+    deviation = quantized - whole
     rest, square = (each.reduce("add").cast(F32) / count for each in (deviation, deviation * deviation))
     return (whole.cast(F32) + rest) * scale, maximum(square - rest * rest, 0) * scale**2
 
@@ -123,12 +123,12 @@ class InstanceNorm(Normalization, name="INSTANCE_NORM", code=-2, tag=254, inputs
         return activated(self.fused_activation_function, standard * gain + offset)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        source, steps = node.inputs[0], list[Primitive]()
+        source, prelude = node.inputs[0], list[Primitive]()
         axes = tuple(axis for axis in range(1, source.rank) if axis != self.channel_axis(source))
-        gain, offset = self.coefficients(node, steps)
+        gain, offset = self.coefficients(node, prelude)
         value = _standardized(real(source), *_moments(source, axes), self.epsilon or 1e-5, gain, offset)
         result = self.fused_activation_function.store(value, node.output)
-        return [*steps, Reduction(source.shape, store(node.output, result), axes)]
+        return [*prelude, Reduction(source.shape, store(node.output, result), axes)]
 
 
 class RmsNorm(Normalization, name="RMS_NORM", code=-6, tag=250, inputs=2):
@@ -138,11 +138,11 @@ class RmsNorm(Normalization, name="RMS_NORM", code=-6, tag=250, inputs=2):
         return values / np.sqrt((values**2).mean(-1, keepdims=True) + (self.epsilon or 1e-6)) * gain.ravel()
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        source, steps = node.inputs[0], list[Primitive]()
-        (gain,) = self.coefficients(node, steps)
+        source, prelude = node.inputs[0], list[Primitive]()
+        (gain,) = self.coefficients(node, prelude)
         inverse = 1 / sqrt(_mean_square(source, source.shape[-1]) + (self.epsilon or 1e-6))
         result = stored(real(source) * inverse * gain, node.output)
-        return [*steps, Reduction(source.shape, store(node.output, result), (source.rank - 1,))]
+        return [*prelude, Reduction(source.shape, store(node.output, result), (source.rank - 1,))]
 
 
 class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLOATS):
@@ -174,9 +174,9 @@ class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLO
         return (values - mean) / np.sqrt(variance + self.epsilon) * gain + offset
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        source, steps = node.inputs[0], list[Primitive]()
+        source, prelude = node.inputs[0], list[Primitive]()
         axes = tuple(axis for axis in range(source.rank) if axis != self.channel_axis(source))
-        gain, offset, *given = self.coefficients(node, steps)
+        gain, offset, *given = self.coefficients(node, prelude)
         mean, variance = given or _moments(source, axes)
         result = stored(_standardized(real(source), mean, variance, self.epsilon, gain, offset), node.output)
         last = (
@@ -184,7 +184,7 @@ class FusedBatchNorm(Normalization, name="FusedBatchNormV3", inputs=5, types=FLO
             if given
             else Reduction(source.shape, store(node.output, result), axes)
         )
-        return [*steps, last]
+        return [*prelude, last]
 
 
 class L2Normalization(Normalization, name="L2_NORMALIZATION", code=11, tag=12, scale_rule="own"):
@@ -198,12 +198,12 @@ class L2Normalization(Normalization, name="L2_NORMALIZATION", code=11, tag=12, s
         (source,), output, activation = node.inputs, node.output, self.fused_activation_function
         bytewise = all_per_tensor([source, output]) and source.dtype.itemsize == output.dtype.itemsize == 1
         if bytewise and scale_of(output) == 1 / 128 and source.shape[-1] < 2**15 and activation.limits:
-            steps = centered(source)
-            mantissa, exponent = inverse_sqrt((steps * steps).reduce("add"))
+            quantized = centered(source)
+            mantissa, exponent = inverse_sqrt((quantized * quantized).reduce("add"))
             if source.dtype.kind == "u":
-                value = rescale_by(steps << 7, mantissa, exponent)
+                value = rescale_by(quantized << 7, mantissa, exponent)
             else:
-                value = rescale_by(steps, mantissa, exponent + 7)
+                value = rescale_by(quantized, mantissa, exponent + 7)
             result = clamp_to(value + zero_of(output), activation.bounds(output), output.dtype)
         else:
             result = activation.store(real(source) / maximum(sqrt(_mean_square(source, 1)), 1e-6), output)

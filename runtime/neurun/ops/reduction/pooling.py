@@ -27,7 +27,7 @@ from neurun.ops.base.common import (
     real,
     require_rank,
     require_real,
-    same_steps,
+    same_scale,
     scale_of,
     zero_of,
 )
@@ -50,7 +50,7 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
         source = node.inputs[0]
         require_rank(source, 4)
         check_operands([source], node.output)
-        if not self.keeps_steps(node):
+        if not self.keeps_scale(node):
             require_real(source, node.output)
         batch, height, width, channels = source.shape
         return [(batch, *self.positions((height, width), self.taps), channels)]
@@ -82,11 +82,11 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
     def finish(self, node: Node, combined: Expr) -> Expr:
         raise NotImplementedError
 
-    def window(self, node: Node, steps: list[Primitive]) -> Window:
+    def window(self, node: Node, prelude: list[Primitive]) -> Window:
         source, geometries = node.inputs[0], self.geometries_of(node)
         term = self.term(source)
         if term.op is not Op.LOAD:
-            source = temporary(source.shape, term, steps)
+            source = temporary(source.shape, term, prelude)
         dtype = term.dtype
         if dtype.kind != "f":
             fits = (
@@ -128,18 +128,18 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
         return np.ascontiguousarray(evaluate(result, accumulated=self.combined(node, terms)))
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        steps: list[Primitive] = []
-        window = self.window(node, steps)
+        prelude: list[Primitive] = []
+        window = self.window(node, prelude)
         if window.dtype == F64:
             raise NoLoweringError("generated kernels do not pool float64")
         check_reach(window.geometries, window.shape[1:3], window.source.shape[1:3])
-        return [*steps, window]
+        return [*prelude, window]
 
-    def keeps_steps(self, node: Node) -> bool:
+    def keeps_scale(self, node: Node) -> bool:
         """Whether it works on the stored integers, which then need not even have a scale."""
         activation, output = self.fused_activation_function, node.output
         clamps = activation.limits if is_quantized(output) else activation is Activation.NONE
-        return bool(clamps) and output.dtype in QUANTIZED and same_steps(node.inputs[0], output)
+        return bool(clamps) and output.dtype in QUANTIZED and same_scale(node.inputs[0], output)
 
     def clamped(self, node: Node, value: Expr) -> Expr:
         activation, output = self.fused_activation_function, node.output
@@ -153,7 +153,7 @@ class MaxPool2D(Pool2D, name="MAX_POOL_2D", code=17, combine="max", scale_rule="
         return self.combined(node, values)
 
     def finish(self, node: Node, combined: Expr) -> Expr:
-        if self.keeps_steps(node):
+        if self.keeps_scale(node):
             return self.clamped(node, combined)
         return self.fused_activation_function.store(real(node.inputs[0], combined), node.output)
 
@@ -164,7 +164,7 @@ class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",),
 
     def finish(self, node: Node, combined: Expr) -> Expr:
         source, counts = node.inputs[0], self.counts(node)
-        if self.keeps_steps(node):
+        if self.keeps_scale(node):
             half = parameter(counts // 2, combined.dtype)
             nudged = select(combined > 0, combined + half, combined - half)
             # Below 2 ** 24 a float32 quotient truncates as the integer one does, and it vectorises.
@@ -182,7 +182,7 @@ class L2Pool2D(Pool2D, name="L2_POOL_2D", code=12):
     def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
         return np.sqrt(self.averaged(node, np.square(values, dtype=F64)))
 
-    def keeps_steps(self, node: Node) -> bool:
+    def keeps_scale(self, node: Node) -> bool:
         return False
 
     def term(self, source: Tensor) -> Expr:

@@ -97,7 +97,7 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
         """On real numbers, or plain integers."""
         return value.reduce(self.combine)
 
-    def quantized(self, node: Node, stored_value: Expr, count: int) -> Expr:
+    def integer_rule(self, node: Node, stored_value: Expr, count: int) -> Expr:
         return converted(node.inputs[0], node.output, stored_value.reduce(self.combine))
 
     def lower(self, node: Node) -> Iterable[Primitive]:
@@ -108,7 +108,7 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
             view, shape, axes = view.insert_axis(0), (1, *shape), (0,)
         value = Expr(Op.LOAD, source.dtype, value=view)
         if is_quantized(source) and is_quantized(output):
-            return [reduction(shape, axes, output, self.quantized(node, value, count))]
+            return [reduction(shape, axes, output, self.integer_rule(node, value, count))]
         value = value.cast({BOOL: I32, F16: F32}.get(source.dtype, source.dtype))
         result = self.formula(node, value, count)
         return [
@@ -117,7 +117,7 @@ class Reduce(AlongAxes, tag=27, family="Reduce"):
 
 
 class ReduceSum(Reduce, name="SUM", code=74, combine="add", types=NUMBERS + COMPLEX, scale_rule="own"):
-    def quantized(self, node: Node, stored_value: Expr, count: int) -> Expr:
+    def integer_rule(self, node: Node, stored_value: Expr, count: int) -> Expr:
         factor = scale_of(node.inputs[0]) / scale_of(node.output)
         return _scaled_sum(node, stored_value, count, Multiplier.of(factor))
 
@@ -131,7 +131,7 @@ class Mean(Reduce, name="MEAN", code=40, combine="add", planar=True, scale_rule=
             return value.reduce("add") / count
         return value.cast(I64).reduce("add") / max(count, 1)
 
-    def quantized(self, node: Node, stored_value: Expr, count: int) -> Expr:
+    def integer_rule(self, node: Node, stored_value: Expr, count: int) -> Expr:
         """LiteRT divides the multiplier by the count, in fixed point."""
         mantissa, exponent = map(int, Multiplier.of(scale_of(node.inputs[0]) / scale_of(node.output)))
         count = max(count, 1)
@@ -154,7 +154,7 @@ def _scaled_sum(node: Node, stored_value: Expr, count: int, multiplier: Multipli
 
 
 class ReduceProd(Reduce, name="REDUCE_PROD", code=81, combine="mul"):
-    def quantized(self, node: Node, stored_value: Expr, count: int) -> Expr:
+    def integer_rule(self, node: Node, stored_value: Expr, count: int) -> Expr:
         raise NoLoweringError("a quantised product rounds after each factor")
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray | Sequence[np.ndarray]:
@@ -262,7 +262,7 @@ class Cumsum(AlongAxes, name="CUMSUM", code=128, tag=102):
         source, axis = node.inputs[0], self.axis(node)
         count, contiguous = source.shape[axis], math.prod(source.shape[axis + 1 :])
         if source.dtype.itemsize >= 4 and not node.output.storage and contiguous >= 8 and count <= MAX_STEPS:
-            return list(self._steps(source, node.output, axis))
+            return list(self._running_sums(source, node.output, axis))
         if not is_quantized(source) and count * source.size <= MAX_MASKED_TERMS:
             return [self._masked_sums(source, node.output, axis)]
         raise NoLoweringError("a long or quantised running sum has no generated kernel")
@@ -275,7 +275,7 @@ class Cumsum(AlongAxes, name="CUMSUM", code=128, tag=102):
         value = select(early < late if self.exclusive else early <= late, real(source, load(terms)), 0)
         return reduction(terms.shape, (axis + 1,), output, stored(value.reduce("add"), output))
 
-    def _steps(self, source: Tensor, output: Tensor, axis: int) -> Iterator[Primitive]:
+    def _running_sums(self, source: Tensor, output: Tensor, axis: int) -> Iterator[Primitive]:
         order = slice(None, None, -1 if self.reverse else 1)
         terms, sums = (View.of(each).along(axis, order) for each in (source, output))
         yield assign(sums.at(axis, 0), scalar(0, source.dtype) if self.exclusive else terms.at(axis, 0))

@@ -34,12 +34,12 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
         """Their sizes, strides and dilations."""
         raise NotImplementedError
 
-    def padding_step(self, node: Node) -> Node | None:
+    def padding_node(self, node: Node) -> Node | None:
         return None
 
     def source(self, node: Node) -> Tensor:
-        step = self.padding_step(node)
-        return step.output if step else node.inputs[0]
+        padding = self.padding_node(node)
+        return padding.output if padding else node.inputs[0]
 
     def infer(self, node: Node) -> list[Shape]:
         require_same_type(*node.inputs[:2], node.output)
@@ -55,8 +55,8 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
         ]
 
     def definition(self, node: Node, values: np.ndarray, start: np.ndarray, *_: Any) -> np.ndarray:
-        if step := self.padding_step(node):
-            values = np.asarray(step.op.reference(step, values, start))
+        if padding := self.padding_node(node):
+            values = np.asarray(padding.op.reference(padding, values, start))
         sizes, strides, dilations = self.windows(node)
         spans = tuple((size - 1) * gap + 1 for size, gap in zip(sizes, dilations, strict=True))
         windows = sliding_window_view(values, spans)[tuple(np.s_[::each] for each in (*strides, *dilations))]
@@ -66,11 +66,11 @@ class WindowReduction(Formula, types=(*NUMBERS, BOOL)):
         return results + start.item() if self.combiner == "add" else results * start.item()
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        step, output = self.padding_step(node), node.output
-        if step:
-            yield from step.op.lower(step)
+        padding, output = self.padding_node(node), node.output
+        if padding:
+            yield from padding.op.lower(padding)
         source, (sizes, strides, dilations) = (
-            View.of(step.output if step else node.inputs[0]),
+            View.of(padding.output if padding else node.inputs[0]),
             self.windows(node),
         )
         taps, places = (
@@ -103,7 +103,7 @@ class StablehloReduceWindow(WindowReduction, name="STABLEHLO_REDUCE_WINDOW", cod
         ones = (1,) * node.inputs[0].rank
         return self.window_dimensions, self.window_strides or ones, self.window_dilations or ones
 
-    def padding_step(self, node: Node) -> Node | None:
+    def padding_node(self, node: Node) -> Node | None:
         source = node.inputs[0]
         margins = self.padding or (0,) * 2 * source.rank
         gaps = tuple(each - 1 for each in self.base_dilations) or (0,) * source.rank
@@ -112,10 +112,10 @@ class StablehloReduceWindow(WindowReduction, name="STABLEHLO_REDUCE_WINDOW", cod
         op = StablehloPad(
             edge_padding_low=margins[::2], edge_padding_high=margins[1::2], interior_padding=gaps
         )
-        step = Node(op, node.inputs, [Tensor((), source.dtype)], node.index)
-        (step.output.shape,) = op.infer(step)
-        check_shape(f"the padded input of {node}", step.output.shape, source.dtype.itemsize)
-        return step
+        padding = Node(op, node.inputs, [Tensor((), source.dtype)], node.index)
+        (padding.output.shape,) = op.infer(padding)
+        check_shape(f"the padded input of {node}", padding.output.shape, source.dtype.itemsize)
+        return padding
 
 
 class ReduceWindow(WindowReduction, name="REDUCE_WINDOW", code=205, tag2=20, inputs=5, parameters=(2, 3, 4)):

@@ -54,7 +54,7 @@ class Exponential(Formula, types=REALS):
         """From each logit less the row's greatest."""
         raise NotImplementedError
 
-    def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
+    def integer_rule(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
         """From the count of steps by which each input is below the row's greatest."""
         raise NotImplementedError
 
@@ -62,7 +62,7 @@ class Exponential(Formula, types=REALS):
         (source,), output = node.inputs, node.output
         if is_quantized(source):
             value = load(source).cast(I32)
-            result = self.quantized(source, output, value.reduce("max") - value)
+            result = self.integer_rule(source, output, value.reduce("max") - value)
         else:
             value = real(source)
             extreme = value.reduce("max" if self.beta >= 0 else "min")
@@ -88,11 +88,11 @@ class Softmax(Exponential, name="SOFTMAX", code=25, tag=9, scale_rule="own"):
         power = fast_exp(gap)
         return power * (1 / power.reduce("add"))
 
-    def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
+    def integer_rule(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
         """LiteRT's kernels have one output range for each type; any other takes the general route."""
 
-        def spans(steps: int, zero_point: int) -> bool:
-            return math.isclose(scale_of(output) * steps, 1, rel_tol=1e-3) and zero_of(output) == zero_point
+        def spans(levels: int, zero_point: int) -> bool:
+            return math.isclose(scale_of(output) * levels, 1, rel_tol=1e-3) and zero_of(output) == zero_point
 
         step = self.beta * scale_of(source)
         if source.dtype == output.dtype == I16 and spans(2**15, 0) and step < 4:
@@ -162,7 +162,7 @@ class LogSoftmax(Exponential, name="LOG_SOFTMAX", code=50, tag=36):
     def formula(self, gap: Expr) -> Expr:
         return gap - log(fast_exp(gap).reduce("add"))
 
-    def quantized(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
+    def integer_rule(self, source: Tensor, output: Tensor, gap: Expr) -> Expr:
         step, count = scale_of(source), source.shape[-1]
         usual = scale_of(output) == 1 / 16 and zero_of(output) == np.iinfo(output.dtype).max
         if source.dtype.itemsize == output.dtype.itemsize == 1 and usual and step > 2**-26:

@@ -20,7 +20,7 @@ from neurun.ops.base.common import (
     integers,
     narrowed,
     require_rank,
-    same_steps,
+    same_scale,
     scale_of,
     stored,
     zero_of,
@@ -144,23 +144,23 @@ class ResizeBilinear(Resize, name="RESIZE_BILINEAR", code=23, tag=15):
 
     def lower(self, node: Node) -> Iterable[Primitive]:
         source, output = node.inputs[0], node.output
-        exact = source.dtype in (I8, I16) and same_steps(source, output)
+        exact = source.dtype in (I8, I16) and same_scale(source, output)
         working = (I32 if source.dtype == I8 else I64) if exact else np.promote_types(source.dtype, F32)
         rows, columns = map(
             self.fixed_taps if exact else self.float_taps, source.shape[1:3], output.shape[1:3]
         )
-        steps: list[Primitive] = []
+        prelude: list[Primitive] = []
         if source.dtype != U8 and output.shape[1] >= source.shape[1] * (4 if source.shape[3] >= 16 else 2):
             # Each stretched row then serves many outputs, which are blended in whole vectors.
             stretched = Tensor((*source.shape[:2], *output.shape[2:]), working)
-            steps.append(assign(stretched, _blend(source, {2: columns}, working)))
+            prelude.append(assign(stretched, _blend(source, {2: columns}, working)))
             value = _blend(stretched, {1: rows}, working)
         else:
             value = _blend(source, {1: rows, 2: columns}, working)
         if exact:
             value = (value + select(value > 0, scalar(1 << 19, working), (1 << 19) - 1)) >> 20
-        elif not same_steps(source, output):
+        elif not same_scale(source, output):
             value = stored((value - zero_of(source)) * scale_of(source), output)
         elif source.dtype.kind != "f":
             value = floor(value + 0.5).cast(I32 if source.dtype.itemsize < 4 else output.dtype)
-        return [*steps, assign(output, narrowed(value.cast(output.dtype), output))]
+        return [*prelude, assign(output, narrowed(value.cast(output.dtype), output))]
