@@ -6,23 +6,26 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from neurun.compiling import check_cancelled
 from neurun.config import Settings
 from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
-from neurun.frontend.stored import Contents, Held, OverwrittenError
+from neurun.frontend.stored import Buffer, Contents, Held, OverwrittenError
 from neurun.ir.tensor import Shape
 from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.plan.cache import Cache
 from neurun.plan.compiled import Description, Plan, Prepared
+from neurun.plan.weights import WeightStore
 
 if TYPE_CHECKING:
     from neurun.compiler.driver import Driver
     from neurun.compiler.planner import Planner
     from neurun.ir.graph import Graph, Model
+
+T = TypeVar("T")
 
 
 class Source:
@@ -31,6 +34,7 @@ class Source:
     def __init__(self, model: Any, lenient: bool = False) -> None:
         self._lenient = lenient  # Whether to read operators that cannot be run.
         self.package: Package | None = None
+        self.scratch_folder = ""  # For the copies of large files; by default, the temporary folder.
         self._files: Sequence[tuple[str, Contents]] = ()
         if isinstance(model, str | os.PathLike):
             self.package = open_package(model)
@@ -48,7 +52,7 @@ class Source:
         for name, contents in self._files:
             try:
                 format_of(contents.head)  # Before a large file of another kind is read.
-                models.append(read_model(contents.read(), self._lenient))
+                models.append(read_model(contents.read(self.scratch_folder), self._lenient))
             except OverwrittenError:
                 raise
             except ModelError as error:
@@ -56,6 +60,10 @@ class Source:
                     f"{name}: {error.message}" if name else error.message, error.hint
                 ) from error
         return models
+
+    def contents(self) -> list[tuple[bytes, Buffer]]:
+        """The digest and the bytes of each file, which the models' constants lie in."""
+        return [(each.digest(), each.read(self.scratch_folder)) for _, each in self._files]
 
     def identity(self) -> object:
         """Equal for equal contents; None for a model that was built in memory."""
@@ -102,24 +110,33 @@ class Loader:
         self._progress = partial(_report, progress)
         self._overlap = settings.executor == "Parallel"
         self._cache = Cache(settings)
-        self._key: tuple[object, ...] | None = None
-        if (
-            settings.flag("NEURUN_CACHE", default=True)
-            and not choice.measuring
-            and (identity := source.identity())
-        ):
-            devices = {name: backend.identity for name, backend in choice.backends.items()}
-            compiling = (choice.requests, settings.tuning, self._overlap, choice.recorded_times)
-            self._key = (identity, signature, force_float, devices, compiling)
+        source.scratch_folder = self._cache.folder
+        self._identity = source.identity()
+        self._model = (self._identity, {name: backend.identity for name, backend in choice.backends.items()})
+        compiling = (choice.requests, settings.tuning, self._overlap, choice.recorded_times)
+        self._key = (self._model, signature, force_float, compiling)
+        self._keeps_plans = bool(self._identity) and not choice.measuring
 
-    def _cached(self, part: object, make: Callable[[], Any], afresh: bool = False) -> Any:
-        if self._key is None:
-            return make()
-        if afresh or (value := self._cache.load((self._key, part))) is None:
+    def _cached(
+        self, part: object, make: Callable[[], T], afresh: bool = False, shapes: Sequence[Shape] = ()
+    ) -> T:
+        entry = self._cache.load((self._key, part)) if self._keeps_plans and not afresh else None
+        if entry and (value := WeightStore(self._cache, self._model).attach(entry)):
+            return value
+        driver = self.driver
+        with self._weight_store(any_shape=bool(shapes) and not driver.is_only_shape(shapes)) as store:
             value = make()
-            if self.driver.cacheable:
-                self._cache.store((self._key, part), value)
-        return value
+            if not (self._keeps_plans and driver.cacheable):
+                return value
+            entry = store.detach(value)
+            if store.are_cached(entry.packs):
+                self._cache.store((self._key, part), entry)
+            # As a warm start has it: its constants are those that other plans share.
+            return store.attach(entry) if entry.packs else value
+
+    def _weight_store(self, files: bool = True, any_shape: bool = False) -> WeightStore:
+        cache = self._cache if self._identity else Cache(None)
+        return WeightStore(cache, self._model, self._source.contents() if files else (), any_shape)
 
     @cached_property
     def driver(self) -> Driver:
@@ -150,7 +167,8 @@ class Loader:
                 measure(graph, self._choice, self._control)
             return self.driver.prepare(graph, self._planner)
 
-        return self._cached((shapes, expose), make, afresh)
+        return self._cached((shapes, expose), make, afresh, shapes)
 
     def plan_deferred(self, graph: Graph, shapes: list[Any], in_loop: bool) -> Plan:
-        return self._planner.plan_deferred(graph, shapes, in_loop)
+        with self._weight_store(files=False, any_shape=True):
+            return self._planner.plan_deferred(graph, shapes, in_loop)

@@ -60,7 +60,7 @@ def test_a_large_table_that_is_indexed_is_not_touched():
     session = Session(net.model(net("FULLY_CONNECTED", rows, normal(64, 512), None)), threads=1)
     session.prepare()
     image = session._current.prepared.plan.steps[0].work.image
-    assert sum(image.weights[span].nbytes for span in image.streamed) == image.weights.nbytes - table.nbytes
+    assert image.weights.streamed == image.weights.nbytes - table.nbytes
 
 
 def test_a_rehearsal_leaves_no_trace_in_the_state():

@@ -131,7 +131,7 @@ def test_an_entry_under_another_name_or_writable_by_others_is_not_used(folder):
     store.store("a", 1)
     (entry,) = folder.glob("*-plan")
     assert (folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
-    os.link(entry, store._locate("b")[0])
+    os.link(entry, folder / (store.name("b") + ".neurun-plan"))
     assert (store.load("a"), store.load("b")) == (1, None)
     entry.chmod(0o666)
     assert store.load("a") is None
@@ -151,7 +151,7 @@ def test_the_least_recently_used_entries_make_room(folder):
     store.store("too large", bytes(2 << 20))
     for age, key in enumerate("abc"):
         store.store(key, bytes(300_000))
-        os.utime(store._locate(key)[0], (age, age))
+        os.utime(folder / (store.name(key) + ".neurun-plan"), (age, age))
     (folder / "notes.txt").write_text("not ours")
     store.load("a")
     store.store("d", bytes(300_000))
@@ -172,7 +172,7 @@ def test_a_full_disk_or_a_kill_during_a_write_leaves_the_old_entry(folder, kille
     store.store("key", "old")
     writer = start(
         "import resource, signal\n"
-        "from neurun import cache, config\n"
+        "from neurun import config\nfrom neurun.plan import cache\n"
         f"signal.signal(signal.SIGXFSZ, signal.{'SIG_DFL' if killed else 'SIG_IGN'})\n"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"

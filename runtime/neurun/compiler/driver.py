@@ -39,6 +39,16 @@ class Driver:
     def operators(self) -> list[Node]:
         return [node for node, _ in self._linked.operators]
 
+    def is_only_shape(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the model's weights are unlikely to meet any other shapes than these.
+
+        Converters leave the batch of most image models unknown, and they still run on one image at a time.
+        """
+        inputs = self._linked.graph.inputs
+        varies = any(-1 in each.signature[each.rank >= 4 :] for each in inputs if each.signature)
+        has_others = any(len(model.signatures) > 1 for model in self._models)
+        return not (varies or has_others) and list(shapes) == [each.shape for each in inputs]
+
     def describe(self, placer: Placer) -> Description:
         graph, state = self._linked.graph, self._linked.state
         inputs = [TensorInfo.of(tensor) for tensor in graph.inputs[: len(graph.inputs) - len(state)]]

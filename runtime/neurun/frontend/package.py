@@ -21,8 +21,8 @@ class ModelFile(NamedTuple):
     contents: Contents
 
     @property
-    def data(self) -> bytes | memoryview:
-        return self.contents.read()
+    def data(self) -> memoryview:
+        return memoryview(self.contents.read())
 
 
 class Triple(NamedTuple):

@@ -1,17 +1,21 @@
 """A user's file, as it was when it was opened. A warm start imports this.
 
 It is read, never mapped: a mapping would show whatever is saved over the file later, and touching it past a
-new end kills the process. Only the cache's own files, which never change in place, are safe to map.
+new end kills the process. Only our own files, which never change in place, are safe to map. So a compile
+streams a large file into one of ours, whose pages it can let go of once their weights are packed. A reflink
+would spare the copy, but only on some file systems, and only within one.
 """
 
 from __future__ import annotations
 
 import errno
+import io
+import mmap
 import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -19,10 +23,14 @@ from xxhash import xxh3_128_digest
 
 from neurun.errors import ModelError
 from neurun.limits import check_bytes
+from neurun.plan.spool import Spool
 
 HEAD_BYTES = 8  # Enough to tell the format.
 _CHUNK = 512 << 10  # It is hashed while it is still in the second-level cache.
 _WORTH_A_THREAD = 16 << 20  # Two threads read and hash a file sooner than one hashes a mapping of it.
+_WORTH_A_FILE = 8 << 20
+
+Buffer = bytes | memoryview | mmap.mmap
 
 
 def _digest_of(chunk_digests: Iterable[bytes]) -> bytes:
@@ -39,12 +47,15 @@ class Held:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.size, self.head = len(data), data[:HEAD_BYTES]
+        self._digest = b""
 
     def digest(self) -> bytes:
         view = memoryview(self._data)
-        return _digest_of(xxh3_128_digest(view[at : at + _CHUNK]) for at in range(0, self.size, _CHUNK))
+        chunks = (xxh3_128_digest(view[at : at + _CHUNK]) for at in range(0, self.size, _CHUNK))
+        self._digest = self._digest or _digest_of(chunks)
+        return self._digest
 
-    def read(self) -> bytes:
+    def read(self, folder: str = "") -> bytes:
         return self._data
 
 
@@ -63,7 +74,7 @@ class OnDisk:
             self._is_sparse = os.fstat(self._descriptor).st_blocks * 512 < self.size
             self.head = os.pread(self._descriptor, HEAD_BYTES, 0)
         self._digest: bytes | None = None
-        self._copy: memoryview | None = None
+        self._copy: Buffer | None = None
 
     def digest(self) -> bytes:
         """Needs no memory for the contents, which a warm start never holds."""
@@ -72,17 +83,17 @@ class OnDisk:
         assert self._digest is not None
         return self._digest
 
-    def read(self) -> memoryview:
-        """A private copy, of the very contents that `digest` stands for."""
+    def read(self, folder: str = "") -> Buffer:
+        """A private copy, of the very contents that `digest` stands for. A large one lies in `folder`."""
         if self._copy is None:
             check_bytes(f"reading {self._path}", self.size)
-            copy = np.zeros(self.size, np.uint8).data
-            self._scan(copy)
-            self._copy = copy.toreadonly()
+            with Spool(folder) if self.size >= _WORTH_A_FILE else io.BytesIO() as copy:
+                self._scan(copy.write)
+                self._copy = copy.mapped() if isinstance(copy, Spool) else copy.getvalue()
         return self._copy
 
-    def _scan(self, copy: memoryview | None) -> None:
-        """Hashes the file, and fills `copy`. The first scan settles which contents are the file's."""
+    def _scan(self, copy: Callable[[memoryview], object] | None) -> None:
+        """Hashes the file, and gives it to `copy`. The first scan settles which contents are the file's."""
         starts = range(0, self.size, _CHUNK)
         digests: dict[int, bytes] = {}
 
@@ -90,15 +101,17 @@ class OnDisk:
             spare = np.empty(min(self.size, _CHUNK), np.uint8).data
             for start in order:
                 if start not in digests:
-                    target = spare if copy is None else copy[start:]
-                    digests[start] = self._hash_chunk(target[: min(_CHUNK, self.size - start)], start)
+                    chunk = self._chunk(spare[: self.size - start], start)
+                    digests[start] = xxh3_128_digest(chunk)
+                    if copy:
+                        copy(chunk)
 
         def assist() -> None:
             with suppress(Exception):  # The caller's thread meets the same error.
                 work(waiting)
 
         waiting, helper = iter(starts), threading.Thread(target=assist, daemon=True)
-        if self.size >= _WORTH_A_THREAD:
+        if self.size >= _WORTH_A_THREAD and not copy:
             with suppress(RuntimeError):  # The process may have no room for a thread.
                 helper.start()
         with self._reporting():
@@ -114,11 +127,11 @@ class OnDisk:
         if digest != self._digest:
             raise self._overwritten()
 
-    def _hash_chunk(self, chunk: memoryview, start: int) -> bytes:
-        if self._is_sparse and self._is_hole(start, len(chunk)):
-            return xxh3_128_digest(bytes(len(chunk)))  # The copy's pages stay untouched, and take no memory.
-        self._fill(chunk, start)
-        return xxh3_128_digest(chunk)
+    def _chunk(self, spare: memoryview, start: int) -> memoryview:
+        if self._is_sparse and self._is_hole(start, len(spare)):
+            return memoryview(bytes(len(spare)))  # Reading a hole would fill the page cache with zeros.
+        self._fill(spare, start)
+        return spare
 
     def _is_hole(self, start: int, size: int) -> bool:
         try:

@@ -69,9 +69,10 @@ def test_random_primitives(core, extras, generate, tmp_path, monkeypatch):
 
     def emulate(compiled, inputs):
         # The emulator wants all addresses close together, so nothing may lie on the heap.
-        tables = [executable(table.tobytes()).view(np.int64) for table in compiled.image.tables]
-        image = compiled.image = compiled.image._replace(tables=segment.Tables(*tables))
+        image = compiled.image
         runner, driver, cancel = compiled.load(Control()), executable(image.driver[0]), pages(4)
+        tables = [executable(table.tobytes()) for table in runner._tables]
+        runner._job[[Job.STEPS, Job.TASKS, Job.CALLS, Job.ARGUMENTS]] = [each.ctypes.data for each in tables]
         runner._job[Job.CANCEL] = cancel.ctypes.data
         for target, array in zip(runner.inputs, inputs, strict=True):
             target[...] = array
@@ -80,7 +81,16 @@ def test_random_primitives(core, extras, generate, tmp_path, monkeypatch):
         )
         program = tmp_path / "program"
         program.write_bytes(
-            elf(start, driver, cancel, runner._code, runner._memory, runner._job, image.weights, *tables)
+            elf(
+                start,
+                driver,
+                cancel,
+                runner._code,
+                runner._memory,
+                runner._job,
+                *image.weights.blocks,
+                *tables,
+            )
         )
         program.chmod(0o700)
         with open(tmp_path / "memory", "w+b") as memory:

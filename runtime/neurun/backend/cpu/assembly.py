@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.runtime.driver import driver_code
-from neurun.backend.cpu.runtime.pool import pages
 from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Region
 from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Port, Tables
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
@@ -20,6 +19,7 @@ from neurun.ir.graph import Graph
 from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.plan.backend import LARGE_ARRAY, Progress
+from neurun.plan.weights import PackedWeights, Packer
 from neurun.records import KernelInfo
 
 SPARE_BYTES = 24 << 20
@@ -30,32 +30,34 @@ def _aligned(size: int, alignment: int = CACHE_LINE) -> int:
     return size + -size % alignment
 
 
-def pack_weights(kernels: Sequence[CpuKernel]) -> tuple[np.ndarray, dict[Tensor, int]]:
-    """In the order of their use, so that reading on past one kernel's weights prefetches the next's."""
-    offsets, size = {}, 0
-    for kernel in sorted(kernels, key=lambda kernel: -kernel.likelihood):
-        check_cancelled()
-        for tensor in sorted((tensor for tensor, _ in kernel.arguments), key=lambda tensor: tensor.nbytes):
-            if tensor.data is not None and tensor not in offsets:
-                offsets[tensor], size = size, _aligned(size + tensor.nbytes)
-    block = pages(size)
-    for tensor, offset in offsets.items():
-        check_cancelled()
-        block[offset : offset + tensor.nbytes] = tensor.value.reshape(-1).view(np.uint8)
-    return block, offsets
+def pack_weights(kernels: Iterable[CpuKernel]) -> tuple[list[CpuKernel], PackedWeights, dict[Tensor, int]]:
+    """Takes each kernel's constants as it is made, so that few are in memory at once.
 
-
-def _streamed(kernels: Sequence[CpuKernel], offsets: dict[Tensor, int]) -> list[slice]:
-    """The stretches of the weights between the large tables that are indexed."""
-    indexed = {e.value.tensor for k in kernels for e in k.primitive.expressions() if e.op is Op.LOOKUP}
-    tables = sorted((offsets[t], t.nbytes) for t in indexed if t in offsets and t.nbytes >= LARGE_TABLE)
-    starts = [0, *(offset + size for offset, size in tables)]
-    return list(map(slice, starts, [*(offset for offset, _ in tables), None]))
+    They lie in the order of their use, so that reading on past one kernel's weights prefetches the next's.
+    Those of which a run reads little come last, and take memory only where it does.
+    """
+    made, seldom_read = [], []
+    with Packer() as packer:
+        for kernel in kernels:
+            made.append(kernel)
+            indexed = {e.value.tensor for e in kernel.primitive.expressions() if e.op is Op.LOOKUP}
+            constants = (tensor for tensor, _ in kernel.arguments if tensor.data is not None)
+            for tensor in sorted(constants, key=lambda tensor: tensor.nbytes):
+                if kernel.likelihood < 1 or (tensor in indexed and tensor.nbytes >= LARGE_TABLE):
+                    seldom_read.append(tensor)
+                else:
+                    packer.add(tensor)
+        streamed = packer.size
+        for tensor in seldom_read:
+            packer.add(tensor)
+        return made, packer.finish(streamed), packer.offsets
 
 
 def lay_out(
     graph: Graph,
     steps: Sequence[ParallelStep],
+    weights: PackedWeights,
+    weight_offsets: dict[Tensor, int],
     threads: int,
     target: Target,
     compiler: MachineCode,
@@ -65,7 +67,6 @@ def lay_out(
     for kernel in kernels:
         compiler.add(kernel)
     compiler.submit()
-    weights, weight_offsets = pack_weights(kernels)
     touched = [
         [t for kernel in step.kernels for t, _ in kernel.arguments if t not in step.private] for step in steps
     ]
@@ -76,6 +77,7 @@ def lay_out(
     identities = {kernel: (entries[kernel.key], number) for number, kernel in enumerate(kernels)}
     pointer_lists: dict[tuple[int, ...], int] = {}
     arguments: list[int] = []
+    relocations: list[tuple[int, int]] = []
 
     def pointer(call: KernelCall, tensor: Tensor, start: int) -> int:
         """`start` is in bytes."""
@@ -96,6 +98,8 @@ def lay_out(
             pointers += (pointer(call, *call.ahead[:2]), call.ahead.size) if call.ahead else (Region.FAULT, 0)
         if pointers not in pointer_lists:
             pointer_lists[pointers] = len(arguments)
+            slots = enumerate(call.kernel.arguments, len(arguments))
+            relocations.extend((slot, weight_offsets[t]) for slot, (t, _) in slots if t.data is not None)
             arguments.extend(pointers)
         function, number = identities[call.kernel]
         return [function, pointer_lists[pointers], *call.rows, *call.columns, number]
@@ -116,7 +120,7 @@ def lay_out(
         (driver.image, driver.entries["run"], driver.entries["worker"], driver.entries["repeat"]),
         code,
         weights,
-        _streamed(kernels, weight_offsets),
+        np.array(relocations, np.int64).reshape(-1, 2),
         Tables(*(np.array(table, np.int64) for table in (firsts, tasks, calls, arguments))),
         threads,
         _aligned(arena.size, PAGE),

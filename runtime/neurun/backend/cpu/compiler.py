@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from neurun.backend.cpu.assembly import lay_out
+from neurun.backend.cpu.assembly import lay_out, pack_weights
 from neurun.backend.cpu.codegen.byte_windows import ByteWindowKernel, suits_bytes
 from neurun.backend.cpu.codegen.gemm.fallback import FallbackKernel
 from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
@@ -123,8 +123,8 @@ def compile_primitives(
     for storage_pass in STORAGE_PASSES:
         storage_pass(program, target)
     with MachineCode(target) as code:
-        kernels = list(_kernels(program, target, code))
+        kernels, weights, offsets = pack_weights(_kernels(program, target, code))
         machine = Machine(min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)
-        return lay_out(graph, steps, threads, target, code, progress)
+        return lay_out(graph, steps, weights, offsets, threads, target, code, progress)

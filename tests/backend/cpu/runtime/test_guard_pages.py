@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu import CpuBackend, compiler
 from neurun.backend.cpu import assembly as layout
 from neurun.backend.cpu.host import host_targets
 from neurun.backend.cpu.runtime.pool import pages
@@ -19,6 +19,7 @@ from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I32, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Control
+from neurun.plan.weights import PackedWeights
 from tests.backend.cpu.chains import random_chain
 from tests.support.models import random_array
 from tests.support.primitives import GENERATORS, graph_of
@@ -51,15 +52,16 @@ def exit_signal(primitives, isa, at_end, monkeypatch, fill=None):
         return Arena(offsets, size)
 
     def pack_weights(kernels):
+        kernels = list(kernels)
         tensors = [each for kernel in kernels for each, _ in kernel.arguments if each.data is not None]
         offsets, fences["weights"], size = fenced(tensors, at_end)
         block = pages(size)
         for tensor, offset in offsets.items():
-            block[offset : offset + tensor.nbytes] = tensor.data.reshape(-1).view(np.uint8)
-        return block, offsets
+            block[offset : offset + tensor.nbytes] = tensor.value.reshape(-1).view(np.uint8)
+        return kernels, PackedWeights([block], np.array([[0, 0, 0, size]]), size), offsets
 
     monkeypatch.setattr(layout, "plan_arena", plan_arena)
-    monkeypatch.setattr(layout, "pack_weights", pack_weights)
+    monkeypatch.setattr(compiler, "pack_weights", pack_weights)
     segment = CpuBackend(Tuning(isa)).compile(graph_of(primitives))
     runner, rng = segment.load(Control()), np.random.default_rng(0)
     for array in runner.inputs:
@@ -68,7 +70,7 @@ def exit_signal(primitives, isa, at_end, monkeypatch, fill=None):
         try:
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             forbid(runner._memory, fences["arena"])
-            forbid(segment.image.weights, fences["weights"])
+            forbid(segment.image.weights.blocks[0], fences["weights"])
             runner.run()
             os._exit(0)
         finally:

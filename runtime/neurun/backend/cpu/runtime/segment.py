@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.runtime.pool import address_of, executable, pages, thread_pool
-from neurun.backend.cpu.runtime.records import CACHE_LINE, LINE, Call, Job, Loop, Region
+from neurun.backend.cpu.runtime.records import CACHE_LINE, LINE, REGION_BITS, Call, Job, Loop, Region
 from neurun.errors import RangeFault
 from neurun.limits import check_bytes
 from neurun.plan.backend import Control, Copies, Runner, Segment
+from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
 # Below these, the first run's cold caches and new threads would outweigh it, and a rehearsal costs little.
@@ -47,8 +48,8 @@ class Tables(NamedTuple):
 class Image(NamedTuple):
     driver: tuple[bytes, int, int, int]  # Its code, and where `run`, `worker` and `repeat` start.
     code: bytes
-    weights: np.ndarray
-    streamed: list[slice]  # Of the weights: all but the large tables, of which a run reads a few rows.
+    weights: PackedWeights
+    relocations: np.ndarray  # Each argument that points into the weights, and where its tensor starts there.
     tables: Tables
     threads: int  # That its tasks were cut for.
     arena_bytes: int
@@ -69,7 +70,10 @@ class CpuSegment(Segment):
 
 class CpuRunner(Runner):
     def __init__(self, segment: CpuSegment, control: Control) -> None:
-        image, tables = segment.image, segment.image.tables
+        image, (slots, offsets) = segment.image, segment.image.relocations.T
+        # The weights lie in several blocks, so their region starts at 0 and their offsets become addresses.
+        self._tables = tables = image.tables._replace(arguments=image.tables.arguments.copy())
+        tables.arguments[slots] += (image.weights.addresses(offsets) - offsets) << REGION_BITS
         threads = min(control.threads, image.threads)
         size = image.arena_bytes + threads * image.scratch_bytes
         check_bytes("the model's working memory", size)
@@ -86,7 +90,6 @@ class CpuRunner(Runner):
         job[Job.CANCEL], job[Job.CLOCK] = ctypes.addressof(control.cancel), time.CLOCK_MONOTONIC
         regions = job[Job.WORKERS :].reshape(threads, 2, LINE)[:, 1]
         regions[:, Region.ARENA] = self._memory.ctypes.data
-        regions[:, Region.WEIGHTS] = image.weights.ctypes.data
         regions[:, Region.SCRATCH] = (
             self._memory.ctypes.data + image.arena_bytes + image.scratch_bytes * np.arange(threads)
         )
@@ -111,7 +114,7 @@ class CpuRunner(Runner):
     def warm_up(self) -> bool:
         image = self._segment.image
         read = [
-            *(image.weights[span] for span in image.streamed),
+            *image.weights.parts(image.weights.streamed),
             *(each.view(np.uint8) for each in image.tables),
         ]
         for block in read:

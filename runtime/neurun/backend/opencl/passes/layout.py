@@ -10,6 +10,7 @@ from neurun.compiler.memory import plan_arena
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
+from neurun.plan.weights import PackedWeights, Packer
 
 
 def _padded(nbytes: int) -> int:
@@ -64,8 +65,8 @@ class Layout:
             self.offsets[each[0]] + each[1] if isinstance(each, tuple) else each for each in task.arguments
         ]
 
-    def weights(self) -> np.ndarray:
-        data = np.zeros(max(self.weight_bytes, LINE_BYTES), np.uint8)
-        for tensor in self._constants:
-            np.ndarray(tensor.shape, tensor.dtype, data, self.offsets[tensor])[...] = tensor.value
-        return data
+    def weights(self) -> PackedWeights:
+        with Packer(LINE_BYTES) as packer:
+            for tensor in self._constants or [Tensor.constant(np.zeros(1))]:  # A buffer cannot be empty.
+                packer.add(tensor)
+            return packer.finish()

@@ -13,6 +13,7 @@ import numpy as np
 from neurun.backend.opencl.runtime.device import open_device
 from neurun.errors import RangeFault, RunError
 from neurun.plan.backend import Control, Runner, Segment, StaleSegmentError
+from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class OpenclSegment(Segment):
     group: int
     batches: list[list[Launch]]  # A run may be cancelled between these.
     each_task: list[Launch]  # The same work as one launch for each of `kernels`.
-    weights: np.ndarray
+    weights: PackedWeights
     arena_bytes: int
     upload: tuple[int, int]  # The arena's bytes that a run starts from. It ends by reading up to `status`.
     status: int  # Where two ints lie: a range fault, and whether a wait gave up.
@@ -68,7 +69,8 @@ class OpenclRunner(Runner):
             context, flags = device.context, cl.mem_flags
             self._queue = cl.CommandQueue(context)
             self._arena = cl.Buffer(context, flags.READ_WRITE, segment.arena_bytes)
-            self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=segment.weights)
+            blob = segment.weights.blob()
+            self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=blob)
             # Memory that the driver allocates is pinned, so copies need no staging.
             self._pinned = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, end)
             access = cl.map_flags.READ | cl.map_flags.WRITE
