@@ -11,11 +11,10 @@ from neurun.compiler.graph.folding import run_node
 from neurun.errors import RangeFault, RunError
 from neurun.ir.expr import Expr
 from neurun.ir.graph import Node
-from neurun.ir.interpreter import accumulate, terms_of
+from neurun.ir.interpreter import Values, accumulate, perform, terms_of
 from neurun.ir.operations import Op, Operation
 from neurun.ir.primitives import Contraction, Primitive, Sliding
 from neurun.ir.tensor import F32, NotConstantError
-from neurun.ops.base.formula import Values, perform
 from neurun.ops.base.operator import NoLoweringError
 
 _LARGEST_WHOLE = 2**24
@@ -85,7 +84,7 @@ class NoisyRun:
             return self._moved(result, _magnitude(expr.op, args, result), share, exact)
 
         sums = self._sums(primitive, values, whole) if isinstance(primitive, Sliding) else None
-        perform([primitive], values, accumulated=sums, disturb=disturb if self._sign else None)
+        perform(primitive, values, sums, disturb if self._sign else None)
 
     def _sums(self, primitive: Sliding, values: Values, whole: bool) -> np.ndarray:
         source, weights = terms_of(primitive, values, F32)

@@ -7,7 +7,7 @@ Integers wrap, and nothing is reassociated or contracted.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -232,6 +232,16 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
             else:
                 done[path.pop()] = None
     return list(done)
+
+
+def varying_along(nodes: Iterable[Expr], axes: Sequence[int]) -> set[Expr]:
+    """Those of a `walk`'s nodes whose values change along the axes. A reduction's does not."""
+    varying: set[Expr] = set()
+    for expr in nodes:
+        moves = isinstance(expr.value, View) and expr.value.moves_along(axes)
+        if expr.op is not Op.REDUCE and (moves or not varying.isdisjoint(expr.args)):
+            varying.add(expr)
+    return varying
 
 
 def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:

@@ -1,19 +1,58 @@
-"""The meaning of a `Window`'s or a `Contraction`'s accumulator, in NumPy."""
+"""The meaning of the primitives, in NumPy."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 import numpy as np
 
-from neurun.ir.evaluate import reduction_identity
-from neurun.ir.primitives import Contraction, Sliding, Window, WindowGeometry
+from neurun.ir.evaluate import Disturb, evaluate, reduction_identity
+from neurun.ir.primitives import Contraction, Primitive, Reduction, Sliding, Window, WindowGeometry
 from neurun.ir.tensor import F64, I64, Tensor
 from neurun.ir.view import View
 
+Values = dict[Tensor, np.ndarray]
+
+
+def interpret(primitives: Iterable[Primitive], values: Values) -> Values:
+    """Adds every tensor that the primitives write to `values`. Float sums are formed in float64."""
+    constant = lru_cache(8)(_constant)  # A sequence multiplies by the same few weights at every step.
+    for each in primitives:
+        sums = accumulate(each, *terms_of(each, values, F64, constant)) if isinstance(each, Sliding) else None
+        perform(each, values, sums)
+    return values
+
+
+def perform(
+    primitive: Primitive,
+    values: Values,
+    accumulated: np.ndarray | None = None,
+    disturb: Disturb | None = None,
+) -> None:
+    """One primitive's stores, given its accumulator."""
+    for view in primitive.writes():
+        if view.tensor not in values:
+            values[view.tensor] = np.zeros(view.tensor.shape, view.dtype)
+    axes = primitive.axes if isinstance(primitive, Reduction) else ()
+    if any(not extent and axis not in axes for axis, extent in enumerate(primitive.shape)):
+        return
+    stores = [each for each in primitive.stores if each.view.tensor.size]
+    results = [evaluate(value, values, axes, accumulated, disturb) for _, value in stores]
+    if len(results) > 1:  # One store may overwrite what another has loaded.
+        results = [result.copy() for result in results]
+    for (view, _), result in zip(stores, results, strict=True):
+        target = view.compact()  # A row's one result is stored once, even if the row is empty.
+        once = tuple(map(slice, target.shape[len(view.shape) - result.ndim :]))
+        target.array(values[view.tensor])[...] = result[once]
+
+
+def _constant(view: View, dtype: np.dtype) -> np.ndarray:
+    return view.array().astype(dtype, copy=False)
+
 
 def terms_of(
-    primitive: Sliding, values: Mapping[Tensor, np.ndarray], floats: np.dtype
+    primitive: Sliding, values: Values, floats: np.dtype, constant: Callable[..., np.ndarray] = _constant
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The source and the weights as the numbers that are combined. Float sums are formed in `floats`."""
     # Sums of products of 16-bit integers are exact in float64, where BLAS can form them.
@@ -21,14 +60,14 @@ def terms_of(
     working = floats if primitive.dtype.kind == "f" else F64 if narrow else I64
 
     def read(view: View) -> np.ndarray:
-        return view.array(values.get(view.tensor)).astype(working, copy=False)
+        known = values.get(view.tensor)
+        return constant(view, working) if known is None else view.array(known).astype(working, copy=False)
 
     source = read(primitive.source) - primitive.source_zero
     if not (view := primitive.operands.get("weights")):
         return source, None
     rank = primitive.batch_rank if isinstance(primitive, Contraction) else 0
-    shape = (extent if step or axis >= rank else 1 for axis, (extent, step) in enumerate(view.axes))
-    weights = read(view._replace(shape=tuple(shape)))  # Those that a batch shares are read once.
+    weights = read(view.compact(rank))  # Those that a batch shares are read once.
     if isinstance(primitive, Contraction) and primitive.scales:
         weights = weights * read(primitive.scales).repeat(primitive.depth // primitive.scales.shape[0], 0)
     return source, weights
@@ -43,7 +82,7 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
         spans = map(_overlap, primitive.geometries, tap, total.shape[rank:], source.shape[rank:])
         written, read = zip(*spans, strict=True)
         part, terms = total[batch + written], source[batch + read]
-        if not part.size:
+        if not part.size or not terms.size:
             continue
         if weights is not None and isinstance(primitive, Contraction):
             rows = terms.reshape(*terms.shape[:rank], -1, primitive.depth)

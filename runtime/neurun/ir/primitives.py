@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from neurun.ir.expr import Expr, load, rewrite, walk
-from neurun.ir.operations import Combiner
+from neurun.ir.operations import Combiner, Op
 from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import POSITIONS, View
 
@@ -108,6 +108,18 @@ class Reduction(Primitive):
 
     axes: tuple[int, ...]
 
+    def levels(self) -> dict[Expr, int]:
+        """For each node, how many passes over a row must come before it is known."""
+        levels: dict[Expr, int] = {}
+        for expr in self.expressions():
+            levels[expr] = max((levels[arg] for arg in expr.args), default=0) + (expr.op is Op.REDUCE)
+        return levels
+
+    def split_stores(self) -> tuple[list[Store], list[Store]]:
+        """Those that happen for each element, and those that happen once for each row."""
+        each_element = [each for each in self.stores if each.view.moves_along(self.axes)]
+        return each_element, [each for each in self.stores if each not in each_element]
+
 
 class WindowGeometry(NamedTuple):
     """Tap `t` of output position `p` reads source position `p * stride + t * dilation - leading_pad`."""
@@ -124,7 +136,7 @@ class WindowGeometry(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sliding(Primitive):
-    """`shape` is (*batch, *spatial, channels), with one slide for each spatial axis.
+    """`shape` is (*batch, *spatial, channels), with one geometry for each spatial axis.
 
     Taps outside the source take no part. The stores see the result as `accumulator(dtype)`.
     """
@@ -161,10 +173,10 @@ class Contraction(Sliding):
 
     A matrix product has one default `WindowGeometry`, for its rows. Groups are a batch axis. Weights have no
     zero point: subtract it first, into int16. With float32 sums, constant weights may be of any narrower
-    type, and `scales` multiplies them, a row for each equal block of the depth; the source may then be int8.
+    type, and `scales` multiplies them, a row for each equal block of K; the source may then be int8.
     """
 
-    weights: View  # (*batch, *taps, depth, channels), with stride 0 on batch axes that share them.
+    weights: View  # (*batch, *taps, K, channels), with stride 0 on batch axes that share them.
     scales: View | None = None  # (blocks, channels)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +63,13 @@ class View(NamedTuple):
         reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
         return self.offset + sum(min(r, 0) for r in reach), self.offset + sum(max(r, 0) for r in reach) + 1
 
+    def moves_along(self, axes: Iterable[int]) -> bool:
+        return any(self.strides[axis] for axis in axes)
+
+    def memory_order(self) -> list[int]:
+        """The axes, outermost first. Those along which elements repeat are the outermost."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis] or 1 << 62))
+
     def with_axes(self, axes: Sequence[tuple[int, int]], offset: int = 0) -> View:
         """A view of the same tensor from (extent, stride) pairs, moved by `offset`."""
         shape = tuple(int(extent) for extent, _ in axes)
@@ -115,12 +122,34 @@ class View(NamedTuple):
         """Divides one axis into several, outermost first."""
         axes = self.axes
         axis %= len(axes)
-        steps = dense_strides(tuple(extents))
-        axes[axis : axis + 1] = [(n, step * axes[axis][1]) for n, step in zip(extents, steps, strict=True)]
+        units = dense_strides(tuple(extents))
+        axes[axis : axis + 1] = [(n, unit * axes[axis][1]) for n, unit in zip(extents, units, strict=True)]
         return self.with_axes(axes)
 
     def array(self, data: np.ndarray | None = None) -> np.ndarray:
         """The view over its tensor's constant value, or over `data`, without a copy."""
         flat = (self.tensor.value if data is None else data).reshape(-1)
-        steps = [stride * flat.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, steps)
+        byte_strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, byte_strides)
+
+
+def join_axes(views: Sequence[View], axes: Iterable[int]) -> list[list[int]]:
+    """Groups neighbours among the axes wherever every view walks them as one. Extents of 1 are dropped."""
+    shape = max((view.shape for view in views), key=len)
+    groups: list[list[int]] = []
+    for axis in (axis for axis in axes if shape[axis] > 1):
+        if groups and all(view.strides[groups[-1][-1]] == view.strides[axis] * shape[axis] for view in views):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return groups
+
+
+def regrouped(view: View, groups: Sequence[Sequence[int]]) -> View:
+    """The view with an axis for each group; an empty group gives an axis of extent 1."""
+    return view.with_axes(
+        [
+            (math.prod(view.shape[axis] for axis in group), view.strides[group[-1]] if group else 0)
+            for group in groups
+        ]
+    )

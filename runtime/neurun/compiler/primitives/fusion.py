@@ -21,14 +21,14 @@ Merge = Callable[[Primitive, Primitive], Primitive | None]
 
 def fuse_maps(program: Program) -> None:
     """Chains of elementwise work become one map."""
-    _merge_all(
+    merge_all(
         program, lambda producer, user: pull(producer, user) if type(producer) is type(user) is Map else None
     )
 
 
 def fuse_epilogues(program: Program) -> None:
     """Elementwise work on the result of a convolution, product or pool happens while it is in registers."""
-    _merge_all(
+    merge_all(
         program, lambda producer, user: _push(producer, user) if isinstance(producer, Sliding) else None
     )
 
@@ -43,10 +43,11 @@ def fuse_rows(program: Program) -> None:
 
     # The second sweep meets maps whose readers the first one has joined.
     for _ in range(2):
-        _merge_all(program, merge, backwards=False)
+        merge_all(program, merge, backwards=False)
 
 
-def _merge_all(program: Program, merge: Merge, backwards: bool = True) -> None:
+def merge_all(program: Program, merge: Merge, backwards: bool = True) -> None:
+    """Offers `merge` each primitive with each producer that only it reads, for as long as it takes any."""
     for slot in program.slots(backwards):
         while _merge_one(program, slot, merge):
             pass
@@ -78,7 +79,7 @@ def _length(primitive: Primitive) -> int:
     return sum(1 for _ in primitive.expressions())
 
 
-def _loads(user: Primitive, made: View) -> list[View]:
+def loads_of(user: Primitive, made: View) -> list[View]:
     """The distinct views through which a result is loaded; none if it is also looked up."""
     uses = [
         expr
@@ -95,9 +96,9 @@ def _carried(value: Expr, outer: View, inner: View) -> Expr:
 
 
 def _push(producer: Primitive, user: Primitive) -> Primitive | None:
-    """Moves a map that uses each of the maker's results once into the maker's loops."""
+    """Moves a map that uses each of the producer's results once into the producer's loops."""
     ((made, result),) = producer.stores
-    loads = _loads(user, made)
+    loads = loads_of(user, made)
     if (
         not isinstance(user, Map)
         or len(loads) != 1
@@ -118,9 +119,9 @@ def _push(producer: Primitive, user: Primitive) -> Primitive | None:
 
 
 def pull(producer: Primitive, user: Primitive) -> Primitive | None:
-    """Computes the maker's results where they are loaded, unless that would repeat work."""
+    """Computes the producer's results where they are loaded, unless that would repeat work."""
     ((made, result),) = producer.stores
-    loads = _loads(user, made)
+    loads = loads_of(user, made)
     if not loads:
         return None
     axes = user.axes if isinstance(user, Reduction) else ()
@@ -134,6 +135,11 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     if sum(_evaluations(view, axes) for view in loads) > made.distinct:
         return None
     results = {view: _carried(result, outer, inner) for view, outer in zip(loads, outers, strict=True)}
+    return with_results(user, results, axes)
+
+
+def with_results(user: Primitive, results: dict[View, Expr], axes: tuple[int, ...]) -> Primitive:
+    """A map or a reduction, computing what it loaded through these views."""
     values = rewrite(
         (value for _, value in user.stores),
         lambda expr: results.get(expr.value, expr) if expr.op is Op.LOAD else expr,
@@ -142,22 +148,16 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     return Reduction(user.shape, stores, axes) if axes else Map(user.shape, stores)
 
 
-def _is_per_row(view: View, axes: tuple[int, ...]) -> bool:
-    return not any(view.strides[axis] for axis in axes)
-
-
 def _evaluations(view: View, axes: tuple[int, ...]) -> int:
     """How often a kernel computes a value that it uses through this view."""
-    return view.size // (math.prod(view.shape[axis] for axis in axes) if _is_per_row(view, axes) else 1)
+    return view.size // (1 if view.moves_along(axes) else math.prod(view.shape[axis] for axis in axes))
 
 
 def _same_rows(producer: Reduction, user: Primitive, axes: tuple[int, ...], loads: list[View]) -> bool:
     length = math.prod(producer.shape[axis] for axis in producer.axes)
     if length == 1 or length != math.prod(user.shape[axis] for axis in axes):
         return False
-    if not _is_per_row(producer.stores[0].view, producer.axes) or not all(
-        _is_per_row(view, axes) for view in loads
-    ):
+    if producer.stores[0].view.moves_along(producer.axes) or any(view.moves_along(axes) for view in loads):
         return False
     widest = max(producer.reads(), key=lambda view: view.distinct, default=loads[0])
     return widest.size <= MAX_STRIDED_ROWS or any(widest.strides[axis] == 1 for axis in producer.axes)

@@ -17,10 +17,6 @@ from neurun.ir.view import View
 S = TypeVar("S", bound=Sliding)
 
 
-def memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis] or 1 << 62))
-
-
 def padded(
     primitive: S, fill: float | np.generic, reaches: Sequence[int] | None = None
 ) -> tuple[list[Primitive], S]:
@@ -40,14 +36,14 @@ def padded(
     shape = list(source.shape)
     for axis, margin in zip(spatial, margins, strict=True):
         shape[axis] += sum(margin)
-    whole = inner = View.laid_out(shape, source.dtype, memory_order(source))
-    steps: list[Primitive] = []
+    whole = inner = View.laid_out(shape, source.dtype, source.memory_order())
+    copies: list[Primitive] = []
     for axis, (before, after) in zip(spatial, margins, strict=True):
         borders = (inner.along(axis, slice(before)), inner.along(axis, slice(shape[axis] - after, None)))
-        steps += [assign(border, scalar(fill, source.dtype)) for border in borders if border.size]
+        copies += [assign(border, scalar(fill, source.dtype)) for border in borders if border.size]
         inner = inner.along(axis, slice(before, shape[axis] - after))
     geometries = tuple(geometry._replace(leading_pad=0) for geometry in primitive.geometries)
-    return [*steps, assign(inner, source)], replace(primitive, source=whole, geometries=geometries)
+    return [*copies, assign(inner, source)], replace(primitive, source=whole, geometries=geometries)
 
 
 def unfolded(primitive: Sliding) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
@@ -69,11 +65,13 @@ def reduced_into(primitive: Sliding, total: Expr, extents: Shape) -> Reduction:
     rows = Map(primitive.shape, primitive.stores).reindexed(widened)
     stores = rows.with_values(lambda expr: total if expr.op is Op.ACCUMULATOR else expr).stores
     first = len(primitive.shape) - 1
-    return Reduction(rows.shape, stores, tuple(range(first, first + len(extents))))
+    return Reduction(
+        rows.shape, stores, tuple(range(first, first + len(extents))), operators=primitive.operators
+    )
 
 
 def as_reduction(primitive: Sliding, inside: Expr | None = None) -> Reduction:
-    """A primitive with no padding, as a reduction over its taps and any depth.
+    """A primitive with no padding, as a reduction over its taps and any source channels.
 
     `inside` is false for the taps whose weights take no part.
     """

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize
-from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, load
 from neurun.ir.graph import Node
+from neurun.ir.interpreter import Values, interpret
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import F64, I32, Shape, Tensor
 from neurun.ops.base.arrays import activated, as_output, real_values
@@ -30,23 +30,6 @@ from neurun.ops.base.common import (
     zero_of,
 )
 from neurun.ops.base.operator import Operator, require
-
-Values = dict[Tensor, np.ndarray]
-
-
-def perform(primitives: Iterable[Primitive], values: Values, **options: Any) -> Values:
-    """Runs maps and reductions in NumPy, and adds what they write to `values`. Options go to `evaluate`."""
-    for primitive in primitives:
-        for view, value in primitive.stores:
-            if view.tensor not in values:
-                values[view.tensor] = np.empty(view.tensor.shape, view.dtype)
-            if view.tensor.size:
-                result = evaluate(value, values, getattr(primitive, "axes", ()), **options)
-                # A row's one result is stored once, even if the row is empty.
-                target = view._replace(shape=tuple(extent if step else 1 for extent, step in view.axes))
-                once = tuple(map(slice, target.shape[len(view.shape) - result.ndim :]))
-                target.array(values[view.tensor])[...] = result[once]
-    return values
 
 
 def bind(
@@ -76,7 +59,7 @@ def temporary(shape: Shape, value: Expr, prelude: list[Primitive]) -> Tensor:
     result = Tensor(shape, value.dtype)
     primitive = assign(result, value)
     if all(view.tensor.data is not None for view in primitive.reads()):
-        return Tensor.constant(perform([primitive], {})[result])
+        return Tensor.constant(interpret([primitive], {})[result])
     prelude.append(primitive)
     return result
 
@@ -129,7 +112,7 @@ class Formula(Operator):
             return [np.empty(each.shape, each.dtype) for each in node.outputs]
         node, values = bind(node, arrays, self.parameters)
         if not self.on_floats(node):
-            return [perform(self.integer_primitives(node), values)[node.output]]
+            return [interpret(self.integer_primitives(node), values)[node.output]]
         found = self.definition(
             node, *(real_values(each, values[each], self.precision) for each in node.inputs)
         )

@@ -19,6 +19,7 @@ from neurun.ir.expr import (
     load,
 )
 from neurun.ir.graph import Node
+from neurun.ir.interpreter import Values
 from neurun.ir.primitives import LONGEST_SUM, Primitive
 from neurun.ir.tensor import F32, F64, I8, I16, I32, I64, U8, U16, Tensor
 from neurun.ir.view import View
@@ -35,7 +36,7 @@ from neurun.ops.base.common import (
     scale_of,
     zero_of,
 )
-from neurun.ops.base.formula import Values, bind, contents, requantized
+from neurun.ops.base.formula import bind, contents, requantized
 from neurun.ops.base.operator import NoLoweringError, Operator, require
 from neurun.ops.linear.dynamic_quantization import quantized_rows
 from neurun.ops.linear.weighted_sum import (

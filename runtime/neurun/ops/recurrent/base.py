@@ -16,6 +16,7 @@ import numpy as np
 from neurun.formulas.floating import logistic
 from neurun.ir.expr import Expr
 from neurun.ir.graph import Node
+from neurun.ir.interpreter import interpret
 from neurun.ir.primitives import Primitive, assign
 from neurun.ir.tensor import ABSENT, F32, I8, U8, Shape, Tensor
 from neurun.ir.view import View
@@ -174,7 +175,7 @@ class Unrolled(Operator):
         unroller = Unroller()
         self.emit(node, unroller)
         values = {output: np.zeros(output.shape, output.dtype) for output in node.outputs}
-        unroller.run(values | dict(zip(node.inputs, arrays, strict=True)))
+        interpret(unroller.primitives, values | dict(zip(node.inputs, arrays, strict=True)))
         return [values[output] for output in node.outputs]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, accumulator, constant, load
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, assign, store
-from neurun.ir.tensor import F32, F64, I8, I32, Tensor
+from neurun.ir.tensor import F32, I8, I32, Tensor
 from neurun.ir.view import View
 from neurun.ops.linear.dynamic_quantization import quantize_rows
 from neurun.ops.recurrent.values import is_hybrid, row_scales
@@ -104,24 +104,3 @@ class Unroller:
             self.add(*(primitive.with_views(partial(move, time, latest)) for primitive in template))
             latest = outputs.at(0, time)
         return latest
-
-    def run(self, values: dict[Tensor, np.ndarray]) -> None:
-        """Performs the primitives in NumPy, adding what they write to `values`."""
-
-        def widened(view: View) -> np.ndarray:
-            return view.array(values.get(view.tensor)).astype(F64)  # It holds every integer sum exactly.
-
-        weights = cache(widened)
-        for primitive in self.primitives:
-            for view in primitive.writes():
-                if view.tensor not in values:
-                    values[view.tensor] = np.zeros(view.tensor.shape, view.dtype)
-            if not math.prod(primitive.shape):
-                continue
-            sums = None
-            if isinstance(primitive, Contraction):
-                sums = (widened(primitive.source) - primitive.source_zero) @ weights(primitive.weights)[0]
-            axes = getattr(primitive, "axes", ())
-            results = [evaluate(value, values, axes, sums).copy() for _, value in primitive.stores]
-            for view, result in zip(primitive.writes(), results, strict=True):
-                view.array(values[view.tensor])[...] = result

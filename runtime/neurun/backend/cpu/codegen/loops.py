@@ -1,4 +1,4 @@
-"""Loop nests: joining axes that memory lets join, and cutting a nest into units of work."""
+"""Loop nests: writing them, and cutting them into units of work."""
 
 from __future__ import annotations
 
@@ -27,28 +27,6 @@ def even_step(extent: int, most: int) -> int:
 def store_views(primitive: Primitive) -> list[View]:
     """The views over a primitive's own shape: those that its stores write, then those that they load."""
     return primitive.writes() + [e.value for e in primitive.expressions() if isinstance(e.value, View)]
-
-
-def join_axes(views: Sequence[View], axes: Iterable[int]) -> list[list[int]]:
-    """Groups neighbours among the axes wherever every view walks them as one. Extents of 1 are dropped."""
-    shape = max((view.shape for view in views), key=len)
-    groups: list[list[int]] = []
-    for axis in (axis for axis in axes if shape[axis] > 1):
-        if groups and all(view.strides[groups[-1][-1]] == view.strides[axis] * shape[axis] for view in views):
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-    return groups
-
-
-def regrouped(view: View, groups: Sequence[Sequence[int]]) -> View:
-    """The view with an axis for each group; an empty group gives an axis of extent 1."""
-    return view.with_axes(
-        [
-            (math.prod(view.shape[axis] for axis in group), view.strides[group[-1]] if group else 0)
-            for group in groups
-        ]
-    )
 
 
 def nest(f: Function, extents: Sequence[int], carry: list[Value] | None = None) -> Iterator[list[Index]]:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, nest, regrouped, store_views
+from neurun.backend.cpu.codegen.loops import WorkGrid, nest, store_views
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import gate_of, ungated
 from neurun.backend.cpu.target import Target
-from neurun.ir.expr import Expr, walk
+from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Map
-from neurun.ir.view import View, ceil_div
+from neurun.ir.view import ceil_div, join_axes, regrouped
 
 UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image would hinder depth-first tiling.
 
@@ -30,8 +30,7 @@ def vector_lanes(kernel: CpuKernel) -> int:
 
 def in_memory_order(primitive: Map) -> Map:
     views = store_views(primitive)
-    order = sorted(range(len(primitive.shape)), key=lambda axis: -abs(views[0].strides[axis]))
-    groups = join_axes(views, order) or [[]]
+    groups = join_axes(views, views[0].memory_order()) or [[]]
     if (gate := gate_of(primitive)) is not None and regrouped(gate.value, groups).strides[-1]:
         groups.append([])  # All lanes must go the same way.
     return primitive.reindexed(lambda view: regrouped(view, groups))
@@ -116,14 +115,11 @@ class MapKernel(CpuKernel[Map]):
 
     def _constant_in_row(self) -> list[Expr]:
         """What need not be computed again for each vector, and is safe to compute regardless."""
-        found: dict[Expr, None] = {}
-        for expr in walk(store.value for store in ungated(self.primitive)):
-            if expr.op is CpuOp.PREDICATED:
-                return []
-            moves = isinstance(expr.value, View) and expr.value.strides[-1]
-            if not moves and all(arg in found for arg in expr.args):
-                found[expr] = None
-        return list(found)
+        nodes = walk(store.value for store in ungated(self.primitive))
+        if any(expr.op is CpuOp.PREDICATED for expr in nodes):
+            return []
+        varying = varying_along(nodes, [-1])
+        return [expr for expr in nodes if expr not in varying]
 
     def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[VectorPoint]:
         rank, across = len(self.primitive.shape), self._across

@@ -7,11 +7,12 @@ from operator import add
 
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.codegen.loops import WorkGrid, join_axes, regrouped, store_views
+from neurun.backend.cpu.codegen.loops import WorkGrid, store_views
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Reduction
+from neurun.ir.view import join_axes, regrouped
 
 SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.

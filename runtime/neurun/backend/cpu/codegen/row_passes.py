@@ -12,10 +12,10 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.expr import Expr, walk
+from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Reduction, Store
-from neurun.ir.view import View, dense_strides
+from neurun.ir.view import dense_strides
 
 CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
@@ -60,21 +60,11 @@ class RowPasses:
         self._unrolls = kernel.length < kernel.target.unrolling.reduction_cycles
         self.by_columns = self._axes[-1] != len(self._shape) - 1
         self.row_length = math.prod(self._shape[axis] for axis in self._axes)
-        self.element_stores = [each for each in primitive.stores if self._moves(each.view)]
-        self._row_stores = [each for each in primitive.stores if not self._moves(each.view)]
-        self._level: dict[Expr, int] = {}  # How many passes must come before it is known.
-        self._varying: set[Expr] = set()  # Along the row.
-        for expr in primitive.expressions():
-            is_reduction = expr.op is Op.REDUCE
-            self._level[expr] = max((self._level[arg] for arg in expr.args), default=0) + is_reduction
-            moves = isinstance(expr.value, View) and self._moves(expr.value)
-            if not is_reduction and (moves or not self._varying.isdisjoint(expr.args)):
-                self._varying.add(expr)
+        self.element_stores, self._row_stores = primitive.split_stores()
+        self._level = primitive.levels()
+        self._varying = varying_along(primitive.expressions(), self._axes)
         self.count = max(self._level.values())
         self._saved: dict[Expr, Pointer] = {}
-
-    def _moves(self, view: View) -> bool:
-        return any(view.strides[axis] for axis in self._axes)
 
     def emit(self, frame: Frame, heads: list[VectorPoint]) -> None:
         waiting, self._saved = self.element_stores, {}

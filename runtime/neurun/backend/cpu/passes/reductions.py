@@ -115,10 +115,7 @@ def _in_parts(
 
 def _remaining_maps(whole: Reduction) -> list[Primitive]:
     """With no reduction left, the stores for each row and for each element are two maps."""
-    per_row = tuple(
-        store for store in whole.stores if not any(store.view.strides[axis] for axis in whole.axes)
-    )
-    per_element = tuple(store for store in whole.stores if store not in per_row)
+    per_element, per_row = map(tuple, whole.split_stores())
     rows = (
         [Map(whole.shape, per_row).reindexed(lambda view: _first_of_row(view, whole.axes))] if per_row else []
     )

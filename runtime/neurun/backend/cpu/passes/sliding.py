@@ -11,16 +11,16 @@ import numpy as np
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE
 from neurun.backend.cpu.codegen.gemm.kernel import FEW_ROWS
-from neurun.backend.cpu.codegen.loops import join_axes, regrouped, store_views
+from neurun.backend.cpu.codegen.loops import store_views
 from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.primitives import Gemm, WinogradGemms
 from neurun.backend.cpu.target import Target
-from neurun.compiler.primitives.unfolding import as_reduction, memory_order, padded, unfolded
+from neurun.compiler.primitives.unfolding import as_reduction, padded, unfolded
 from neurun.ir.evaluate import evaluate, reduction_identity
 from neurun.ir.expr import Expr, load
 from neurun.ir.primitives import Contraction, Primitive, Window, WindowGeometry, assign
 from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16, Tensor
-from neurun.ir.view import View
+from neurun.ir.view import View, join_axes, regrouped
 
 MIN_NARROWED_WEIGHTS = 1 << 16
 
@@ -38,7 +38,7 @@ def materialized(view: View, value: Expr, order: Sequence[int] | None = None) ->
 
 def vector_axis(view: View) -> int:
     """The axis along which its elements lie closest."""
-    return memory_order(view)[-1]
+    return view.memory_order()[-1]
 
 
 def lower_window(window: Primitive, target: Target) -> list[Primitive]:

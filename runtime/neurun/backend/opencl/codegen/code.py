@@ -5,11 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
-from neurun.ir.view import ceil_div
+from neurun.ir.tensor import Shape
+from neurun.ir.view import POSITIONS, View, ceil_div, join_axes, regrouped
 
 Guard = tuple[str, ...]
 """Conditions that must all hold. One that is known to hold is left out."""
+
+
+@lru_cache(1024)
+def _joined(axes: tuple[tuple[int, int], ...]) -> tuple[Shape, Shape]:
+    view = View(POSITIONS, (), ()).with_axes(axes)
+    view = regrouped(view, join_axes([view], range(len(axes))))
+    return view.shape, view.strides
 
 
 class Index:
@@ -59,15 +68,8 @@ class Index:
 
     def offset(self, axes: Sequence[tuple[int, int]]) -> Index:
         """How far a row-major index over (extent, stride) axes lies from their first element."""
-        joined: list[tuple[int, int]] = []
-        for extent, stride in axes:
-            if joined and joined[-1][1] == extent * stride:
-                joined[-1] = (joined[-1][0] * extent, stride)
-            elif extent > 1:
-                joined.append((extent, stride))
-        digits = self.digits([extent for extent, _ in joined])
-        steps = (digit * stride for digit, (_, stride) in zip(digits, joined, strict=True))
-        return sum(steps, self.code.zero)
+        extents, strides = _joined(tuple(axes))
+        return self.code.dot(self.digits(extents), strides)
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -137,6 +139,9 @@ class Code:
         name = self.let("int", value)
         self.counts[name] = count
         return Index(self, {name: 1})
+
+    def dot(self, position: Sequence[Index], strides: Shape) -> Index:
+        return sum((index * stride for index, stride in zip(position, strides, strict=True)), self.zero)
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:

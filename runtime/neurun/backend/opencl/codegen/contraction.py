@@ -17,10 +17,11 @@ from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.engines import HalfEngine, Quad, engine_for
 from neurun.backend.opencl.codegen.kernel import QUAD, EvaluationPoint, Kernel, Task, quad_width
 from neurun.backend.opencl.codegen.maps import has_padding, tap_guard, unroll_limit
-from neurun.backend.opencl.codegen.reduction import accumulated_by, reduction_tasks
+from neurun.backend.opencl.codegen.reduction import reduction_tasks
 from neurun.backend.opencl.codegen.tiling import Problem, Tiling, choose_tiling
 from neurun.backend.opencl.codegen.weights import Packings, Weights, pack
 from neurun.backend.opencl.target import Target
+from neurun.compiler.primitives.unfolding import reduced_into
 from neurun.ir.expr import accumulator, load
 from neurun.ir.primitives import Contraction, Store
 from neurun.ir.tensor import F16, F32, Tensor
@@ -58,9 +59,11 @@ def contraction_tasks(contraction: Contraction, target: Target, packings: Packin
     stores, finish = contraction.stores, []
     if tiling.splits > 1:
         partials = View.of(Tensor((tiling.splits, *contraction.shape), contraction.dtype))
-        split_last = partials.transpose([*range(1, len(partials.shape)), 0])
+        last = len(contraction.shape)
+        split_last = partials.transpose([*range(1, last + 1), 0])
         stores = (Store(split_last, accumulator(contraction.dtype)),)
-        added = reduction_tasks(accumulated_by(contraction, load(partials), (tiling.splits,)), target)
+        total = load(partials.transpose([*range(1, last), 0, last])).reduce("add")
+        added = reduction_tasks(reduced_into(contraction, total, (tiling.splits,)), target)
         finish = [task._replace(info=task.info._replace(name="sum of splits", flops=0)) for task in added]
     kernel = _ProductKernel(contraction, problem, tiling, target, packings)
     kernel.write(stores)

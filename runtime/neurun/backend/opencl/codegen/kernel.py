@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -57,11 +57,6 @@ class EvaluationPoint(NamedTuple):
 
 def quad_width(extent: int) -> int:
     return 1 if extent % QUAD else QUAD
-
-
-def memory_order(view: View, axes: Iterable[int]) -> list[int]:
-    """The axes that are longer than 1, with the one along which the view moves least last."""
-    return sorted((a for a in axes if view.shape[a] > 1), key=lambda a: -abs(view.strides[a]) or -(2**31))
 
 
 def _is_aligned(address: Index) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.kernel import (
@@ -14,11 +12,11 @@ from neurun.backend.opencl.codegen.kernel import (
     EvaluationPoint,
     Kernel,
     Task,
-    memory_order,
     quad_width,
 )
 from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
 from neurun.backend.opencl.target import Target
+from neurun.compiler.primitives.copies import has_finite_weights
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Sliding, Window
@@ -39,7 +37,7 @@ def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
 
 def map_task(primitive: Primitive, target: Target) -> Task:
     size = math.prod(primitive.shape)
-    axes = memory_order(primitive.stores[0].view, range(len(primitive.shape)))
+    axes = primitive.stores[0].view.memory_order()
     width = quad_width(size)
     items = size // width
     steps = min(ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_STEPS))
@@ -115,7 +113,7 @@ def window_task(window: Window, target: Target) -> Task:
     outputs = [(first * run + step, quad * width + lane) for step in range(run) for lane in range(width)]
     identity = kernel.literal(reduction_identity(window.combine, window.dtype))
     position, tap_count = row.digits(outer), math.prod(window.taps)
-    finite = _has_finite_weights(window)
+    finite = has_finite_weights(window)
 
     def fold(first_tap: Index, count: int) -> list[str]:
         """Parts are combined before they join the total, which keeps long float sums accurate."""
@@ -150,13 +148,6 @@ def window_task(window: Window, target: Target) -> Task:
     kernel.store(window.stores, points)
     name = "depthwise" if window.weights else f"{window.combine} pool"
     return kernel.task(name, window, window_time(window, target))
-
-
-def _has_finite_weights(window: Window) -> bool:
-    weights = window.weights
-    if weights is None or weights.dtype.kind != "f":
-        return True
-    return weights.tensor.data is not None and bool(np.isfinite(weights.array()).all())
 
 
 def _fold_tap(

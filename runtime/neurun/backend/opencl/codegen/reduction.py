@@ -13,17 +13,16 @@ from neurun.backend.opencl.codegen.kernel import (
     EvaluationPoint,
     Kernel,
     Task,
-    memory_order,
     quad_width,
 )
 from neurun.backend.opencl.codegen.maps import unroll_limit
 from neurun.backend.opencl.costs import BARRIER, LINE, LOAD, STAGE
 from neurun.backend.opencl.target import Target
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.expr import Expr, load, rewrite
-from neurun.ir.operations import Combiner, Op
-from neurun.ir.primitives import Reduction, Sliding, Store
-from neurun.ir.tensor import F16, Shape, Tensor
+from neurun.ir.expr import Expr, load
+from neurun.ir.operations import Op
+from neurun.ir.primitives import Reduction, Store
+from neurun.ir.tensor import F16, Tensor
 from neurun.ir.view import View, ceil_div
 
 RADIX = 8  # Lanes that one round of local memory combines.
@@ -43,7 +42,7 @@ class _Rows(NamedTuple):
     def of(reduction: Reduction) -> _Rows:
         shape = reduction.shape
         widest = max(reduction.reads() + reduction.writes(), key=lambda view: view.distinct)
-        order = memory_order(widest, range(len(shape)))
+        order = [axis for axis in widest.memory_order() if shape[axis] > 1]
         kept, reduced = ([a for a in order if (a in reduction.axes) == wanted] for wanted in (False, True))
         count, length = (math.prod(shape[axis] for axis in axes) for axes in (kept, reduced))
         return _Rows(kept, reduced, count, length, bool(kept) and order[-1] == kept[-1])
@@ -65,13 +64,11 @@ class _Rows(NamedTuple):
 
 def _levels(reduction: Reduction) -> list[list[Expr]]:
     """The reductions, grouped so that each needs only those of earlier groups."""
-    depth: dict[Expr, int] = {}
-    levels: dict[int, list[Expr]] = {}
-    for expr in reduction.expressions():
-        depth[expr] = max((depth[arg] for arg in expr.args), default=0) + (expr.op is Op.REDUCE)
-        if expr.op is Op.REDUCE:
-            levels.setdefault(depth[expr], []).append(expr)
-    return [levels[level] for level in sorted(levels)]
+    levels = reduction.levels()
+    return [
+        [expr for expr, level in levels.items() if level == wanted and expr.op is Op.REDUCE]
+        for wanted in range(1, max(levels.values()) + 1)
+    ]
 
 
 def _time(rows: _Rows, levels: int, lanes: int, parts: int, target: Target) -> float:
@@ -112,25 +109,12 @@ def reduction_tasks(reduction: Reduction, target: Target) -> list[Task]:
     tasks = []
     for phase in phases:
         finishing = phase == len(levels)
-        needs_parts = not finishing or any(_is_elementwise(each, rows) for each in reduction.stores)
+        needs_parts = not finishing or reduction.split_stores()[0]
         writer = _RowKernel(reduction, rows, lanes, parts if needs_parts else 1, target)
         writer.write(levels, phase, partials)
         name = "reduction" if finishing else "partial reduction"
         tasks.append(writer.task(name, reduction, time / len(phases), reduction.flops // len(phases)))
     return tasks
-
-
-def accumulated_by(primitive: Sliding, terms: Expr, extents: Shape, combine: Combiner = "add") -> Reduction:
-    """The primitive's stores, with terms along new leading axes combined in place of its accumulator."""
-    total = terms.reduce(combine)
-    values = (value for _, value in primitive.stores)
-    finished = rewrite(values, lambda expr: total if expr.op is Op.ACCUMULATOR else expr)
-    stores, axes = tuple(map(Store, primitive.writes(), finished)), tuple(range(len(extents)))
-    return Reduction(extents + primitive.shape, stores, axes, operators=primitive.operators)
-
-
-def _is_elementwise(store: Store, rows: _Rows) -> bool:
-    return any(store.view.strides[axis] for axis in rows.reduced)
 
 
 class _RowKernel(Kernel):
@@ -151,8 +135,7 @@ class _RowKernel(Kernel):
         self.known: list[dict[Expr, str]] = [{} for _ in self.own_rows]
 
     def write(self, levels: list[list[Expr]], phase: int, partials: dict[Expr, Tensor]) -> None:
-        each_element = [store for store in self.reduction.stores if _is_elementwise(store, self.rows)]
-        each_row = [store for store in self.reduction.stores if not _is_elementwise(store, self.rows)]
+        each_element, each_row = self.reduction.split_stores()
         if phase == len(levels) and self.steps <= 4:
             points = [point for step in range(self.steps) for point in self._points(self.zero + step)]
             self.preload(self.reduction.stores, points, constant=True)

@@ -17,7 +17,7 @@ from neurun.backend.cpu.passes.winograd.toom_cook import WholeFiltering
 from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, gated, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target
-from neurun.compiler.primitives.unfolding import memory_order, padded
+from neurun.compiler.primitives.unfolding import padded
 from neurun.ir.expr import Expr, accumulator, load, position, rewrite
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
@@ -52,7 +52,7 @@ def _domain(
     """(products, *batch, *tiles, channels). A tile's products lie together, so that bands of tiles stream."""
     shape = (math.prod(plan.form.size for plan in plans), *like.shape[:first], *counts, like.shape[-1])
     last = max(axis for axis, plan in enumerate(plans, first + 1) if plan.form.size > 1)
-    inner = [axis + 1 for axis in memory_order(like) if axis + 1 > last]
+    inner = [axis + 1 for axis in like.memory_order() if axis + 1 > last]
     strides, size = [0] * len(shape), 1
     for axis in [*range(1, last + 1), 0, *inner][::-1]:
         strides[axis], size = size, size * shape[axis]
