@@ -17,7 +17,7 @@ from tests.support.models import assert_same, random_array
 
 
 def opencl_backend(**changes):
-    """Skips the test if there is no device, except in CI. `changes` replace fields of its `Target`."""
+    """Skips the test if there is no device, except in CI. `changes` replace fields of its `OpenclTarget`."""
     try:
         backend = OpenclBackend(Tuning())
     except ConfigError as error:

@@ -7,12 +7,12 @@ import itertools
 import numpy as np
 
 from neurun.backend.opencl.codegen import launches
-from neurun.backend.opencl.codegen.kernel import Stage, Task
+from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.codegen.launches import COUNTER_BYTES, LINE_BYTES, ROW_FIELDS
 from neurun.backend.opencl.passes.layout import Layout
 from neurun.backend.opencl.passes.schedule import stages_of
 from neurun.backend.opencl.runtime.runner import Launch, OpenclSegment, Port
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.errors import LimitError
 from neurun.ir.graph import Graph
 from neurun.ir.primitives import Primitive
@@ -25,7 +25,7 @@ MAX_AHEAD_BYTES = 12 << 20  # Of the next stage's weights, fetched into the cach
 class Assembly:
     """A segment in all but the compiling of `sources`."""
 
-    def __init__(self, graph: Graph, primitives: list[Primitive], target: Target) -> None:
+    def __init__(self, graph: Graph, primitives: list[Primitive], target: OpenclTarget) -> None:
         self.graph = graph
         self.target = target = target._replace(
             local_bytes=target.local_bytes - target.chained * (4 * launches.TABLE_WORDS + LINE_BYTES)
@@ -59,7 +59,7 @@ class Assembly:
         number = self._kernels.setdefault(source, len(self._kernels))
         return Launch(number // self._per_program, f"k{number}", groups, (self.layout.status, *arguments))
 
-    def _single(self, task: Task) -> Launch:
+    def _single(self, task: TileTask) -> Launch:
         self.each_task.append(
             self._launch(launches.single_source(task), task.tiles, self.layout.arguments(task))
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Target(NamedTuple):
+class OpenclTarget(NamedTuple):
     group: int = 64  # Work-items in every work-group: a power of two.
     slots: int = 32  # Work-groups that it takes to fill the device.
     local_bytes: int = 16384

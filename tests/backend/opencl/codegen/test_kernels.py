@@ -5,7 +5,7 @@ import pytest
 
 from neurun.backend.opencl.codegen.engines import Engine, engine_for
 from neurun.backend.opencl.codegen.tiling import Tiling
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir import expr as ex
 from neurun.ir.expr import accumulator, constant, load
 from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, assign, store
@@ -185,4 +185,4 @@ def test_bytes_on_tensor_cores(rng, monkeypatch):
 def test_a_zero_point_outside_the_bytes_is_not_wrapped(rng):
     primitive = product(fresh(1, 2, dtype=I8), fixed(rng, 2, 2, dtype=I8), dtype=I32, source_zero=128)
     check(opencl_backend(), [primitive], rng)
-    assert engine_for(primitive, Target(tensor_cores=True)) is Engine
+    assert engine_for(primitive, OpenclTarget(tensor_cores=True)) is Engine

@@ -29,7 +29,7 @@ class Index:
 
     __slots__ = ("code", "constant", "terms")
 
-    def __init__(self, code: Code, terms: dict[str, int], constant: int = 0) -> None:
+    def __init__(self, code: CodeBuilder, terms: dict[str, int], constant: int = 0) -> None:
         self.code = code
         self.terms = {name: factor for name, factor in terms.items() if factor}
         self.constant = constant
@@ -98,7 +98,7 @@ class Index:
         return f"{self.variable} + {self.constant}" if self.constant else self.variable
 
 
-class Code:
+class CodeBuilder:
     """The statements that one work-item runs for one tile.
 
     They may use `thread`, `tile`, `scratch` (local memory) and the macro `AWAIT`, which the launch defines.

@@ -15,12 +15,12 @@ from itertools import chain
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.engines import HalfEngine, Quad, engine_for
-from neurun.backend.opencl.codegen.kernel import QUAD, EvaluationPoint, Kernel, Task, quad_width
+from neurun.backend.opencl.codegen.kernel import QUAD, KernelBuilder, Point, TileTask, quad_width
 from neurun.backend.opencl.codegen.maps import has_padding, tap_guard, unroll_limit
 from neurun.backend.opencl.codegen.reduction import reduction_tasks
 from neurun.backend.opencl.codegen.tiling import Problem, Tiling, choose_tiling
 from neurun.backend.opencl.codegen.weights import Packings, Weights, pack
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.unfolding import reduced_into
 from neurun.ir.expr import accumulator, load
 from neurun.ir.primitives import Contraction, Store
@@ -37,7 +37,7 @@ def _axes(contraction: Contraction) -> tuple[list[int], list[int]]:
     return grouped, [axis for axis in range(len(contraction.shape) - 1) if axis not in grouped]
 
 
-def problem_of(contraction: Contraction, target: Target) -> Problem:
+def problem_of(contraction: Contraction, target: OpenclTarget) -> Problem:
     shape, source = contraction.shape, contraction.source
     groups, rows = (math.prod(shape[axis] for axis in axes) for axes in _axes(contraction))
     depth = math.prod(contraction.taps) * contraction.depth
@@ -49,11 +49,11 @@ def problem_of(contraction: Contraction, target: Target) -> Problem:
     )
 
 
-def contraction_time(contraction: Contraction, target: Target) -> float:
+def contraction_time(contraction: Contraction, target: OpenclTarget) -> float:
     return choose_tiling(problem_of(contraction, target), target)[1]
 
 
-def contraction_tasks(contraction: Contraction, target: Target, packings: Packings) -> list[Task]:
+def contraction_tasks(contraction: Contraction, target: OpenclTarget, packings: Packings) -> list[TileTask]:
     problem = problem_of(contraction, target)
     tiling, time = choose_tiling(problem, target)
     stores, finish = contraction.stores, []
@@ -78,9 +78,14 @@ def _pairwise_sum(terms: list[str]) -> str:
     return f"({_pairwise_sum(terms[:half])} + {_pairwise_sum(terms[half:])})" if half else terms[0]
 
 
-class _ProductKernel(Kernel):
+class _ProductKernel(KernelBuilder):
     def __init__(
-        self, contraction: Contraction, problem: Problem, tiling: Tiling, target: Target, packings: Packings
+        self,
+        contraction: Contraction,
+        problem: Problem,
+        tiling: Tiling,
+        target: OpenclTarget,
+        packings: Packings,
     ) -> None:
         super().__init__(target, tiling.tiles(problem))
         self.contraction, self.problem, self.tiling = contraction, problem, tiling
@@ -136,10 +141,10 @@ class _ProductKernel(Kernel):
         passes = ceil_div(self.height * self.width // lanes, self.target.group)
         unroll = unroll_limit(contraction, lanes, 4)
         early = range(passes if passes <= unroll else 0)
-        early_sites = [point for each in early for point in self._outputs(self.zero + each, lanes)[1]]
+        early_points = [point for each in early for point in self._outputs(self.zero + each, lanes)[1]]
         rows = [self._source_row(row) for row in self.rows]
 
-        with self._rounds(rows, stores, early_sites) as (turn, source, weights):
+        with self._rounds(rows, stores, early_points) as (turn, source, weights):
             for step, left, right in zip(self._steps(turn), source, weights, strict=True):
                 engine.multiply(
                     [self._widened(contraction.source, quad, contraction.source_zero) for quad in left],
@@ -190,7 +195,7 @@ class _ProductKernel(Kernel):
 
     @contextmanager
     def _rounds(
-        self, rows: list[Index], stores: tuple[Store, ...], points: list[EvaluationPoint]
+        self, rows: list[Index], stores: tuple[Store, ...], points: list[Point]
     ) -> Iterator[tuple[Index, Operand, Operand]]:
         """The main loop, with each round's source and weights."""
         if not self.problem.engine.loads_ahead:
@@ -308,7 +313,7 @@ class _ProductKernel(Kernel):
         place = (part * self.height + row) * self.tiling.pitch(self.problem) + column
         return f"*(local {self._vector(lanes)}*)({sums} + {place})"
 
-    def _outputs(self, turn: Index, lanes: int) -> tuple[tuple[Index, Index], list[EvaluationPoint]]:
+    def _outputs(self, turn: Index, lanes: int) -> tuple[tuple[Index, Index], list[Point]]:
         """Where in the tile this work-item's neighbouring outputs of one pass start, and their sites."""
         per_row = self.width // lanes
         item, in_tile = (turn * self.target.group + self.thread).clamped(self.height * per_row)
@@ -319,10 +324,10 @@ class _ProductKernel(Kernel):
         outer = [(self.group_axes, self.group), (self.row_axes, row)]
         outer += [([last + 1], self.split)] * (self.tiling.splits > 1)
         guard = in_tile + has_row + has_column
-        points = [EvaluationPoint((*outer, ([last], column * lanes + lane)), guard) for lane in range(lanes)]
+        points = [Point((*outer, ([last], column * lanes + lane)), guard) for lane in range(lanes)]
         return (tile_row, tile_column * lanes), points
 
-    def _summed_outputs(self, turn: Index, lanes: int) -> list[EvaluationPoint]:
+    def _summed_outputs(self, turn: Index, lanes: int) -> list[Point]:
         (row, column), points = self._outputs(turn, lanes)
         dtype, totals = self.contraction.dtype, []
         parts = [

@@ -12,8 +12,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.codegen import scalars
-from neurun.backend.opencl.codegen.kernel import QUAD, Kernel
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.codegen.kernel import QUAD, KernelBuilder
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.primitives import Contraction
 from neurun.ir.tensor import F16, F32, I8, I32, U8
 
@@ -84,7 +84,7 @@ class Engine:
     gives_up: ClassVar[bool] = False  # A sum that is not finite must be formed again, term by term.
 
     def __init__(
-        self, kernel: Kernel, contraction: Contraction, rows: int, columns: int, ordinary_weights: bool
+        self, kernel: KernelBuilder, contraction: Contraction, rows: int, columns: int, ordinary_weights: bool
     ) -> None:
         self.kernel, self.contraction, self.dtype = kernel, contraction, contraction.dtype
         self.rows, self.columns, self.ordinary_weights = rows, columns, ordinary_weights
@@ -253,7 +253,7 @@ class SplitEngine(TensorEngine):
 ENGINES = {each.name: each for each in (Engine, HalfEngine, ByteEngine, SplitEngine)}
 
 
-def engine_for(contraction: Contraction, target: Target) -> type[Engine]:
+def engine_for(contraction: Contraction, target: OpenclTarget) -> type[Engine]:
     source, weights = contraction.source.dtype, contraction.weights.dtype
     if target.tensor_cores and contraction.dtype == F32:
         halves = target.reduced_precision or (source == weights == F16 and not contraction.scales)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.codegen import scalars
-from neurun.backend.opencl.codegen.code import Code, Guard, Index
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.codegen.code import CodeBuilder, Guard, Index
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store
@@ -26,7 +26,7 @@ Argument = tuple[Tensor, int] | int
 """A place in a tensor, in bytes, or a plain number."""
 
 
-class Task(NamedTuple):
+class TileTask(NamedTuple):
     """Tiles that work-groups run in any order. Tasks with equal `source` share compiled code."""
 
     info: KernelInfo
@@ -42,11 +42,11 @@ class Task(NamedTuple):
         return [argument[0] for argument in self.arguments if isinstance(argument, tuple)]
 
 
-Stage = list[Task]
+Stage = list[TileTask]
 """Tasks that may run at once."""
 
 
-class EvaluationPoint(NamedTuple):
+class Point(NamedTuple):
     """A position in a primitive's shape: for each group of axes, a row-major index over them."""
 
     parts: tuple[tuple[Sequence[int], Index], ...]
@@ -69,17 +69,19 @@ def _is_quad(addresses: Sequence[Index]) -> bool:
     return _is_aligned(first) and [(each.terms, each.constant) for each in addresses] == expected
 
 
-class Kernel(Code):
-    def __init__(self, target: Target, tiles: int) -> None:
+class KernelBuilder(CodeBuilder):
+    def __init__(self, target: OpenclTarget, tiles: int) -> None:
         super().__init__(target.group, tiles)
         self.target = target
         self._arguments: dict[Argument, int] = {}
 
-    def task(self, name: str, primitive: Primitive, microseconds: float, flops: int | None = None) -> Task:
+    def task(
+        self, name: str, primitive: Primitive, microseconds: float, flops: int | None = None
+    ) -> TileTask:
         work = primitive.flops if flops is None else flops
         info = KernelInfo(name, tuple(sorted(primitive.operators)), work)
         source, tiles = "\n".join(self.lines), self.counts["tile"]
-        return Task(
+        return TileTask(
             info, source, list(self._arguments), tiles, self.target.slots, self.scratch_bytes, microseconds
         )
 
@@ -103,7 +105,7 @@ class Kernel(Code):
         """The address of a view's first element."""
         return self.zero + view.offset % QUAD
 
-    def address(self, view: View, point: EvaluationPoint) -> Index:
+    def address(self, view: View, point: Point) -> Index:
         axes = view.axes
         return sum((index.offset([axes[a] for a in group]) for group, index in point.parts), self.start(view))
 
@@ -144,21 +146,21 @@ class Kernel(Code):
         elements = ", ".join(f"({ctype})({value})" for value in values)
         return f"as_{self.quad_type(dtype)}(({ctype}4)({elements}))"
 
-    def preload(self, stores: Sequence[Store], points: Sequence[EvaluationPoint], constant: bool) -> None:
+    def preload(self, stores: Sequence[Store], points: Sequence[Point], constant: bool) -> None:
         """Starts the loads that stores will need, of constants or of the rest, well before their use."""
         for expr in walk(value for _, value in stores):
             if expr.op is Op.LOAD and (expr.value.tensor.data is not None) == constant:
                 for point in points:
                     self.value(expr, point)
 
-    def value(self, root: Expr, point: EvaluationPoint) -> str:
+    def value(self, root: Expr, point: Point) -> str:
         names = dict(point.known)
         for expr in walk([root], point.known):
             text = self._operation(expr, [names[arg] for arg in expr.args], point)
             names[expr] = self.let(self.ctype(expr.dtype), text)
         return names[root]
 
-    def _operation(self, expr: Expr, args: list[str], point: EvaluationPoint) -> str:
+    def _operation(self, expr: Expr, args: list[str], point: Point) -> str:
         view = expr.value
         match expr.op:
             case Op.ACCUMULATOR:
@@ -175,7 +177,7 @@ class Kernel(Code):
                 return f"checked({inside}, FAULT, {self._argument(operator)}) ? {args[0]} : 0"
         return scalars.render(expr, args, self.target)
 
-    def store(self, stores: Sequence[Store], points: Sequence[EvaluationPoint]) -> None:
+    def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         """Computes every value before it writes any, so that no load waits behind a store."""
         writes: dict[tuple[Guard, View], list[tuple[Index, str]]] = {}
         for point in points:

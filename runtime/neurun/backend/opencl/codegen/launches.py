@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.engines import TENSOR_PRELUDE
-from neurun.backend.opencl.codegen.kernel import Stage, Task
+from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.costs import STAGE
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.view import ceil_div
 
 TABLE_WORDS = 1280  # Of a chain's table of tasks, which each work-group copies to local memory.
@@ -98,7 +98,7 @@ _CHAIN = """\
 """
 
 
-def prelude(target: Target) -> str:
+def prelude(target: OpenclTarget) -> str:
     parts = [f"#define GROUP {target.group}", "#define FAULT ((global int*)(arena + status))"]
     parts += [scalars.prelude(target), TENSOR_PRELUDE * target.tensor_cores]
     return "\n".join([*parts, SIGNALS + _CHAIN_SUPPORT if target.chained else "#define AWAIT"])
@@ -109,17 +109,17 @@ def named(source: str, name: str) -> str:
     return f"kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))\nvoid {name}{source}"
 
 
-def _header(parameters: list[str], tasks: list[Task]) -> str:
+def _header(parameters: list[str], tasks: list[TileTask]) -> str:
     quads = max(1, *(ceil_div(task.scratch_bytes, 32) for task in tasks))
     return _HEADER.format(parameters="".join(f", uint {each}" for each in parameters), quads=quads)
 
 
-def single_source(task: Task) -> str:
+def single_source(task: TileTask) -> str:
     header = _header([f"p{slot}" for slot in range(len(task.arguments))], [task])
     return f"{header}  const int thread = get_local_id(0), tile = get_group_id(0);\n{task.source}\n}}\n"
 
 
-def chain_source(kinds: list[Task], words: int) -> str:
+def chain_source(kinds: list[TileTask], words: int) -> str:
     cases = []
     for kind, task in enumerate(kinds):
         slots = range(len(task.arguments))

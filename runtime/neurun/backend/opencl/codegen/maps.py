@@ -9,13 +9,13 @@ from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.kernel import (
     MAX_BRANCHES,
-    EvaluationPoint,
-    Kernel,
-    Task,
+    KernelBuilder,
+    Point,
+    TileTask,
     quad_width,
 )
 from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.copies import has_finite_weights
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.operations import Op
@@ -35,17 +35,17 @@ def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
     return max(1, min(most, MAX_UNROLLED_NODES // (nodes * width)))
 
 
-def map_task(primitive: Primitive, target: Target) -> Task:
+def map_task(primitive: Primitive, target: OpenclTarget) -> TileTask:
     size = math.prod(primitive.shape)
     axes = primitive.stores[0].view.memory_order()
     width = quad_width(size)
     items = size // width
     steps = min(ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_STEPS))
-    kernel = Kernel(target, ceil_div(items, target.group * steps))
+    kernel = KernelBuilder(target, ceil_div(items, target.group * steps))
     points = []
     for step in range(steps):
         item, guard = ((kernel.tile * steps + step) * target.group + kernel.thread).clamped(items)
-        points += [EvaluationPoint(((axes, item * width + lane),), guard) for lane in range(width)]
+        points += [Point(((axes, item * width + lane),), guard) for lane in range(width)]
     kernel.await_inputs()
     kernel.store(primitive.stores, points)
     return kernel.task("map", primitive, map_time(primitive, target))
@@ -68,7 +68,7 @@ def has_padding(primitive: Sliding) -> bool:
     )
 
 
-def _window_work(window: Window, target: Target) -> tuple[int, int]:
+def _window_work(window: Window, target: OpenclTarget) -> tuple[int, int]:
     """How many neighbours in a row a work-item takes, and the tiles that this makes.
 
     Neighbours share loads, but only as many are joined as leaves the device full.
@@ -90,24 +90,24 @@ def _window_tile_time(window: Window, run: int) -> float:
     return LOAD + (loads + 2 * run) * QUAD_ACCESS + run * taps * QUAD_ARITHMETIC
 
 
-def window_time(window: Window, target: Target) -> float:
+def window_time(window: Window, target: OpenclTarget) -> float:
     run, tiles = _window_work(window, target)
     return ceil_div(tiles, target.slots) * _window_tile_time(window, run)
 
 
-def map_time(primitive: Primitive, target: Target) -> float:
+def map_time(primitive: Primitive, target: OpenclTarget) -> float:
     size = math.prod(primitive.shape)
     steps = ceil_div(size // quad_width(size), target.group * target.slots)
     accesses = len(primitive.reads()) + len(primitive.stores)
     return ceil_div(steps, MAX_MAP_STEPS) * LOAD + steps * accesses * QUAD_ACCESS
 
 
-def window_task(window: Window, target: Target) -> Task:
+def window_task(window: Window, target: OpenclTarget) -> TileTask:
     *outer, row_length, channels = window.shape
     width = quad_width(channels)
     run, tiles = _window_work(window, target)
     extents = (math.prod(outer), ceil_div(row_length, run), channels // width)
-    kernel = Kernel(target, tiles)
+    kernel = KernelBuilder(target, tiles)
     item, guard = (kernel.tile * target.group + kernel.thread).clamped(math.prod(extents))
     row, first, quad = item.digits(extents)
     outputs = [(first * run + step, quad * width + lane) for step in range(run) for lane in range(width)]
@@ -144,14 +144,14 @@ def window_task(window: Window, target: Target) -> Task:
     for total, (wanted, channel) in zip(totals, outputs, strict=True):
         column, in_row = wanted.clamped(row_length)
         parts = ((range(last), row), ([last], column), ([last + 1], channel))
-        points.append(EvaluationPoint(parts, guard + in_row, accumulator=total))
+        points.append(Point(parts, guard + in_row, accumulator=total))
     kernel.store(window.stores, points)
     name = "depthwise" if window.weights else f"{window.combine} pool"
     return kernel.task(name, window, window_time(window, target))
 
 
 def _fold_tap(
-    kernel: Kernel, window: Window, output: list[Index], tap: Index, total: str, finite: bool
+    kernel: KernelBuilder, window: Window, output: list[Index], tap: Index, total: str, finite: bool
 ) -> str:
     """The running total with one more tap in it. `finite` is what is known of the weights."""
     source, dtype, target = window.source, window.dtype, kernel.target

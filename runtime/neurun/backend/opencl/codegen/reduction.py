@@ -10,14 +10,14 @@ from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.kernel import (
     MAX_BRANCHES,
     QUAD,
-    EvaluationPoint,
-    Kernel,
-    Task,
+    KernelBuilder,
+    Point,
+    TileTask,
     quad_width,
 )
 from neurun.backend.opencl.codegen.maps import unroll_limit
 from neurun.backend.opencl.costs import BARRIER, LINE, LOAD, STAGE
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import Expr, load
 from neurun.ir.operations import Op
@@ -55,7 +55,7 @@ class _Rows(NamedTuple):
     def step_width(self) -> int:
         return 1 if self.across else quad_width(self.length)
 
-    def blocks(self, lanes: int, target: Target) -> int:
+    def blocks(self, lanes: int, target: OpenclTarget) -> int:
         return ceil_div(self.number // self.row_width, target.group // lanes)
 
     def steps(self, lanes: int, parts: int) -> int:
@@ -71,7 +71,7 @@ def _levels(reduction: Reduction) -> list[list[Expr]]:
     ]
 
 
-def _time(rows: _Rows, levels: int, lanes: int, parts: int, target: Target) -> float:
+def _time(rows: _Rows, levels: int, lanes: int, parts: int, target: OpenclTarget) -> float:
     steps = rows.steps(lanes, parts)
     neighbours = target.group // lanes if rows.across else lanes
     lines = target.group / min(neighbours, 8)
@@ -84,7 +84,7 @@ def _time(rows: _Rows, levels: int, lanes: int, parts: int, target: Target) -> f
     return waves * ((levels + 1) * sweep + levels * (2 * merge + gather)) + levels * STAGE
 
 
-def _division(reduction: Reduction, target: Target) -> tuple[float, int, int]:
+def _division(reduction: Reduction, target: OpenclTarget) -> tuple[float, int, int]:
     """The least time, with the parts and lanes that give it."""
     rows, levels = _Rows.of(reduction), len(_levels(reduction))
     return min(
@@ -94,11 +94,11 @@ def _division(reduction: Reduction, target: Target) -> tuple[float, int, int]:
     )
 
 
-def reduction_time(reduction: Reduction, target: Target) -> float:
+def reduction_time(reduction: Reduction, target: OpenclTarget) -> float:
     return _division(reduction, target)[0]
 
 
-def reduction_tasks(reduction: Reduction, target: Target) -> list[Task]:
+def reduction_tasks(reduction: Reduction, target: OpenclTarget) -> list[TileTask]:
     """One task; or, if rows are cut, one for each level's partial results and one for the stores."""
     rows, levels = _Rows.of(reduction), _levels(reduction)
     time, parts, lanes = _division(reduction, target)
@@ -117,8 +117,10 @@ def reduction_tasks(reduction: Reduction, target: Target) -> list[Task]:
     return tasks
 
 
-class _RowKernel(Kernel):
-    def __init__(self, reduction: Reduction, rows: _Rows, lanes: int, parts: int, target: Target) -> None:
+class _RowKernel(KernelBuilder):
+    def __init__(
+        self, reduction: Reduction, rows: _Rows, lanes: int, parts: int, target: OpenclTarget
+    ) -> None:
         super().__init__(target, rows.blocks(lanes, target) * parts)
         self.reduction, self.rows, self.lanes = reduction, rows, lanes
         self.steps = rows.steps(lanes, parts)
@@ -147,23 +149,21 @@ class _RowKernel(Kernel):
         leader = self.guard + self.lane_index.within(1)
         if phase < len(levels):
             stores = [Store(View.of(partials[expr]), expr) for expr in levels[phase]]
-            self.store(stores, self._row_sites(([0], self.part), [1], leader))
+            self.store(stores, self._row_points(([0], self.part), [1], leader))
             return
         first = (self.rows.reduced, self.zero)
-        self.store(each_row, self._row_sites(first, self.rows.kept, leader + self.part.within(1)))
+        self.store(each_row, self._row_points(first, self.rows.kept, leader + self.part.within(1)))
         if each_element:
             with self.batches(self.steps, self.unroll) as steps:
                 self.store(
                     each_element, [point for step in steps for point in self._points(step, self.guard)]
                 )
 
-    def _row_sites(
-        self, column: tuple[list[int], Index], axes: list[int], guard: Guard
-    ) -> list[EvaluationPoint]:
+    def _row_points(self, column: tuple[list[int], Index], axes: list[int], guard: Guard) -> list[Point]:
         pairs = zip(self.own_rows, self.known, strict=True)
-        return [EvaluationPoint((column, (axes, row)), guard, known) for row, known in pairs]
+        return [Point((column, (axes, row)), guard, known) for row, known in pairs]
 
-    def _points(self, step: Index, guard: Guard = ()) -> list[EvaluationPoint]:
+    def _points(self, step: Index, guard: Guard = ()) -> list[Point]:
         """This work-item's elements in one step: a quad of one row, or one element each of a quad of rows."""
         rows, width = self.rows, self.rows.step_width
         item, inside = ((self.part * self.steps + step) * self.lanes + self.lane_index).clamped(
@@ -171,7 +171,7 @@ class _RowKernel(Kernel):
         )
         guard += inside + step.within(self.steps)
         columns = [(rows.reduced, item * width + each) for each in range(width)]
-        return [point for column in columns for point in self._row_sites(column, rows.kept, guard)]
+        return [point for column in columns for point in self._row_points(column, rows.kept, guard)]
 
     def _sweep(self, level: list[Expr]) -> None:
         """Stand-in rows are reduced in full too: their results may index a table."""
@@ -192,7 +192,7 @@ class _RowKernel(Kernel):
         parts = partials[reductions[0]].shape[0]
         with self.batches(ceil_div(parts, self.lanes), IN_FLIGHT // len(reductions) or 1) as steps:
             places = [(step * self.lanes + self.lane_index).clamped(parts) for step in steps]
-            points = [self._row_sites(([0], part), [1], inside) for part, inside in places]
+            points = [self._row_points(([0], part), [1], inside) for part, inside in places]
             self._fold(totals, {expr: load(partials[expr]) for expr in reductions}, points)
         self._merge_lanes(totals)
 
@@ -209,9 +209,7 @@ class _RowKernel(Kernel):
         combined = scalars.combine(expr.value, expr.dtype, total, term, self.target)
         self.emit(f"{total} = {combined};")
 
-    def _fold(
-        self, totals: dict[Expr, list[str]], terms: dict[Expr, Expr], steps: list[list[EvaluationPoint]]
-    ) -> None:
+    def _fold(self, totals: dict[Expr, list[str]], terms: dict[Expr, Expr], steps: list[list[Point]]) -> None:
         """A batch is combined before it joins the total, which keeps long float sums accurate."""
         subtotals = self._begin(list(totals))
         for expr, names in subtotals.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.expr import Expr
 from neurun.ir.operations import COMBINING, Combiner, Op, Operation
 from neurun.ir.tensor import BOOL, F16, F32, F64
@@ -76,7 +76,7 @@ float square_root(float x) {
 """
 
 
-def prelude(target: Target) -> str:
+def prelude(target: OpenclTarget) -> str:
     """What the operations call. Only `multiply_add` may be contracted."""
     fused = "fma(a, b, c)" if target.ptx else "a * b + c"
     return "\n".join(
@@ -91,14 +91,14 @@ def prelude(target: Target) -> str:
     )
 
 
-def stored_type(dtype: np.dtype, target: Target) -> str:
+def stored_type(dtype: np.dtype, target: OpenclTarget) -> str:
     """A device without float64 can still carry its bits, to `round_product` or to another tensor."""
     if dtype == F32 or (dtype == F64 and target.float64):
         return "float" if dtype == F32 else "double"
     return ("" if dtype.kind == "i" else "u") + _INTEGERS[dtype.itemsize]
 
 
-def value_type(dtype: np.dtype, target: Target) -> str:
+def value_type(dtype: np.dtype, target: OpenclTarget) -> str:
     return "float" if dtype == F16 else stored_type(dtype, target)
 
 
@@ -107,7 +107,7 @@ def needs_float64(expr: Expr) -> bool:
     return expr.op not in carries and any(each.dtype == F64 for each in (expr, *expr.args))
 
 
-def literal(value: np.generic, target: Target) -> str:
+def literal(value: np.generic, target: OpenclTarget) -> str:
     number = np.asarray(value, F32 if value.dtype == F16 else value.dtype)
     ctype = value_type(value.dtype, target)
     if ctype == "float" and np.isfinite(number):
@@ -125,14 +125,14 @@ def is_below(index: str, dtype: np.dtype, limit: int) -> str:
     return f"(ulong){index} < {limit}UL"
 
 
-def combine(how: Combiner, dtype: np.dtype, first: str, second: str, target: Target) -> str:
+def combine(how: Combiner, dtype: np.dtype, first: str, second: str, target: OpenclTarget) -> str:
     """One step of a reduction, in which a NaN always wins."""
     if how in ("max", "min") and dtype.kind == "f":
         return f"{second} {'>' if how == 'max' else '<'} {first} || isnan({second}) ? {second} : {first}"
     return _arithmetic(COMBINING[how], dtype, [first, second], target)
 
 
-def multiply_add(dtype: np.dtype, left: str, right: str, addend: str, target: Target) -> str:
+def multiply_add(dtype: np.dtype, left: str, right: str, addend: str, target: OpenclTarget) -> str:
     if dtype in (F16, F32):
         return f"multiply_add({left}, {right}, {addend})"
     return _arithmetic(
@@ -140,7 +140,7 @@ def multiply_add(dtype: np.dtype, left: str, right: str, addend: str, target: Ta
     )
 
 
-def render(expr: Expr, args: list[str], target: Target) -> str:
+def render(expr: Expr, args: list[str], target: OpenclTarget) -> str:
     """An operation that touches no memory, given its arguments' names."""
     match expr.op:
         case Op.CONST:
@@ -166,7 +166,7 @@ def render(expr: Expr, args: list[str], target: Target) -> str:
     return f"({text}) != 0" if expr.dtype == BOOL else text
 
 
-def _arithmetic(op: Operation, dtype: np.dtype, args: list[str], target: Target) -> str:
+def _arithmetic(op: Operation, dtype: np.dtype, args: list[str], target: OpenclTarget) -> str:
     first, second = args[0], args[-1]
     if op in (Op.MAX, Op.MIN):
         return f"{second} {'>' if op is Op.MAX else '<'} {first} ? {second} : {first}"

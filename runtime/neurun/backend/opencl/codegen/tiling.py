@@ -11,7 +11,7 @@ import numpy as np
 from neurun.backend.opencl.codegen.engines import ENGINES, Engine
 from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS
 from neurun.backend.opencl.costs import PRICES
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.view import ceil_div
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -170,7 +170,7 @@ def _shortlist(problem: Problem, group: int, local_bytes: int) -> Choices:
     return Choices(*(column[best] for column in choices))
 
 
-def choose_tiling(problem: Problem, target: Target) -> tuple[Tiling, float]:
+def choose_tiling(problem: Problem, target: OpenclTarget) -> tuple[Tiling, float]:
     choices = _shortlist(problem, target.group, target.local_bytes)
     times = choices.times(target.slots)
     return Tiling(*choices.tilings[times.argmin()].tolist()), float(times.min())

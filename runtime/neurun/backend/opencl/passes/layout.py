@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.kernel import Task
+from neurun.backend.opencl.codegen.kernel import TileTask
 from neurun.backend.opencl.codegen.launches import LINE_BYTES
 from neurun.compiler.memory import plan_arena
 from neurun.ir.graph import Graph
@@ -21,7 +21,7 @@ def _padded(nbytes: int) -> int:
 class Layout:
     """The arena holds outputs, variables, status, inputs and then the rest, so one copy goes each way."""
 
-    def __init__(self, graph: Graph, stages: list[list[Task]], status_bytes: int) -> None:
+    def __init__(self, graph: Graph, stages: list[list[TileTask]], status_bytes: int) -> None:
         self.offsets: dict[Tensor, int] = {}
         self.arena_bytes = self.weight_bytes = 0
         self._constants: list[Tensor] = []
@@ -60,7 +60,7 @@ class Layout:
         self.weight_bytes += _padded(tensor.nbytes)
         return self.offsets[tensor]
 
-    def arguments(self, task: Task) -> list[int]:
+    def arguments(self, task: TileTask) -> list[int]:
         return [
             self.offsets[each[0]] + each[1] if isinstance(each, tuple) else each for each in task.arguments
         ]

@@ -9,11 +9,11 @@ from itertools import zip_longest
 import numpy as np
 
 from neurun.backend.opencl.codegen.contraction import contraction_tasks, contraction_time
-from neurun.backend.opencl.codegen.kernel import Task
+from neurun.backend.opencl.codegen.kernel import TileTask
 from neurun.backend.opencl.codegen.maps import map_task, map_time, window_task, window_time
 from neurun.backend.opencl.codegen.reduction import reduction_tasks, reduction_time
 from neurun.backend.opencl.codegen.weights import Packings
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
 from neurun.ir.composites import expand
 from neurun.ir.primitives import Contraction, Primitive, Reduction, Window
@@ -68,7 +68,7 @@ def _can_join(group: list[Primitive], writes: list[View]) -> bool:
     return len(group) < MAX_SIBLINGS and not any(clashes)
 
 
-def _tasks(primitive: Primitive, target: Target, packings: Packings) -> list[Task]:
+def _tasks(primitive: Primitive, target: OpenclTarget, packings: Packings) -> list[TileTask]:
     if isinstance(primitive, Contraction):
         return contraction_tasks(primitive, target, packings)
     if isinstance(primitive, Reduction):
@@ -76,7 +76,7 @@ def _tasks(primitive: Primitive, target: Target, packings: Packings) -> list[Tas
     return [window_task(primitive, target) if isinstance(primitive, Window) else map_task(primitive, target)]
 
 
-def _time(primitive: Primitive, target: Target) -> float:
+def _time(primitive: Primitive, target: OpenclTarget) -> float:
     if isinstance(primitive, Contraction):
         return contraction_time(primitive, target)
     if isinstance(primitive, Reduction):
@@ -84,7 +84,7 @@ def _time(primitive: Primitive, target: Target) -> float:
     return window_time(primitive, target) if isinstance(primitive, Window) else map_time(primitive, target)
 
 
-def _shares(group: list[Primitive], target: Target) -> list[int]:
+def _shares(group: list[Primitive], target: OpenclTarget) -> list[int]:
     """Deals out the device's slots, a few at a time, to whichever sibling would finish last."""
     if len(group) == 1:
         return [target.slots]
@@ -97,7 +97,7 @@ def _shares(group: list[Primitive], target: Target) -> list[int]:
     return shares
 
 
-def stages_of(primitives: list[Primitive], target: Target) -> Iterator[list[Task]]:
+def stages_of(primitives: list[Primitive], target: OpenclTarget) -> Iterator[list[TileTask]]:
     """The tasks of one stage may run at once, and divide the device among them."""
     packings: Packings = {}
     primitives = [each.with_values(expand) for each in primitives]

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from neurun.backend.opencl.target import Target
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.errors import ConfigError, NeurunError, RunError
 from neurun.plan.backend import Progress
 from neurun.system import MIB, has_room, out_of_memory, require_room, usable_cores
@@ -82,12 +82,12 @@ class Device:
         return cl.Context([self.handle])
 
     @cached_property
-    def target(self) -> Target:
+    def target(self) -> OpenclTarget:
         import pyopencl as cl
 
         handle, extensions = self.handle, self.handle.extensions.split()
         largest_group = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
-        target = Target(
+        target = OpenclTarget(
             group=min(64, 1 << largest_group.bit_length() - 1),
             slots=handle.max_compute_units * (8 if handle.type & cl.device_type.GPU else 2),
             local_bytes=min(handle.local_mem_size, 16384),
@@ -119,7 +119,9 @@ class Device:
                 hint="free some of its memory, update its driver or use the cpu backend",
             ) from None
 
-    def build(self, sources: list[str], target: Target, progress: Progress | None = None) -> list[bytes]:
+    def build(
+        self, sources: list[str], target: OpenclTarget, progress: Progress | None = None
+    ) -> list[bytes]:
         """Compiles programs side by side, as far as the driver allows."""
         from concurrent.futures import ThreadPoolExecutor
 
