@@ -180,7 +180,7 @@ class AvgPool2D(Pool2D, name="AVERAGE_POOL_2D", code=1, keys=("AveragePool2D",),
 
 class L2Pool2D(Pool2D, name="L2_POOL_2D", code=12):
     def definition(self, node: Node, values: np.ndarray) -> np.ndarray:
-        return np.sqrt(self.averaged(node, np.square(values, dtype=F64)))
+        return np.sqrt(self.averaged(node, values**2))
 
     def keeps_scale(self, node: Node) -> bool:
         return False
