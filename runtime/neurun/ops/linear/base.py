@@ -36,9 +36,9 @@ from neurun.ops.base.common import (
     scale_of,
     zero_of,
 )
+from neurun.ops.base.dynamic_quantization import quantized_rows
 from neurun.ops.base.formula import bind, contents, requantized
 from neurun.ops.base.operator import NoLoweringError, Operator, require
-from neurun.ops.linear.dynamic_quantization import quantized_rows
 from neurun.ops.linear.weighted_sum import (
     Operands,
     WeightedSum,

@@ -26,8 +26,8 @@ from neurun.ops.base.common import (
     real,
     zero_of,
 )
+from neurun.ops.base.dynamic_quantization import quantize_rows
 from neurun.ops.base.formula import temporary
-from neurun.ops.linear.dynamic_quantization import quantize_rows
 
 Arrangement = Callable[[View], View]
 

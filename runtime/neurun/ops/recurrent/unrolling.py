@@ -15,7 +15,7 @@ from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I8, I32, Tensor
 from neurun.ir.view import View
-from neurun.ops.linear.dynamic_quantization import quantize_rows
+from neurun.ops.base.dynamic_quantization import quantize_rows
 from neurun.ops.recurrent.values import is_hybrid, row_scales
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from neurun.ir.graph import Node
 from neurun.ir.tensor import ABSENT, F32, F64, I8, Tensor
 from neurun.ops.base.common import quantization_of
-from neurun.ops.linear.dynamic_quantization import quantized_rows
+from neurun.ops.base.dynamic_quantization import quantized_rows
 
 
 def row_scales(weights: Tensor) -> np.ndarray:
