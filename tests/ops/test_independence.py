@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 
-from neurun.analysis import verify
+from neurun.analysis.verification import rounding_allowances, verify
 from neurun.formulas import floating
 from neurun.ir.expr import Expr
-from neurun.ops.base.common import Activation
+from neurun.ops.base.common import Activation, Padding
 from neurun.ops.linear import weighted_sum
 from neurun.ops.recurrent.lstm_cell import LstmCell
 from neurun.ops.reduction import normalization
 from neurun.ops.table import OPERATORS
 from neurun.ops.vision import resize
 from tests.ops.recurrent.test_recurrent import BATCH, DEPTH, STEPS, TANH, lstm_model
+from tests.support.agreement import agreed
 from tests.support.arithmetic import UNLOWERED, tolerance
 from tests.support.models import (
     assert_same,
@@ -126,3 +127,17 @@ def test_bfloat16_results_hold_eight_bits(rng, name, axes):
     (result,) = run_reference(model, inputs)
     assert not (result.view(np.uint32) & 0xFFFF).any()
     assert_same(run_lowered(model, inputs), [result])
+
+
+def test_a_maximum_pool_passes_over_nan():
+    op = OPERATORS["MAX_POOL_2D"](stride_h=2, stride_w=2, filter_height=2, filter_width=2)
+    agreed(
+        op, tensor((1, 2, 2, 2)), inputs=[np.float32([np.nan, 1, 2, 3, 1, 1, 0, np.nan]).reshape(1, 2, 2, 2)]
+    )
+
+
+def test_quantized_weights_do_not_count_as_whole_numbers():
+    op = OPERATORS["DEPTHWISE_CONV_2D"](stride_h=1, stride_w=1, padding=Padding.VALID)
+    model = single_op_model(op, tensor((1, 1, 2, 1)), constant([[[[1], [-1]]]], np.int8, 0.1))
+    (room,) = next(rounding_allowances(model, [np.full((1, 1, 2, 1), 3, np.float32)]))
+    assert 1e-8 < room.item() < 1e-4

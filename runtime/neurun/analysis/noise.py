@@ -15,6 +15,7 @@ from neurun.ir.interpreter import Values, accumulate, perform, terms_of
 from neurun.ir.operations import Op, Operation
 from neurun.ir.primitives import Contraction, Primitive, Sliding
 from neurun.ir.tensor import F32, NotConstantError
+from neurun.ops.base.common import is_quantized
 from neurun.ops.base.operator import NoLoweringError
 
 _LARGEST_WHOLE = 2**24
@@ -57,7 +58,7 @@ class NoisyRun:
             return run_node(node, arrays)
         values = dict(zip(node.inputs, arrays, strict=True))
         values |= {each: np.zeros(each.shape, each.dtype) for each in node.outputs}
-        whole = bool(self._sign) and all(map(_is_whole, arrays))
+        whole = bool(self._sign) and all(map(_is_whole, arrays)) and not any(map(is_quantized, node.inputs))
         hybrid = any(isinstance(each, Contraction) and each.source.dtype.kind == "i" for each in primitives)
         operations = _HYBRID_SHARE if hybrid else self._noise.operations
         try:

@@ -89,7 +89,7 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
             terms = (rows @ np.ascontiguousarray(weights[batch + tap].mT).mT).reshape(part.shape)
         elif weights is not None:
             terms = terms * weights[tap]
-        (np.maximum if combine == "max" else np.add)(part, terms, out=part)
+        (np.fmax if combine == "max" else np.add)(part, terms, out=part)
     return (total if primitive.dtype.kind == "f" else total.astype(I64)).astype(primitive.dtype, copy=False)
 
 

@@ -15,7 +15,7 @@ from neurun.limits import MAX_OPERATORS, MAX_SUBGRAPH_DEPTH, check_count
 from neurun.ops import control, resources
 
 _TABLE_TYPES = {2: I32, 4: I64, 5: STRING}  # By the schema's TensorType.
-_TABLE_OPERATORS = {
+_TABLE_OPERATORS: dict[type, type[resources.Resource]] = {
     resources.HashtableFind: resources.LinkedFind,
     resources.HashtableImport: resources.LinkedImport,
     resources.HashtableSize: resources.LinkedSize,

@@ -8,14 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from neurun.ir.expr import (
-    fma,
-    load,
-    maximum,
-    minimum,
-    round_even,
-    select,
-)
+from neurun.ir.expr import fma, load, maximum, minimum, round_even, select
 from neurun.ir.primitives import Primitive, Reduction, store
 from neurun.ir.tensor import F32, F64, I8, I32, Shape, Tensor
 from neurun.ir.view import View

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -123,7 +123,10 @@ class Elementwise(Formula, planar=True):
     """One formula over inputs that broadcast. It takes plain integers if `types` lists int32."""
 
     fused_activation_function = Activation.NONE
-    function: Callable[..., Any]  # Its definition, on arrays of floats.
+
+    def function(self, *values: Any) -> np.ndarray:
+        """Its definition, on arrays of floats. A class keyword may name a NumPy function instead."""
+        raise NotImplementedError
 
     def definition(self, node: Node, *values: np.ndarray) -> np.ndarray:
         return activated(self.fused_activation_function, self.function(*values))

@@ -138,7 +138,7 @@ class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX, functi
 
 class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types, typed_by_operands=True, scale_rule="own"):
     combines_as = "mul"
-    function = np.multiply
+    function = staticmethod(np.multiply)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left & right if left.dtype == BOOL else left * right

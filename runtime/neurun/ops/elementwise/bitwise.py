@@ -6,9 +6,7 @@ from neurun.formulas.floating import clamp
 from neurun.ir.expr import Expr, load
 from neurun.ir.graph import Node
 from neurun.ir.tensor import BOOL, Shape
-from neurun.ops.base.common import (
-    INTEGERS,
-)
+from neurun.ops.base.common import INTEGERS
 from neurun.ops.base.operator import require
 from neurun.ops.elementwise.binary import Add, Binary, Mul
 

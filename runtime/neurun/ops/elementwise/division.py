@@ -16,14 +16,7 @@ from neurun.ir.expr import Expr, checked, load, minimum, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import F64, I32
-from neurun.ops.base.common import (
-    COMPLEX,
-    FLOATS,
-    NUMBERS,
-    is_quantized,
-    scale_of,
-    zero_of,
-)
+from neurun.ops.base.common import COMPLEX, FLOATS, NUMBERS, is_quantized, scale_of, zero_of
 from neurun.ops.base.operator import NoLoweringError, require
 from neurun.ops.elementwise.binary import Arithmetic, Binary
 
@@ -56,7 +49,7 @@ class Dividing(Binary):
 
 
 class Div(Dividing, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COMPLEX, typed_by_operands=True):
-    function = np.divide
+    function = staticmethod(np.divide)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left / right
@@ -89,14 +82,14 @@ def _floor_quotient(left: Expr, right: Expr) -> Expr:
 
 
 class FloorDiv(Dividing, name="FLOOR_DIV", code=90, tag=65, family="ElementwiseBinary", whole=True):
-    function = np.floor_divide
+    function = staticmethod(np.floor_divide)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         return _floor_quotient(left, right)
 
 
 class FloorMod(Dividing, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary", whole=True):
-    function = np.mod
+    function = staticmethod(np.mod)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left - _floor_quotient(left, right) * right

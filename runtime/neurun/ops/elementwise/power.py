@@ -14,9 +14,7 @@ from neurun.ir.graph import Node
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import I32, Tensor
-from neurun.ops.base.common import (
-    is_quantized,
-)
+from neurun.ops.base.common import is_quantized
 from neurun.ops.base.operator import NoLoweringError, require
 from neurun.ops.elementwise.binary import Binary
 

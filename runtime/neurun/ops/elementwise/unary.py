@@ -78,7 +78,7 @@ def every(tensor: Tensor) -> Expr:
 
 
 class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=NUMBERS, scale_rule="own"):
-    function = np.abs
+    function = staticmethod(np.abs)
 
     def formula(self, value: Expr) -> Expr:
         return value if value.dtype.kind == "u" else abs(value)
@@ -99,7 +99,7 @@ class Sign(Unary, name="SIGN", code=158, tag=123, types=NUMBERS, function=np.sig
 
 
 class Square(Unary, name="SQUARE", code=92, tag=66, family="ElementwiseUnary", types=NUMBERS):
-    function = np.square
+    function = staticmethod(np.square)
 
     def formula(self, value: Expr) -> Expr:
         return value * value

@@ -13,11 +13,7 @@ from neurun.formulas.fixed_point import clamp_to, requantize_once
 from neurun.formulas.floating import clamp, parameter, round_to_integer
 from neurun.formulas.integer_math import scaled_wide
 from neurun.ir.evaluate import evaluate
-from neurun.ir.expr import (
-    Expr,
-    accumulator,
-    load,
-)
+from neurun.ir.expr import Expr, accumulator, load
 from neurun.ir.graph import Node
 from neurun.ir.interpreter import Values
 from neurun.ir.primitives import LONGEST_SUM, Primitive

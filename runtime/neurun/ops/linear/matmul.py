@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -137,7 +137,7 @@ def _row_count(source: Tensor, depth: int) -> int:
 
 
 class BatchMatMul(MatrixProduct, name="BATCH_MATMUL", code=126, tag=101, inputs=2, types=(*REALS, I32, I64)):
-    scale_rule = "own"
+    scale_rule: ClassVar[Any] = "own"
     adj_x: bool = option(0, "bool", default=False)
     adj_y: bool = option(1, "bool", default=False)
     asymmetric_quantize_inputs: bool = option(2, "bool", default=False)
@@ -234,7 +234,7 @@ class Einsum(Operator, name="Einsum", inputs=2, types=(*FLOATS, I32, I64)):
         return matrices
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray:
-        sizes, operands = self.sizes(node), []
+        sizes, operands = self.sizes(node), list[Any]()
         *inputs, output = ([list(sizes).index(label) for label in each] for each in self.labels(node))
         for array, axes in zip(arrays, inputs, strict=True):
             wide = array.astype(F64) if array.dtype.kind == "f" else array

@@ -10,22 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.formulas.floating import parameter
-from neurun.ir.expr import (
-    Expr,
-    accumulator,
-    load,
-    rewrite,
-)
+from neurun.ir.expr import Expr, accumulator, load, rewrite
 from neurun.ir.primitives import Primitive, Reduction, Store, store
 from neurun.ir.tensor import F16, F32, F64, I8, I16, I32, I64, U8, U16, Tensor
 from neurun.ir.view import View
-from neurun.ops.base.common import (
-    Activation,
-    is_quantized,
-    quantization_of,
-    real,
-    zero_of,
-)
+from neurun.ops.base.common import Activation, is_quantized, quantization_of, real, zero_of
 from neurun.ops.base.dynamic_quantization import quantize_rows
 from neurun.ops.base.formula import temporary
 

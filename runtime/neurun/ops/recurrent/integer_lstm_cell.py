@@ -8,22 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun.formulas.fixed_point import Multiplier, clamp_to, requantize, rescale, rounding_shift
-from neurun.ir.expr import (
-    Expr,
-    accumulator,
-    load,
-    lookup,
-    position,
-    select,
-)
+from neurun.ir.expr import Expr, accumulator, load, lookup, position, select
 from neurun.ir.primitives import Primitive, store
 from neurun.ir.tensor import ABSENT, I8, I16, I32, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import scale_of, zero_of
 from neurun.ops.base.operator import require
-from neurun.ops.recurrent.base import (
-    expect_quantized,
-)
+from neurun.ops.recurrent.base import expect_quantized
 from neurun.ops.recurrent.fixed_point import (
     INT16_RANGE,
     ONE,

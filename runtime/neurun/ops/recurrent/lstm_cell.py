@@ -9,14 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.formulas.floating import logistic
-from neurun.ir.expr import (
-    Expr,
-    load,
-    maximum,
-    minimum,
-    scalar,
-    sqrt,
-)
+from neurun.ir.expr import Expr, load, maximum, minimum, scalar, sqrt
 from neurun.ir.primitives import Map, Primitive, Reduction, assign, store
 from neurun.ir.tensor import ABSENT, F32, I8, I16, I32, Shape, Tensor
 from neurun.ir.view import View
