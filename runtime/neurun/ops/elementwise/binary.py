@@ -136,9 +136,17 @@ class Sub(Additive, name="SUB", code=41, tag=28, types=NUMBERS + COMPLEX, functi
         return expr.apply(Op.SUB, left, right) if left.dtype.kind == "f" else left - right
 
 
-class Mul(Arithmetic, name="MUL", code=18, tag=21, types=Add.types, typed_by_operands=True, scale_rule="own"):
+class Mul(
+    Arithmetic,
+    name="MUL",
+    code=18,
+    tag=21,
+    types=Add.types,
+    typed_by_operands=True,
+    scale_rule="own",
+    function=np.multiply,
+):
     combines_as = "mul"
-    function = staticmethod(np.multiply)
 
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left & right if left.dtype == BOOL else left * right

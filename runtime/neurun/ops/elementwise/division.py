@@ -48,9 +48,16 @@ class Dividing(Binary):
         return (zero + 1, valid.max) if zero < valid.max else (valid.min, zero - 1)
 
 
-class Div(Dividing, Arithmetic, name="DIV", code=42, tag=29, types=NUMBERS + COMPLEX, typed_by_operands=True):
-    function = staticmethod(np.divide)
-
+class Div(
+    Dividing,
+    Arithmetic,
+    name="DIV",
+    code=42,
+    tag=29,
+    types=NUMBERS + COMPLEX,
+    typed_by_operands=True,
+    function=np.divide,
+):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left / right
 
@@ -81,16 +88,22 @@ def _floor_quotient(left: Expr, right: Expr) -> Expr:
     return quotient - (~rest.equals(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
 
 
-class FloorDiv(Dividing, name="FLOOR_DIV", code=90, tag=65, family="ElementwiseBinary", whole=True):
-    function = staticmethod(np.floor_divide)
-
+class FloorDiv(
+    Dividing,
+    name="FLOOR_DIV",
+    code=90,
+    tag=65,
+    family="ElementwiseBinary",
+    whole=True,
+    function=np.floor_divide,
+):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return _floor_quotient(left, right)
 
 
-class FloorMod(Dividing, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary", whole=True):
-    function = staticmethod(np.mod)
-
+class FloorMod(
+    Dividing, name="FLOOR_MOD", code=95, tag=72, family="ElementwiseBinary", whole=True, function=np.mod
+):
     def formula(self, left: Expr, right: Expr) -> Expr:
         return left - _floor_quotient(left, right) * right
 

@@ -77,9 +77,16 @@ def every(tensor: Tensor) -> Expr:
     return constant(tables.every_value(tensor.dtype))
 
 
-class Abs(Unary, name="ABS", code=101, tag=78, family="ElementwiseUnary", types=NUMBERS, scale_rule="own"):
-    function = staticmethod(np.abs)
-
+class Abs(
+    Unary,
+    name="ABS",
+    code=101,
+    tag=78,
+    family="ElementwiseUnary",
+    types=NUMBERS,
+    scale_rule="own",
+    function=np.abs,
+):
     def formula(self, value: Expr) -> Expr:
         return value if value.dtype.kind == "u" else abs(value)
 
@@ -98,9 +105,9 @@ class Sign(Unary, name="SIGN", code=158, tag=123, types=NUMBERS, function=np.sig
         return select(value.equals(value), sign, value) if value.dtype.kind == "f" else sign
 
 
-class Square(Unary, name="SQUARE", code=92, tag=66, family="ElementwiseUnary", types=NUMBERS):
-    function = staticmethod(np.square)
-
+class Square(
+    Unary, name="SQUARE", code=92, tag=66, family="ElementwiseUnary", types=NUMBERS, function=np.square
+):
     def formula(self, value: Expr) -> Expr:
         return value * value
 
