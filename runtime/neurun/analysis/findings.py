@@ -20,7 +20,7 @@ class Fault(NamedTuple):
 
     def __str__(self) -> str:
         names = [f"operator {index} ({op})" for index, op in self.operators]
-        listed = ", ".join(names[:LISTED_OPERATORS]) + ", and more" * (len(names) > LISTED_OPERATORS)
+        listed = ", ".join(names[:LISTED_OPERATORS]) + (", and more" if names[LISTED_OPERATORS:] else "")
         where = f"Kernel {self.kernel!r}" if self.kernel else "The run"
         text = f"{where} on {self.backend} is wrong: {self.problem}."
         if names:

@@ -15,7 +15,7 @@ from neurun.compiler.graph.partition import cut
 from neurun.config import OP_PREFIX
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Graph, Model, Node
-from neurun.ir.tensor import DynamicTensor, Tensor
+from neurun.ir.tensor import Tensor
 from neurun.ops.table import OPERATORS
 from neurun.placement.backends import REFERENCE
 
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 def stands_alone(node: Node) -> bool:
     """Whether a model file could hold it, with fixed shapes. Linking adds nodes that none could."""
     declared = type(node.op) is OPERATORS.get(node.op.name)
-    return declared and not any(isinstance(tensor, DynamicTensor) for tensor in node.outputs)
+    return declared and not node.is_dynamic
 
 
 def grouped(steps: Sequence[NodeRun], kernels: Iterable[Sequence[int]]) -> list[list[NodeRun]]:

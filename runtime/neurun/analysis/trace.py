@@ -12,7 +12,7 @@ from neurun.compiler.graph.folding import run_eagerly, run_node
 from neurun.compiler.graph.linked import Branch, Deferred, Nesting
 from neurun.compiler.graph.specialize import specialize
 from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import DynamicTensor, Tensor
+from neurun.ir.tensor import Tensor
 
 Arrays = list[np.ndarray]
 
@@ -63,7 +63,7 @@ class Tracer:
 
     def _node(self, node: Node, arrays: Arrays, keep: bool) -> Arrays:
         before = [x.copy() if each.variable else x for each, x in zip(node.inputs, arrays, strict=True)]
-        run = run_eagerly if any(isinstance(each, DynamicTensor) for each in node.outputs) else self._run
+        run = run_eagerly if node.is_dynamic else self._run
         step = NodeRun(node, before, run(node, arrays))
         if keep:
             self.steps.append(step)

@@ -51,7 +51,7 @@ def require_single(*tensors: Tensor) -> None:
 
 def counted(tensor: Tensor, count: int) -> list[int]:
     """The values of an operand that must hold this many integers."""
-    require(tensor.size == count, f"{tensor} must have {count} element{'s' * (count != 1)}")
+    require(tensor.size == count, f"{tensor} must have {count} element{'' if count == 1 else 's'}")
     return integers(tensor)
 
 

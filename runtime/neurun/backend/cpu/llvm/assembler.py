@@ -27,7 +27,8 @@ def _target_machine(target: Target) -> llvm.TargetMachine:
 def module_text(functions: Sequence[Function], target: Target) -> str:
     # Left to itself, LLVM would halve 512-bit vectors.
     attributes = [f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("min-legal", "prefer")]
-    attributes += ['"tune-cpu"="generic"'] * target.is_x86
+    if target.is_x86:
+        attributes.append('"tune-cpu"="generic"')
     return "\n".join(
         [
             f'target triple = "{target.triple}"',

@@ -127,7 +127,8 @@ class Function:
     def when(self, condition: Value | bool) -> Iterator[None]:
         """`for _ in when(condition):` is an `if`."""
         if isinstance(condition, bool):
-            yield from [None] * condition
+            if condition:
+                yield None
             return
         body, after = self._name(), self._name()
         self.line(f"br {condition}, label %{body}, label %{after}")

@@ -48,7 +48,8 @@ def _take(wanted: list[ByteSpan], room: int) -> Iterator[ByteSpan]:
     while wanted and room >= CACHE_LINE:
         tensor, start, size = wanted.pop()
         left = max(0, size - room)
-        wanted += [ByteSpan(tensor, start, left)] * (left > 0)
+        if left:
+            wanted.append(ByteSpan(tensor, start, left))
         room -= size - left
         yield ByteSpan(tensor, start + left, size - left)
 

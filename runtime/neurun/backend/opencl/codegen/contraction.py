@@ -322,7 +322,8 @@ class _ProductKernel(KernelBuilder):
         column, has_column = (self.across * per_row + tile_column).clamped(self.problem.columns // lanes)
         last = len(self.contraction.shape) - 1
         outer = [(self.group_axes, self.group), (self.row_axes, row)]
-        outer += [([last + 1], self.split)] * (self.tiling.splits > 1)
+        if self.tiling.splits > 1:
+            outer.append(([last + 1], self.split))
         guard = in_tile + has_row + has_column
         points = [Point((*outer, ([last], column * lanes + lane)), guard) for lane in range(lanes)]
         return (tile_row, tile_column * lanes), points

@@ -127,7 +127,7 @@ class Device:
 
         import pyopencl as cl
 
-        options = OPTIONS + ["-cl-fp32-correctly-rounded-divide-sqrt"] * target.exact_division
+        options = [*OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if target.exact_division else OPTIONS
 
         def binary(program: pyopencl.Program) -> bytes:
             # The plan cache keeps the binary, so pyopencl's own cache would be a second copy.

@@ -123,7 +123,9 @@ class GemmKernel(CpuKernel[Gemm]):
         )
         self.name, self.flops = self._writer.name, flops
         self.rows = WorkGrid(
-            product.shape, dict.fromkeys(outer, 1) | {rank - 2: tile.rows}, [rank - 2] * tile.on_matrix_unit
+            product.shape,
+            dict.fromkeys(outer, 1) | {rank - 2: tile.rows},
+            [rank - 2] if tile.on_matrix_unit else [],
         )
         self.columns = WorkGrid(product.shape, dict.fromkeys(batch, 1) | {rank - 1: tile.columns})
         self.cycles += tile.cycles

@@ -98,9 +98,10 @@ class Filtering:
             terms = [
                 (point**power, both[power % 2]) for point, both in zip(self._pairs, by_parity, strict=True)
             ]
-            terms += [(1.0, products[0])] * (zero and power == 0) + [(1.0, products[-1])] * (
-                power == self.outputs - 1
-            )
+            if zero and power == 0:
+                terms.append((1.0, products[0]))
+            if power == self.outputs - 1:
+                terms.append((1.0, products[-1]))
             results.append(_combination(terms))
         return results
 
