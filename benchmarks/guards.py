@@ -33,7 +33,11 @@ def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
     steps = [single_step(kernel_of(each, backend.target), ThreadGrid(0, 1, 1)) for each in primitives]
     with MachineCode(backend.target) as code:
         runner = lay_out(graph, steps, 1, backend.target, code, None).load(Control())
-    runs = [runner.apply([sample[None]]) for sample in samples]
+    runs = []
+    for sample in samples:
+        runner.inputs[0][...] = sample
+        runner.run()
+        runs.append([each.copy() for each in runner.outputs])
     found = [
         np.array([view.compact().array(run[place]) for run in runs])
         for place, view in enumerate(verdicts + terms)

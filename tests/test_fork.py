@@ -73,8 +73,8 @@ def test_a_child_uses_a_session_that_was_running_and_compiles_others():
     thread = threading.Thread(target=serve)
     thread.start()
     try:
-        while session._lock.acquire(blocking=False):
-            session._lock.release()
+        while session._context.lock.acquire(blocking=False):
+            session._context.lock.release()
             time.sleep(0.001)
         in_child(check)
     finally:

@@ -11,11 +11,11 @@ import pytest
 
 import neurun
 from neurun import Session
+from neurun.executor.context import PLANS
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model, Signature
 from neurun.ir.tensor import BOOL, F32, I8, I32, STRING, U8
 from neurun.plan.backend import LARGE_ARRAY
-from neurun.session import PLANS
 from tests.support.litert import run_litert
 from tests.support.models import assert_same, constant, random_array, tensor
 from tests.support.networks import SAME, Net, accumulator, chain, eight_operators, normal
@@ -227,7 +227,7 @@ def test_each_shape_runs_as_in_a_fresh_session():
     session = Session(model)
     for shape in [(2, 6), (3, 4), (2, 6), *((1, n) for n in range(1, PLANS + 2)), (3, 4)]:
         assert_same(session.run([normal(*shape)]), Session(model).run([normal(*shape)]))
-    assert len(session._instances.items) == PLANS
+    assert len(session._context.instances.items) == PLANS
 
 
 def test_a_shape_that_the_graph_cannot_take_is_explained():

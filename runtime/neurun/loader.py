@@ -138,6 +138,10 @@ class Loader:
         cache = self._cache if self._identity else Cache(None)
         return WeightStore(cache, self._model, self._source.contents() if files else (), any_shape)
 
+    @property
+    def models(self) -> list[Model]:
+        return self._source.models
+
     @cached_property
     def driver(self) -> Driver:
         from neurun.compiler.driver import Driver

@@ -85,7 +85,7 @@ def two_lanes(function, monkeypatch):
 def test_parallel_overlaps_branches_on_different_backends(monkeypatch):
     meeting = threading.Barrier(2, timeout=20)
     session = two_lanes(lambda x: x + 0 * meeting.wait(), monkeypatch)
-    (action,) = [each for each in session._current.executable.actions if each.step.operators == (2,)]
+    (action,) = [each for each in session._context.current.executable.actions if each.step.operators == (2,)]
     run = action.runner.run
     monkeypatch.setattr(action.runner, "run", lambda: (meeting.wait(), run()))
     x = normal(4)

@@ -59,7 +59,7 @@ def test_a_large_table_that_is_indexed_is_not_touched():
     rows = net("GATHER", table, net.input((1,), I32))
     session = Session(net.model(net("FULLY_CONNECTED", rows, normal(64, 512), None)), threads=1)
     session.prepare()
-    image = session._current.prepared.plan.steps[0].work.image
+    image = session._context.current.prepared.plan.steps[0].work.image
     assert image.weights.streamed == image.weights.nbytes - table.nbytes
 
 

@@ -7,15 +7,15 @@ from collections import defaultdict
 from graphlib import TopologicalSorter
 
 from neurun.errors import CancelledError
-from neurun.executor.executable import Context, Executable, Values
+from neurun.executor.executable import Environment, Executable, Values
 from neurun.plan.compiled import Plan
 
 
 class Dataflow(Executable):
     """One thread runs the steps in the order in which they become ready."""
 
-    def __init__(self, plan: Plan, context: Context) -> None:
-        super().__init__(plan, context)
+    def __init__(self, plan: Plan, environment: Environment) -> None:
+        super().__init__(plan, environment)
         sorter = TopologicalSorter({position: step.after for position, step in enumerate(plan.steps)})
         self.actions = [self.actions[position] for position in sorter.static_order()]
 
@@ -26,8 +26,8 @@ class Parallel(Executable):
     The threads last for one run, so that none outlives a session or is lost in a `fork`.
     """
 
-    def __init__(self, plan: Plan, context: Context) -> None:
-        super().__init__(plan, context)
+    def __init__(self, plan: Plan, environment: Environment) -> None:
+        super().__init__(plan, environment)
         lanes = defaultdict(list)
         for position, step in enumerate(plan.steps):
             lanes[step.backend].append(position)
@@ -43,7 +43,7 @@ class Parallel(Executable):
 
         def fail(error: BaseException) -> None:
             errors.append(error)
-            self.context.control.cancel.value = 1  # Stops the other lanes, even in an endless loop.
+            self.environment.control.cancel.value = 1  # Stops the other lanes, even in an endless loop.
             for event in finished:
                 event.set()
 
@@ -71,5 +71,5 @@ class Parallel(Executable):
         for thread in threads:
             thread.join()
         if errors:
-            self.context.control.cancel.value = 0
+            self.environment.control.cancel.value = 0
             raise next((error for error in errors if not isinstance(error, CancelledError)), errors[0])

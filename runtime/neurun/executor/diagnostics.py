@@ -63,15 +63,15 @@ class Diagnostics:
                     ) as file:
                         file.write(to_dot(graph, self._dot_level > 1, labels))
 
-    def run(self, instance: Instance, arguments: Values) -> Values:
+    def run(self, instance: Instance, inputs: Values, out: object) -> Values:
         self.log("Execution", "Start execution")
         if self._trace:
             start = perf_counter_ns()
-            with instance.executable.context.timing() as timeline:
-                results = instance.run(arguments)
+            with instance.executable.environment.timing() as timeline:
+                results = instance.run(inputs, out)
             self._trace.add(start, perf_counter_ns(), timeline, instance.prepared)
         else:
-            results = instance.run(arguments)
+            results = instance.run(inputs, out)
         self.log("Execution", "Execution finished")
         return results
 

@@ -9,7 +9,7 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from neurun.compiling import compiling
-from neurun.errors import CancelledError, ModelError, RunError
+from neurun.errors import ModelError, RunError
 from neurun.executor.bursts import bursts_of
 from neurun.placement.backends import BACKENDS
 from neurun.plan.backend import Control, Runner
@@ -43,8 +43,8 @@ class Recent(Generic[Item]):
         return self.items[key]
 
 
-class Context:
-    """What all the steps of a session share."""
+class Environment:
+    """What all the steps of one context share."""
 
     def __init__(self, control: Control, plan_deferred: Callable[[Graph, Values, bool], Plan]) -> None:
         self.control = control
@@ -59,18 +59,14 @@ class Context:
         finally:
             self.timeline = None
 
-    def check(self) -> None:
-        if self.control.cancel.value:
-            raise CancelledError("the run was cancelled")
-
 
 class Executable:
     """Its results are borrowed: the next run may overwrite them. It never writes to its arguments."""
 
-    def __init__(self, plan: Plan, context: Context) -> None:
+    def __init__(self, plan: Plan, environment: Environment) -> None:
         self.plan = plan
-        self.context = context
-        self.actions = [_ACTIONS[step.kind](step, context) for step in plan.steps]
+        self.environment = environment
+        self.actions = [_ACTIONS[step.kind](step, environment) for step in plan.steps]
         in_place: dict[int, bool] = {}
         writers: dict[int, Action] = {}
         for action in self.actions:
@@ -120,9 +116,9 @@ class Executable:
 class Action:
     """A loaded step."""
 
-    def __init__(self, step: Step, context: Context) -> None:
+    def __init__(self, step: Step, environment: Environment) -> None:
         self.step = step
-        self.context = context
+        self.environment = environment
 
     def perform(self, values: Values) -> None:
         results = self.compute([values[slot] for slot in self.step.inputs])
@@ -141,9 +137,9 @@ class Action:
 
 
 class SegmentAction(Action):
-    def __init__(self, step: Step, context: Context) -> None:
-        super().__init__(step, context)
-        self.runner: Runner = step.work.load(context.control)
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
+        self.runner: Runner = step.work.load(environment.control)
         self.feeds = list(zip(step.inputs, self.runner.inputs, strict=True))
         self._fed = fed = dict(self.feeds)
         # A variable that is updated where it lies is one array, so that feeding it back copies nothing.
@@ -151,10 +147,10 @@ class SegmentAction(Action):
             (slot, fed[slot] if slot in fed and _address(fed[slot]) == _address(result) else result)
             for slot, result in zip(step.outputs, self.runner.outputs, strict=True)
         ]
-        self._cancel = context.control.cancel
+        self._cancel = environment.control.cancel
 
     def perform(self, values: Values) -> None:
-        timeline = self.context.timeline
+        timeline = self.environment.timeline
         began = 0 if timeline is None else perf_counter_ns()
         for slot, target in self.feeds:
             if (source := values[slot]) is not target:
@@ -164,7 +160,7 @@ class SegmentAction(Action):
         else:
             self._run_timed(timeline, began, values)
         if self._cancel.value:
-            self.context.check()
+            self.environment.control.check()
         for slot, result in self.results:
             values[slot] = result
 
@@ -206,16 +202,16 @@ class EagerAction(Action):
             results = run_eagerly(node, arguments)
         except ModelError as error:
             raise _met_in_run(error) from error
-        if self.context.timeline is not None:
+        if self.environment.timeline is not None:
             timing = KernelTiming(node.op.name, "reference", self.step.operators, 0, start, perf_counter_ns())
-            self.context.timeline.append(timing)
+            self.environment.timeline.append(timing)
         return results + [arguments[position] for position in updated]
 
 
 class NestingAction(Action):
-    def __init__(self, step: Step, context: Context) -> None:
-        super().__init__(step, context)
-        self._inner = [Executable(plan, context) for plan in step.work]
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
+        self._inner = [Executable(plan, environment) for plan in step.work]
 
     def nested(self) -> list[Executable]:
         return self._inner
@@ -227,8 +223,8 @@ class BranchAction(NestingAction):
 
 
 class LoopAction(NestingAction):
-    def __init__(self, step: Step, context: Context) -> None:
-        super().__init__(step, context)
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
         (self._body,) = self._inner
         self._bursts = None
         if segment := self._body.only_segment():
@@ -237,8 +233,8 @@ class LoopAction(NestingAction):
             )
 
     def compute(self, arguments: Values) -> Values:
-        body, check = self._body, self.context.check
-        if self._bursts and arguments[0].item() and self.context.timeline is None:
+        body, check = self._body, self.environment.control.check
+        if self._bursts and arguments[0].item() and self.environment.timeline is None:
             return self._bursts.run(arguments, check)
         while arguments[0].item():
             check()
@@ -250,8 +246,8 @@ class LoopAction(NestingAction):
 
 
 class DeferredAction(Action):
-    def __init__(self, step: Step, context: Context) -> None:
-        super().__init__(step, context)
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
         self._plans: Recent[Executable] = Recent(DEFERRED_PLANS)
         self._sizes: tuple[int, ...] = step.work[1]
 
@@ -265,8 +261,8 @@ class DeferredAction(Action):
     def _load(self, shapes: Values) -> Executable:
         graph, _, in_loop = self.step.work
         try:
-            with compiling(self.context.control.cancel):
-                return Executable(self.context.plan_deferred(graph, shapes, in_loop), self.context)
+            with compiling(self.environment.control.cancel):
+                return Executable(self.environment.plan_deferred(graph, shapes, in_loop), self.environment)
         except ModelError as error:
             raise _met_in_run(error) from error
 

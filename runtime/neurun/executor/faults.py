@@ -9,7 +9,13 @@ from neurun.records import Placed
 from neurun.system import is_out_of_memory, out_of_memory
 
 
-def explained(error: Exception, kind: type[NeurunError], placement: Sequence[Placed]) -> NeurunError:
+def raise_explained(error: BaseException, kind: type[NeurunError], placement: Sequence[Placed] = ()) -> None:
+    """Raises the `NeurunError` that a foreign error stands for; any other is left to the caller."""
+    if isinstance(error, Exception) and not isinstance(error, NeurunError):
+        raise _explained(error, kind, placement) from error
+
+
+def _explained(error: Exception, kind: type[NeurunError], placement: Sequence[Placed]) -> NeurunError:
     """`kind` is for an error that has no better explanation."""
     if is_out_of_memory(error):
         return out_of_memory()

@@ -1,7 +1,8 @@
-"""A model loaded for one choice of input shapes, and what can be told about it."""
+"""A compiled model with one context's memory: how it runs, and what can be told about it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from time import perf_counter
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from neurun.errors import RangeFault
-from neurun.executor.executable import Context, Executable, Values
-from neurun.executor.shortcut import Shortcut, find_shortcut
+from neurun.executor import arrays
+from neurun.executor.binding import Entry, bound_entry
+from neurun.executor.executable import Environment, Executable, Values
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
 from neurun.placement.backends import BACKENDS
@@ -25,32 +27,42 @@ _LONG_FLOPS = 10**9
 
 
 class Instance:
-    def __init__(self, prepared: Prepared, description: Description, context: Context, executor: str) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        description: Description,
+        shapes: list[Shape],
+        environment: Environment,
+        state: Values,
+        executor: str,
+    ) -> None:
         check_bytes("running the model", prepared.peak_bytes)
         self.prepared = prepared
-        self._context = context
+        self._state = state
         kind = Executable
         if executor != "Linear":
             from neurun.executor import dataflow
 
             kind = dataflow.Dataflow if executor == "Dataflow" else dataflow.Parallel
-        self.executable = kind(prepared.plan, context)
+        self.executable = kind(prepared.plan, environment)
         self.defers_placement = any(
             step.kind == "deferred" for member in self.executable.family() for step in member.plan.steps
         )
         self._is_new = True
-        self._dtypes = [info.dtype for info in description.inputs]
+        self._types = [(shape, info.dtype) for shape, info in zip(shapes, description.inputs, strict=True)]
+        self._has_strings = any(dtype.hasobject for _, dtype in self._types)
+        self._types += [(array.shape, array.dtype) for array in state]
+        self._output_count = len(description.outputs)
         self._members: list[Executable] = []
-        counts = map(len, (description.inputs, description.outputs, description.state))
-        self._shortcut = find_shortcut(self.executable, *counts)
+        self._bound = bound_entry(self.executable, len(shapes), self._output_count, state)
         self._is_long = (
             sum(each.flops for segment in self.segments() for each in segment.kernels) > _LONG_FLOPS
         )
 
-    def warm_up(self, shapes: list[Shape], state: Values) -> Shortcut | None:
-        """Makes the first run about as quick as later ones. Gives the shortcut if it proved to be short."""
+    def warm_up(self) -> bool:
+        """Makes the first run about as quick as later ones. Says whether runs proved to be short."""
         if not self._is_new:  # Its runners may hold the state.
-            return None
+            return False
         self._is_new = False
         runners = [runner for member in self.executable.family() for runner in member.runners]
         are_short = [runner.warm_up() for runner in runners]
@@ -59,38 +71,63 @@ class Instance:
         # The allocator maps the first large block of a size afresh, and keeps the pages of the second.
         for _ in range(2):
             [each.copy() for runner in self.executable.runners[-1:] for each in runner.outputs]
-        if not self.shortcut or not all(are_short):
-            return None
-        zeros = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, self._dtypes, strict=True)]
-        with suppress(RangeFault):
-            self.shortcut(zeros, list(state), None)
-        return self.shortcut
+        if self._is_long or not self._bound or not all(are_short):
+            return False
+        if not self._state:
+            with suppress(RangeFault):
+                self._bound([np.zeros(*each) for each in self._types], None)
+        return True
 
-    def try_shortcut(self, inputs: Values, state: Values, out: Any) -> Values | None:
-        """Also learns whether runs are long."""
-        self._is_new, start = False, perf_counter()
-        outputs = self.shortcut(inputs, state, out) if self.shortcut else None
-        if outputs is not None:
-            self._is_long = perf_counter() - start > _LONG_SECONDS
+    @property
+    def entry(self) -> Entry:
+        """`run`, with no more around it than this plan needs."""
+        return self._bound if self._bound and not self._is_long else self._run_if_fit
+
+    def _run_if_fit(self, inputs: Any, out: Any) -> Values | None:
+        if type(inputs) is not list or self._has_strings:
+            return None
+        if self._types != [
+            type(each) is np.ndarray and (each.shape, each.dtype) for each in inputs + self._state
+        ]:
+            return None
+        self.executable.environment.control.check()
+        return self.run(inputs, out)
+
+    def run(self, inputs: Values, out: Any) -> Values:
+        """Updates the state. The results are new arrays, or those of `out`."""
+        return self.watched(self._run, inputs, out)
+
+    def _run(self, inputs: Values, out: Any) -> Values:
+        executable, count = self.executable, self._output_count
+        if self._bound and executable.environment.timeline is None:
+            contiguous = [np.asarray(each, order="C") for each in inputs]
+            if (outputs := self._bound(contiguous, out)) is not None:
+                return outputs
+        results = executable.run(inputs + self._state)
+        state = executable.kept(results, self._state, count) if self._state else []
+        outputs = results[:count]
+        if out is None:
+            outputs = [each.copy() for each in outputs]
+        else:
+            for at in executable.passed_on:
+                if at < count:  # It may lie in an input, which `out` may cover.
+                    outputs[at] = arrays.detached(outputs[at], inputs)
+            outputs = arrays.deliver(outputs, out)
+        self._state[:] = state
         return outputs
 
-    def run(self, arguments: Values) -> Values:
-        self._is_new = False
-        start = perf_counter()
+    def watched(self, run: Callable[..., Values], *arguments: Any) -> Values:
+        """Lets signals stop a run that may be long, and learns whether it is."""
+        self._is_new, start = False, perf_counter()
         if self._is_long:
             from neurun.executor.signals import cancel_on_signals
 
-            with cancel_on_signals(self._context.control):
-                results = self.executable.run(arguments)
+            with cancel_on_signals(self.executable.environment.control):
+                results = run(*arguments)
         else:
-            results = self.executable.run(arguments)
+            results = run(*arguments)
         self._is_long = perf_counter() - start > _LONG_SECONDS
         return results
-
-    @property
-    def shortcut(self) -> Shortcut | None:
-        """A long run takes the general way, which watches for signals."""
-        return None if self._is_long else self._shortcut
 
     def has_new_plans(self) -> bool:
         """Whether the placement may have changed since this was last asked."""

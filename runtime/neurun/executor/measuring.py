@@ -12,7 +12,7 @@ import numpy as np
 from neurun.compiler.graph.linked import Nesting, all_nodes
 from neurun.compiler.graph.ranges import input_ranges
 from neurun.compiler.planner import Planner, work_of
-from neurun.executor.executable import TRANSFER, Context, Executable, Values
+from neurun.executor.executable import TRANSFER, Environment, Executable, Values
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import STRING
 from neurun.placement.choice import Choice
@@ -37,7 +37,7 @@ def measure(graph: Graph, choice: Choice, control: Control) -> None:
     for name in requests.preferences or ("reference",):
         alone = requests._replace(all_operators=name, keyed=(), mapped={}, strict=False)
         planner = Planner(Placer(alone, choice.backends))
-        executable = Executable(planner.plan(graph), Context(control, planner.plan_deferred))
+        executable = Executable(planner.plan(graph), Environment(control, planner.plan_deferred))
         wall, timeline = _fastest(executable, arguments)
         shares = _shares(timeline, nodes)
         # Timing each kernel slows it, so the shares are scaled to fit a plain run.
@@ -57,7 +57,7 @@ def _fastest(executable: Executable, arguments: Values) -> tuple[int, list[Kerne
     """The shortest plain run in nanoseconds, and the kernels of the shortest timed one."""
 
     def timed(timeline: list[KernelTiming] | None) -> tuple[int, list[KernelTiming]]:
-        executable.context.timeline = timeline
+        executable.environment.timeline = timeline
         start = perf_counter_ns()
         executable.run(arguments)
         return perf_counter_ns() - start, timeline or []

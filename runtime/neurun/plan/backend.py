@@ -6,12 +6,12 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from neurun.config import Tuning
-from neurun.errors import RunError
+from neurun.errors import CancelledError, RunError
 from neurun.records import KernelInfo
 
 if TYPE_CHECKING:
@@ -22,16 +22,23 @@ LARGE_ARRAY = 96 << 10
 Copies = Sequence[tuple[np.ndarray, np.ndarray]]
 """Pairs of a target and its source, both contiguous, of one shape and type."""
 
+BoundRun = Callable[[tuple[Any, ...]], int]
+"""Runs on a tuple of arrays, and gives a status: 0, or one for `Runner.check`."""
+
 Progress = Callable[[int, int], None]
 """Told how many kernels are compiled, and of how many."""
 
 
 class Control:
-    """What a session shares with all its runners."""
+    """What a context shares with all its runners."""
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
         self.cancel = ctypes.c_int32(0)  # Any thread may set it; runners poll it and return early.
+
+    def check(self) -> None:
+        if self.cancel.value:
+            raise CancelledError("the run was cancelled")
 
 
 class StaleSegmentError(RunError):
@@ -39,7 +46,7 @@ class StaleSegmentError(RunError):
 
 
 class Runner(ABC):
-    """A loaded segment: fill `inputs`, call `run`, read `outputs`. One thread at a time may use it.
+    """A segment in one context: fill `inputs`, call `run`, read `outputs`. One thread at a time may use it.
 
     The arrays belong to the runner and match the segment graph's lists. A run may overwrite its
     inputs. A variable stands in both lists.
@@ -57,19 +64,16 @@ class Runner(ABC):
         """Spares the first run its page faults. Says whether a run is short, and harmless to rehearse."""
         return False
 
-    def bare_run(self) -> Callable[[], None]:
-        """`run`, or something that does the same with fewer layers of Python."""
-        return self.run
+    def bind(self, ports: Sequence[int]) -> BoundRun | None:
+        """`run` on other arrays than its own, for these places in `inputs + outputs`; None if it cannot.
 
-    def apply(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Runs a segment that has no variables on the caller's arrays, and gives new ones.
-
-        A backend may spare the copies of arrays of at least `LARGE_ARRAY` bytes.
+        The inputs are not written, unless outputs lie over them, which they may.
         """
-        for own, array in zip(self.inputs, arrays, strict=True):
-            own[...] = array
-        self.run()
-        return [own.copy() for own in self.outputs]
+        return None
+
+    def check(self, status: int) -> None:
+        """Raises the error that a status stands for. With none, the arrays did not fit, and nothing ran."""
+        return None
 
     def repeater(self, condition: np.ndarray, before: Copies, after: Copies) -> Callable[[int], None]:
         """Gives a function that runs between these copies while a bool holds, for at most so many rounds."""
@@ -90,7 +94,7 @@ class Runner(ABC):
 
 
 class Segment(ABC):
-    """A compiled run of operators: plain data that pickles, with no addresses or handles in it."""
+    """A compiled run of operators, which pickles. Any number of its runners may run at once."""
 
     kernels: list[KernelInfo]
 

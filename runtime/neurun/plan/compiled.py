@@ -1,5 +1,6 @@
 """A model after compiling: plain data that the compiler makes, the cache keeps and the executor loads."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -51,8 +52,9 @@ class Description(NamedTuple):
     notices: list[str]
 
 
-class Prepared(NamedTuple):
-    """A model at one choice of input shapes."""
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A model at one choice of input shapes. Contexts share it, and none writes to it."""
 
     plan: Plan
     output_shapes: list[Shape | None]  # None where the shape depends on data.

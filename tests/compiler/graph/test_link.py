@@ -30,7 +30,7 @@ def matches_litert(model, runs, **options):
 
 
 def step_kinds(session):
-    return [step.kind for step in session._current.prepared.plan.steps]
+    return [step.kind for step in session._context.current.prepared.plan.steps]
 
 
 def branching(condition=None):

@@ -8,9 +8,10 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
+from neurun.backend.cpu.runtime import abi
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Region
-from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Port, Tables
+from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Tables
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiler.memory import plan_arena
@@ -72,7 +73,8 @@ def lay_out(
     ]
     arena = plan_arena(graph, touched, CACHE_LINE, SPARE_BYTES * (threads > 1))
     code, entries = compiler.finish(progress)
-    large = [t for t in graph.inputs + graph.outputs if t.nbytes >= LARGE_ARRAY and not t.variable]
+    edges = graph.inputs + graph.outputs
+    large = [t for t in edges if t.nbytes >= LARGE_ARRAY and not t.variable]
     own_regions = dict(zip(large, range(Region.PORTS, 1 << REGION_BITS), strict=False))
     identities = {kernel: (entries[kernel.key], number) for number, kernel in enumerate(kernels)}
     pointer_lists: dict[tuple[int, ...], int] = {}
@@ -92,7 +94,7 @@ def lay_out(
             region, offset = Region.ARENA, arena.offsets[tensor]
         return (offset + start) << REGION_BITS | region
 
-    def record(call: KernelCall) -> list[int]:
+    def record(call: KernelCall) -> tuple[int, ...]:
         pointers = tuple(pointer(call, t, start * t.dtype.itemsize) for t, start in call.kernel.arguments)
         if call.kernel.fetches_ahead:
             pointers += (pointer(call, *call.ahead[:2]), call.ahead.size) if call.ahead else (Region.FAULT, 0)
@@ -102,32 +104,35 @@ def lay_out(
             relocations.extend((slot, weight_offsets[t]) for slot, (t, _) in slots if t.data is not None)
             arguments.extend(pointers)
         function, number = identities[call.kernel]
-        return [function, pointer_lists[pointers], *call.rows, *call.columns, number]
+        return function, pointer_lists[pointers], *call.rows, *call.columns, number
 
-    calls: list[list[int]] = []
+    calls: list[tuple[int, ...]] = []
     tasks = []
     for task in (task for step in steps for task in step.tasks):
         check_cancelled()
-        tasks.append([len(calls), len(calls) + task.preparing, len(calls) + len(task.calls)])
+        tasks.append((len(calls), len(calls) + task.preparing, len(calls) + len(task.calls)))
         calls += map(record, task.calls)
-    firsts = np.cumsum([0, *(len(step.tasks) for step in steps)])
-
-    def ports(tensors: list[Tensor]) -> list[Port]:
-        return [Port(arena.offsets[t], t.shape, t.dtype.str, own_regions.get(t, 0)) for t in tensors]
-
+    width = target.pointer_bytes
+    tables = Tables(
+        np.cumsum([0, *(len(step.tasks) for step in steps)], dtype=f"i{width}"),
+        np.array(tasks, abi.TASK.dtype(width)),
+        np.array(calls, abi.CALL.dtype(width)),
+        np.array(arguments, np.int64),
+        np.array([(arena.offsets[t], t.nbytes, own_regions.get(t, 0)) for t in edges], abi.PORT.dtype(width)),
+    )
     driver = driver_code(target)
     image = Image(
-        (driver.image, driver.entries["run"], driver.entries["worker"], driver.entries["repeat"]),
+        (driver.image, driver.entries),
         code,
         weights,
         np.array(relocations, np.int64).reshape(-1, 2),
-        Tables(*(np.array(table, np.int64) for table in (firsts, tasks, calls, arguments))),
+        tables,
         threads,
+        _aligned(abi.header_bytes(threads, len(edges), width), PAGE),
         _aligned(arena.size, PAGE),
         _aligned(max(step.scratch_bytes for step in steps), PAGE),
-        ports(graph.inputs),
-        ports(graph.outputs),
-        any(expr.op is Op.CHECKED for kernel in kernels for expr in kernel.primitive.expressions()),
+        len(graph.inputs),
+        [(t.shape, t.dtype.str) for t in edges],
     )
     infos = [KernelInfo(k.name, tuple(sorted(k.primitive.operators)), k.flops) for k in kernels]
     return CpuSegment(infos, image)

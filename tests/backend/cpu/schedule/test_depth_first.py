@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.runtime.records import Task
 from neurun.config import Tuning
 from neurun.ir.tensor import F32, I8
 from neurun.plan.backend import Control
@@ -16,10 +15,12 @@ from tests.support.primitives import graph_of, run_runner
 
 def run_in_every_way(segment, inputs):
     results = [run_runner(segment.load(Control(threads)), inputs) for threads in (1, 5)]
-    results.append(segment.load(Control(2)).apply(inputs))
+    runner = segment.load(Control(2))
+    results.append([np.empty_like(each) for each in runner.outputs])
+    assert runner.bind(range(len(inputs + results[-1])))((*inputs, *results[-1])) == 0
     # Each step's tasks backwards, so that no band finds anything that the one before it left.
     steps, tasks = segment.image.tables[:2]
-    tasks[:, Task.RESUMING_CALL] = tasks[:, Task.FIRST_CALL]
+    tasks["resuming_call"] = tasks["first_call"]
     tasks[:] = np.concatenate([part[::-1] for part in np.split(tasks, steps[1:-1])])
     return [*results, run_runner(segment.load(Control(1)), inputs)]
 

@@ -10,6 +10,7 @@ from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View
 from tests.support.opencl import loaded, opencl_backend, tensor_core_backend
 from tests.support.own_terms import LARGEST, breach, convolution_sums, data_families, matrix_sums, truth_of
+from tests.support.primitives import run_runner
 
 
 @pytest.fixture(params=["scalar", "split tf32"])
@@ -38,7 +39,7 @@ def layer(backend, shape, weights, fed=False):
 def loaded_function(backend, primitive, values):
     segment, runner = loaded(backend, [primitive], values, np.random.default_rng(0))
     others = [each.copy() for each in runner.inputs[1:]]
-    return lambda data: runner.apply([data, *others])[0], segment.kernels[0].name
+    return lambda data: run_runner(runner, [data, *others])[0], segment.kernels[0].name
 
 
 def breaches(run, sums, families, weights):

@@ -75,7 +75,7 @@ def attempt(action):
 
 session, ones = neurun.Session(sys.argv[1], backend="opencl", strict=True), [np.ones(4, "f")]
 session.run(ones), session.run(ones)
-(staged,) = session._current.executable.runners[0].inputs  # Some drivers share it with a child.
+(staged,) = session._context.current.executable.runners[0].inputs  # Some drivers share it with a child.
 if not os.fork():
     signal.alarm(60)
     attempt(lambda: session.run([np.zeros(4, "f")]))

@@ -208,5 +208,5 @@ class VectorPoint:
             faulty = f.call(f"llvm.vector.reduce.or.{mangled(outside)}", BOOL, 1, self.masked(outside, False))
         for _ in f.when(faulty):
             # The earliest operator is the cause of any later fault.
-            f.effect(f"atomicrmw umax {self.frame.fault}, i64 {-1 - operator} monotonic", I64)
+            f.effect(f"atomicrmw umax {self.frame.fault}, i32 {-1 - operator} monotonic", I32)
         return outside.choose(0, index)

@@ -21,7 +21,7 @@ from neurun.backend.cpu.target import Core, Target
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
 from neurun.ir.signature import arguments, signature
-from neurun.ir.tensor import I64, U8, Tensor
+from neurun.ir.tensor import I64, Tensor
 from neurun.ir.view import View
 
 P = TypeVar("P", bound=Primitive)
@@ -130,7 +130,7 @@ class CpuKernel(ABC, Generic[P]):
         return ()
 
     def function(self, name: str) -> Function:
-        frame = Frame(self, Function(name, 6, self.target.has_masks))
+        frame = Frame(self, Function(name, self.target, 2, 4))
         self.emit(frame)
         return frame.f
 
@@ -171,15 +171,18 @@ class Frame:
         self.f = f
         self.target = kernel.target
         self._kernel = kernel
-        table, regions = (f.pointer(address, I64, constant=True) for address in f.parameters[:2])
-        self.first_row, self.end_row, self.first_column, self.end_column = f.parameters[2:]
-        self.fault = f.pointer(regions.at(Region.FAULT).load())
+        table, regions = (
+            each.of(dtype)._replace(constant=True)
+            for each, dtype in zip(f.pointers, (I64, f.index), strict=True)
+        )
+        self.first_row, self.end_row, self.first_column, self.end_column = f.indices
+        self.fault = regions.at(Region.FAULT).load_pointer()
         self.overwrites = not set(kernel.primitive.writes()).isdisjoint(kernel.primitive.reads())
 
         def pointer(slot: int, constant: bool) -> Pointer:
             code = table.at(slot).load()
-            address = regions.at(code & (1 << REGION_BITS) - 1).load() + (code >> REGION_BITS)
-            return f.pointer(address, U8, constant)
+            base = regions.at(code & (1 << REGION_BITS) - 1).load_pointer(constant)
+            return base.at(code >> REGION_BITS)
 
         self._pointers = {
             argument: pointer(slot, argument[0] not in kernel.written)
@@ -187,7 +190,7 @@ class Frame:
         }
         if kernel.fetches_ahead:
             slot = len(kernel.arguments)
-            self.ahead, self.ahead_bytes = pointer(slot, True), table.at(slot + 1).load()
+            self.ahead, self.ahead_bytes = pointer(slot, True), table.at(slot + 1).load().cast(f.index)
 
     def pointer(self, view: View) -> Pointer:
         start = self._kernel.start(view)

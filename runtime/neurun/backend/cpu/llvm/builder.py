@@ -13,7 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, mangled, type_name
-from neurun.ir.tensor import BOOL, I64
+from neurun.backend.cpu.target import Target
+from neurun.ir.tensor import BOOL, I32, U8
 
 
 def _literal(number: float, dtype: np.dtype) -> str:
@@ -23,12 +24,18 @@ def _literal(number: float, dtype: np.dtype) -> str:
 
 
 class Function:
-    """A function of int64 parameters that returns nothing."""
+    """Takes some pointers and then some indices, and may give an int32 status, which is 0 by default."""
 
-    def __init__(self, name: str, parameters: int, masks: bool = False) -> None:
+    def __init__(
+        self, name: str, target: Target, pointers: int, indices: int = 0, gives_status: bool = False
+    ) -> None:
         self.name = name
-        self.masks = masks  # Whether the target loads and stores a part of a vector in one instruction.
-        self.parameters = [Value(self, f"%p{position}", I64) for position in range(parameters)]
+        self.masks = target.has_masks  # Whether a part of a vector is loaded or stored in one instruction.
+        self.index = np.dtype(f"i{target.pointer_bytes}")
+        self.pointers = [Pointer(self, f"%p{position}", U8) for position in range(pointers)]
+        self.indices = [Value(self, f"%i{position}", self.index) for position in range(indices)]
+        self.null = Pointer(self, "null", U8)
+        self._gives_status = gives_status
         self.declarations: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -37,8 +44,9 @@ class Function:
         self._block = "entry"
 
     def __str__(self) -> str:
-        header = f"define void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([header, "entry:", *self._entry, *self._lines, "ret void", "}"])
+        result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
+        header = f"define {result} @{self.name}({', '.join(map(str, [*self.pointers, *self.indices]))}) #0 {{"
+        return "\n".join([header, "entry:", *self._entry, *self._lines, end, "}"])
 
     def _name(self) -> str:
         self._names += 1
@@ -58,7 +66,8 @@ class Function:
             known = self._known[instruction] = self.effect(instruction, dtype, lanes)
         return known if known.dtype == dtype else Value(self, known.text, dtype, lanes)
 
-    def constant(self, number: float, dtype: np.dtype = I64, lanes: int = 1) -> Value:
+    def constant(self, number: float, dtype: np.dtype | None = None, lanes: int = 1) -> Value:
+        dtype = self.index if dtype is None else dtype
         text = _literal(number, dtype)
         return Value(self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes, number)
 
@@ -74,7 +83,7 @@ class Function:
     def alike(self, *operands: Index | float, lanes: int = 1) -> list[Value]:
         """The operands as values of one type and width."""
         values = [operand for operand in operands if isinstance(operand, Value)]
-        dtype = values[0].dtype if values else I64
+        dtype = values[0].dtype if values else self.index
         lanes = max([lanes, *(value.lanes for value in values)])
         return [x.spread(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in operands]
 
@@ -97,15 +106,14 @@ class Function:
         values = self.alike(*operands)
         return self.call(f"llvm.{name}.{mangled(values[0])}", values[0].dtype, values[0].lanes, *values)
 
-    def invoke(self, address: Value, *arguments: Index) -> None:
-        """Calls the function at an address, with integer or pointer arguments."""
-        self.line(f"call void {self.pointer(address).base}({', '.join(map(str, self.alike(*arguments)))})")
+    def invoke(self, function: Pointer, *arguments: Value | Pointer) -> Value:
+        """Calls through a pointer. The result means something only if the function gives a status."""
+        return self.effect(f"call i32 {function.text}({', '.join(map(str, arguments))})", I32)
 
-    def pointer(self, address: Value, dtype: np.dtype = I64, constant: bool = False) -> Pointer:
-        return Pointer(self, self.pure(f"inttoptr {address} to ptr", I64).text, dtype, constant=constant)
-
-    def address(self, pointer: Pointer) -> Value:
-        return self.pure(f"ptrtoint {pointer} to i64", I64)
+    def exit(self, status: Value | int, condition: Value | bool = True) -> None:
+        for _ in self.when(condition):
+            self.line(f"ret {status if isinstance(status, Value) else self.constant(status, I32)}")
+            self._start(self._name())
 
     def local(self, dtype: np.dtype, count: int) -> Pointer:
         name = f"%{self._name()}"
@@ -172,6 +180,12 @@ class Function:
         self.line(f"br label %{body}")
         self._start(after)
 
+    def once(self) -> Iterator[str]:
+        """A block that `leave` can cut short."""
+        for end in self.forever():
+            yield end
+            self.leave(end, self.constant(True, BOOL))
+
     def leave(self, label: str, condition: Value) -> None:
         rest = self._name()
         self.line(f"br {condition}, label %{label}, label %{rest}")
@@ -184,7 +198,12 @@ class Function:
 
     def _opaque(self, index: Value) -> Value:
         """Spares a loop LLVM's strength reduction, which is slow, and pays only in loops that sum."""
-        return self.effect(f'call i64 asm "", "=r,0"({index}) nounwind memory(none)', I64)
+        return self.effect(f'call {index.type} asm "", "=r,0"({index}) nounwind memory(none)', index.dtype)
+
+    def each(self, stop: Index, start: Index = 0) -> Iterator[Index]:
+        """A `loop` that may be empty."""
+        for _ in self.when(stop > start):
+            yield from self.loop(stop, start)
 
     def loop(
         self, stop: Index, start: Index = 0, step: int = 1, carry: list[Value] | None = None, unroll: int = 1

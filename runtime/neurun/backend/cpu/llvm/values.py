@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from neurun.ir.tensor import BOOL, I32, I64, U8
+from neurun.ir.tensor import BOOL, I32, U8
 
 if TYPE_CHECKING:
     from neurun.backend.cpu.llvm.builder import Function
@@ -210,7 +210,7 @@ class Pointer(NamedTuple):
         function, base, dtype, offset, constant = self
         if isinstance(distance, int):
             return Pointer(function, base, dtype, offset + distance * dtype.itemsize, constant)
-        moved = function.pure(f"getelementptr {type_name(self._stored)}, ptr {base}, {distance}", I64)
+        moved = function.pure(f"getelementptr {type_name(self._stored)}, ptr {base}, {distance}", U8)
         return Pointer(function, moved.text, dtype, offset, constant)
 
     def of(self, dtype: np.dtype) -> Pointer:
@@ -220,17 +220,34 @@ class Pointer(NamedTuple):
     def _stored(self) -> np.dtype:
         return U8 if self.dtype == BOOL else self.dtype
 
-    def __str__(self) -> str:
+    @property
+    def text(self) -> str:
         if not self.offset:
-            return f"ptr {self.base}"
-        return f"ptr {self.function.pure(f'getelementptr i8, ptr {self.base}, i64 {self.offset}', I64).text}"
+            return self.base
+        return self.function.pure(f"getelementptr i8, ptr {self.base}, i64 {self.offset}", U8).text
+
+    def __str__(self) -> str:
+        return f"ptr {self.text}"
 
     def where(self, condition: Value, otherwise: Pointer) -> Pointer:
-        return Pointer(
-            self.function,
-            self.function.pure(f"select {condition}, {self}, {otherwise}", I64).text,
-            self.dtype,
-        )
+        chosen = self.function.pure(f"select {condition}, {self}, {otherwise}", U8)
+        return Pointer(self.function, chosen.text, self.dtype)
+
+    def is_null(self) -> Value:
+        return self.function.pure(f"icmp eq {self}, null", BOOL)
+
+    def differs(self, other: Pointer) -> Value:
+        return self.function.pure(f"icmp ne {self}, {other.text}", BOOL)
+
+    def precedes(self, other: Pointer) -> Value:
+        return self.function.pure(f"icmp ult {self}, {other.text}", BOOL)
+
+    def load_pointer(self, constant: bool = False) -> Pointer:
+        emit = self.function.pure if self.constant else self.function.effect
+        return Pointer(self.function, emit(f"load ptr, {self}", U8).text, U8, constant=constant)
+
+    def store_pointer(self, pointer: Pointer) -> None:
+        self.function.line(f"store {pointer}, {self}")
 
     def load(self, lanes: int = 1, active: int | None = None) -> Value:
         """Touches only the first `active` elements; the other lanes hold no particular value."""

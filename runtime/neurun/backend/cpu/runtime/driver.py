@@ -1,252 +1,174 @@
-"""Generates the native code that runs a plan's tables on a pool of threads.
-
-Each thread starts on its own share of a step, so it keeps its tiles from layer to layer, and then takes
-tasks from the far end of the others' shares. A step ends when its tasks are done, not when every thread
-arrives: a worker that the system has not scheduled holds nothing up.
-"""
+"""Generates the functions of the native interface, which `abi.py` describes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cache
 
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
+from neurun.backend.cpu.llvm.fields import Fields
 from neurun.backend.cpu.llvm.linker import LinkedCode
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
-from neurun.backend.cpu.runtime.records import LINE, Call, Job, Loop, Pool, Task
+from neurun.backend.cpu.runtime.abi import ARRAY_CALL, BYTES, CONTEXT, LOOP, MODEL, VERSION, Status
+from neurun.backend.cpu.runtime.records import Region
+from neurun.backend.cpu.runtime.structs import INDEX, Struct, To
+from neurun.backend.cpu.runtime.teamwork import Teamwork
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import BOOL, I32, I64, U8
+from neurun.ir.tensor import I32, U8
 
-SPINS_BEFORE_TAKING = 200
-SPINS_BEFORE_YIELDING = 256
-SPINS_BEFORE_SLEEPING = 1500  # About half a millisecond, most of it spent yielding.
-COUNT_BITS = 11  # A ticket is the step's serial number, then the tasks taken from the front and the back.
+# What follows the heads of PyArray_Descr and PyArrayObject. NumPy's ABI fixes these, and the flags.
+_DESCR = Struct(scalar_type=BYTES, kind=U8, letter=U8, byte_order=U8)
+_NDARRAY = Struct(data=BYTES, rank=I32, shape=To(INDEX), strides=BYTES, base=BYTES, descr=BYTES, flags=I32)
+_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+
+
+def driver_functions(target: Target) -> list[Function]:
+    """None refers to a symbol. A program in C needs only the first three, and two more for threads."""
+    return [write(target) for write in (_initialize, _bind, _run, _worker, _release, _repeat, _run_arrays)]
 
 
 @cache
 def driver_code(target: Target) -> LinkedCode:
-    """Defines `run(job)`, `repeat(loop)`, and `worker(pool)`, which is a thread's whole life."""
-    functions = [_Driver("run", target).run(), _Driver("worker", target).worker(), _repeat()]
-    return assemble(module_text(functions, target), target)
+    return assemble(module_text(driver_functions(target), target), target)
 
 
-def _repeat() -> Function:
-    f = Function("repeat", 1)
-    loop = f.pointer(f.parameters[0])
-    job = f.pointer(loop.at(Loop.JOB).load())
-    for end in f.forever():
-        for _ in f.loop(loop.at(Loop.ROUNDS).load()):
-            f.leave(end, f.pointer(loop.at(Loop.CONDITION).load(), U8).load().equals(0))
-            f.leave(end, job.at(Job.FAULT).load().differs(0))
-            f.leave(end, f.pointer(job.at(Job.CANCEL).load(), I32).load().differs(0))
-            for call in f.loop(loop.at(Loop.END).load(), Loop.CALLS.value, 4):
-                f.invoke(*(loop.at(call).at(field).load() for field in range(4)))
-        f.leave(end, f.constant(True, BOOL))
+def _initialize(target: Target) -> Function:
+    f = Function("initialize", target, 5, 1, gives_status=True)
+    memory, description, system, pool, cancel = f.pointers
+    context, model = Fields(CONTEXT, memory), Fields(MODEL, description)
+    f.exit(Status.WRONG_VERSION, model.version.differs(VERSION))
+    threads = pool.is_null().choose(1, f.indices[0].maximum(1).minimum(model.threads))
+    context.set(model=description, system=system, pool=pool, threads=threads, times=f.null)
+    context.set(cancel=context.place("own_cancel").where(cancel.is_null(), cancel), own_cancel=0)
+    context.set(bindings=context.lanes.at(threads).pointer, fault=0, started=0, done=0)
+    arena = memory.at(model.arena_start)
+    for number in f.loop(threads):
+        lane = context.lanes.at(number)
+        lane.set(ticket=0)
+        lane.regions.at(Region.ARENA).store_pointer(arena)
+        lane.regions.at(Region.WEIGHTS).store_pointer(model.weights)
+        lane.regions.at(Region.SCRATCH).store_pointer(
+            arena.at(model.arena_bytes + model.scratch_bytes * number)
+        )
+        lane.regions.at(Region.FAULT).store_pointer(context.place("fault"))
+        for port in f.each(model.port_count):
+            for _ in f.when(model.ports.at(port).region > 0):
+                lane.regions.at(model.ports.at(port).region).store_pointer(f.null)
+    for port in f.each(model.port_count):
+        context.bindings.at(port).store_pointer(f.null)
     return f
 
 
-class _Driver:
-    def __init__(self, name: str, target: Target) -> None:
-        self.f = Function(name, 1)
-        self.target = target
+def _bind(target: Target) -> Function:
+    f = Function("bind", target, 2, 1)
+    context, data = f.pointers
+    Fields(CONTEXT, context).bindings.at(f.indices[0]).store_pointer(data)
+    return f
 
-    def run(self) -> Function:
-        f = self.f
-        job = f.pointer(f.parameters[0])
-        pool = f.pointer(job.at(Job.POOL).load())
-        threads = job.at(Job.THREADS).load()
-        base = job.at(Job.STARTED).load()
-        total = self.table(job, Job.STEPS).at(job.at(Job.STEP_COUNT).load()).load()
-        for end in f.forever():
-            for _ in f.when(threads > 1):
-                for _ in f.when(self.update("xchg", pool.at(Pool.BUSY), 1).equals(0)):
-                    self.write(job.at(Job.STARTED), base + total)
-                    self.summon(pool, job, threads)
-                    self.work(pool, job, 0, base)
-                    self.write(pool.at(Pool.JOB), 0)
-                    self.write(pool.at(Pool.BUSY), 0)
-                    f.leave(end, threads > 1)
-            # One thread is wanted, or another session has the pool.
-            for task in f.loop(total):
-                self.perform(pool, job, 0, task, f.constant(0) < task)
-            f.leave(end, total > 0)
-        return f
 
-    def worker(self) -> Function:
-        f = self.f
-        pool = f.pointer(f.parameters[0])
-        me = self.update("add", pool.at(Pool.NUMBERED), 1) + 1
-        visit = pool.at(Pool.VISITS).at(me * LINE)
-        for _ in f.forever():
-            generation = self.read(pool.at(Pool.GENERATION))
-            address = self.read(pool.at(Pool.JOB))
-            # The owner frees a job only when no worker names it here.
-            self.write(visit, address)
-            for _ in f.when(address.differs(0) & address.equals(self.read(pool.at(Pool.JOB)))):
-                job = f.pointer(address)
-                for _ in f.when(me < job.at(Job.THREADS).load()):
-                    total = self.table(job, Job.STEPS).at(job.at(Job.STEP_COUNT).load()).load()
-                    self.work(pool, job, me, self.read(job.at(Job.STARTED)) - total)
-            self.write(visit, 0)
-            self.idle(pool, generation)
-        return f
+def _overlap(one: Pointer, size: Value, other: Pointer, other_size: Value) -> Value:
+    return one.precedes(other.at(other_size)) & other.precedes(one.at(size))
 
-    def summon(self, pool: Pointer, job: Pointer, threads: Value) -> None:
-        f = self.f
-        created = pool.at(Pool.CREATED).load()
-        for _ in f.when(created < threads - 1):
-            for _ in f.loop(threads - 1, created):
-                handle, entry = f.address(pool.at(Pool.HANDLE)), pool.at(Pool.WORKER).load()
-                f.invoke(pool.at(Pool.CREATE).load(), handle, 0, entry, f.address(pool))
-            pool.at(Pool.CREATED).store(threads - 1)
-        self.write(pool.at(Pool.JOB), f.address(job))
-        self.update("add", pool.at(Pool.GENERATION), 1)
-        for _ in f.when(self.read(pool.at(Pool.SLEEPERS)) > 0):
-            self.library(pool, Pool.LOCK, Pool.MUTEX)
-            self.library(pool, Pool.UNLOCK, Pool.MUTEX)
-            self.library(pool, Pool.BROADCAST, Pool.CONDITION)
 
-    def idle(self, pool: Pointer, generation: Value) -> None:
-        f = self.f
-        for end, spins in self.spin(pool):
-            f.leave(end, self.read(pool.at(Pool.GENERATION)).differs(generation))
-            for _ in f.when(spins > SPINS_BEFORE_SLEEPING):
-                self.library(pool, Pool.LOCK, Pool.MUTEX)
-                self.update("add", pool.at(Pool.SLEEPERS), 1)
-                for _ in f.when(self.read(pool.at(Pool.GENERATION)).equals(generation)):
-                    self.library(pool, Pool.WAIT, Pool.CONDITION, Pool.MUTEX)
-                self.update("sub", pool.at(Pool.SLEEPERS), 1)
-                self.library(pool, Pool.UNLOCK, Pool.MUTEX)
+def _run(target: Target) -> Function:
+    f = Function("run", target, 1, gives_status=True)
+    context = Fields(CONTEXT, f.pointers[0])
+    model, regions = context.model, context.lanes.regions
+    arena, spare = regions.at(Region.ARENA).load_pointer(), f.local(f.index, 1)
 
-    def work(self, pool: Pointer, job: Pointer, me: Index, base: Value) -> None:
-        """One thread's part of the run whose tasks are numbered from `base`."""
-        f = self.f
-        leads = isinstance(me, int)
-        finished = self.variable(0)  # Not yet reported.
-        for step in f.loop(job.at(Job.STEP_COUNT).load()):
-            bounds = self.table(job, Job.STEPS).at(step)
-            first, end = bounds.load(), bounds.at(1).load()
-            for _ in f.when((end - first).equals(1) if leads else False):
-                self.perform(pool, job, me, first, first < 0)
-                finished.store(finished.load() + 1)
-            for _ in f.when(end - first > 1):
-                if leads:
-                    self.report(job, finished)
-                else:
-                    self.wait(pool, job, base + first)
-                self.share(pool, job, me, base, first, end, finished)
-                if leads:
-                    self.wait(pool, job, base + end)
-        self.report(job, finished)
+    def copy(number: Index, is_input: bool) -> None:
+        port, bound = model.ports.at(number), context.bindings.at(number).load_pointer()
+        used = regions.at(port.region).load_pointer().where(port.region > 0, arena.at(port.offset))
+        for _ in f.when(bound.differs(f.null) & bound.differs(used)):
+            f.invoke(context.system.memmove, *((used, bound) if is_input else (bound, used)), port.size)
 
-    def share(
-        self, pool: Pointer, job: Pointer, me: Index, base: Value, first: Value, end: Value, finished: Pointer
-    ) -> None:
-        f = self.f
-        threads = job.at(Job.THREADS).load()
-        fresh = (base + first + 1) << 2 * COUNT_BITS
-        previous = self.variable(-2)
-        for over in f.forever():
-            for turn in f.loop(threads):
-                owner = (threads + me + turn) % threads
-                low, high = (first + (end - first) * n // threads for n in (owner, owner + 1))
-                own = owner.equals(me)
-                ticket = job.at(Job.WORKERS).at(owner * (2 * LINE))
-                for empty in f.forever():
-                    seen = self.read(ticket)
-                    taken = (seen - fresh).maximum(0)  # An older step's ticket stands for none taken.
-                    front, back = taken >> COUNT_BITS, taken & (1 << COUNT_BITS) - 1
-                    f.leave(empty, front + back >= high - low)
-                    for _ in f.when(self.swap(ticket, seen, fresh + taken + own.choose(1 << COUNT_BITS, 1))):
-                        task = own.choose(low + front, high - back - 1)
-                        self.perform(pool, job, me, task, task.equals(previous.load() + 1))
-                        previous.store(task)
-                        finished.store(finished.load() + 1)
-                self.report(job, finished)
-                # Taking another's task moves its data too, so it is done only if the other is really behind.
-                for _ in f.loop(own.choose(SPINS_BEFORE_TAKING, 1)):
-                    f.leave(over, self.read(job.at(Job.DONE)) >= base + end)
-                    self.pause()
-            f.leave(over, threads > 0)
+    for number in f.each(model.port_count):
+        port = model.ports.at(number)
+        for _ in f.when(port.region > 0):
+            home, bound = arena.at(port.offset), context.bindings.at(number).load_pointer()
+            spare.store_pointer(home.where(bound.is_null(), bound))
+            # An output that lies over an input is written in the arena, and copied afterwards.
+            for source in f.each((number < model.input_count).choose(0, model.input_count)):
+                read = context.bindings.at(source).load_pointer()
+                for _ in f.when(_overlap(bound, port.size, read, model.ports.at(source).size)):
+                    spare.store_pointer(home)
+            for _ in f.when(spare.load_pointer().differs(regions.at(port.region).load_pointer())):
+                for lane in f.loop(context.threads):
+                    context.lanes.at(lane).regions.at(port.region).store_pointer(spare.load_pointer())
+    for number in f.each(model.input_count):
+        copy(number, is_input=True)
+    Teamwork(f, target).lead(context)
+    for _ in f.when((fault := context.fault).differs(0)):
+        context.set(fault=0)
+        f.exit(fault)
+    f.exit(Status.CANCELLED, context.cancel.load().differs(0))
+    for number in f.each(model.port_count, model.input_count):
+        copy(number, is_input=False)
+    return f
 
-    def perform(self, pool: Pointer, job: Pointer, me: Index, task: Index, resuming: Value) -> None:
-        f = self.f
-        entry = self.table(job, Job.TASKS).at(task * len(Task))
-        start = resuming.choose(entry.at(Task.RESUMING_CALL).load(), entry.at(Task.FIRST_CALL).load())
-        regions = f.address(job.at(Job.WORKERS + LINE).at(me * (2 * LINE)))
-        end, going_on = (
-            entry.at(Task.END_CALL).load(),
-            f.pointer(job.at(Job.CANCEL).load(), I32).load().equals(0),
-        )
-        for _ in f.when(going_on & (start < end)):
-            for index in f.loop(end, start):
-                call = self.table(job, Job.CALLS).at(index * len(Call))
-                pointers = self.table(job, Job.ARGUMENTS).at(call.at(Call.ARGUMENTS).load())
-                ranges = [call.at(field).load() for field in range(Call.FIRST_ROW, Call.END_COLUMN + 1)]
-                self.stamp(pool, job, index * 4)
-                f.invoke(
-                    job.at(Job.CODE).load() + call.at(Call.FUNCTION).load(),
-                    f.address(pointers),
-                    regions,
-                    *ranges,
-                )
-                self.stamp(pool, job, index * 4 + 2)
 
-    def stamp(self, pool: Pointer, job: Pointer, place: Index) -> None:
-        f = self.f
-        times = job.at(Job.TIMES).load()
-        for _ in f.when(times.differs(0)):
-            timespec = f.address(f.pointer(times).at(place))
-            f.invoke(pool.at(Pool.CLOCK_GETTIME).load(), job.at(Job.CLOCK).load(), timespec)
+def _worker(target: Target) -> Function:
+    """A thread's whole life."""
+    f = Function("worker", target, 1)
+    Teamwork(f, target).serve(f.pointers[0])
+    return f
 
-    def report(self, job: Pointer, finished: Pointer) -> None:
-        for _ in self.f.when(finished.load() > 0):
-            self.update("add", job.at(Job.DONE), finished.load())
-            finished.store(self.f.constant(0))
 
-    def wait(self, pool: Pointer, job: Pointer, count: Value) -> None:
-        for end, _ in self.spin(pool):
-            self.f.leave(end, self.read(job.at(Job.DONE)) >= count)
+def _release(target: Target) -> Function:
+    f = Function("release", target, 1)
+    Teamwork(f, target).wait_for_visitors(Fields(CONTEXT, f.pointers[0]))
+    return f
 
-    def spin(self, pool: Pointer) -> Iterator[tuple[str, Value]]:
-        """A polling loop that soon lets other processes have the core."""
-        f = self.f
-        spins = self.variable(0)
-        for end in f.forever():
-            count = spins.load()
-            yield end, count
-            spins.store(count + 1)
-            self.pause()
-            for _ in f.when(count > SPINS_BEFORE_YIELDING):
-                self.library(pool, Pool.YIELD)
 
-    def pause(self) -> None:
-        if self.target.is_x86:
-            self.f.perform("llvm.x86.sse2.pause")
-        else:
-            self.f.perform("llvm.aarch64.isb", self.f.constant(15, I32))
+def _repeat(target: Target) -> Function:
+    f = Function("repeat", target, 1, 1, gives_status=True)
+    loop = Fields(LOOP, f.pointers[0])
 
-    def table(self, job: Pointer, field: Job) -> Pointer:
-        return self.f.pointer(job.at(field).load())
+    def copy(start: Index, stop: Value) -> None:
+        for each in map(loop.copies.at, f.each(stop, start)):
+            f.invoke(loop.context.system.memmove, each.target, each.source, each.size)
 
-    def library(self, pool: Pointer, function: Pool, *objects: Pool) -> None:
-        self.f.invoke(pool.at(function).load(), *(self.f.address(pool.at(field)) for field in objects))
+    for _ in f.each(f.indices[0]):
+        f.exit(Status.DONE, loop.condition.load().equals(0))
+        copy(0, loop.before)
+        status = f.invoke(loop.run, loop.context.pointer)
+        f.exit(status, status.differs(0))
+        copy(loop.before, loop.copy_count)
+    return f
 
-    def variable(self, initial: int) -> Pointer:
-        slot = self.f.local(I64, 1)
-        slot.store(self.f.constant(initial))
-        return slot
 
-    def read(self, place: Pointer) -> Value:
-        return self.f.effect(f"load atomic i64, {place} seq_cst, align 8", I64)
+def _run_arrays(target: Target) -> Function:
+    """Python takes longer to check a few arrays than a tiny model takes to run."""
+    f = Function("run_arrays", target, 2, gives_status=True)
+    call, arrays = Fields(ARRAY_CALL, f.pointers[0]), f.pointers[1]
+    context, head = call.context, call.object_bytes
 
-    def write(self, place: Pointer, value: Index) -> None:
-        self.update("xchg", place, value)
+    def refuse(condition: Value) -> None:
+        f.exit(Status.UNFIT_ARRAYS, condition)
 
-    def update(self, operation: str, place: Pointer, value: Index) -> Value:
-        return self.f.effect(f"atomicrmw {operation} {place}, {self.f.alike(value)[0]} seq_cst", I64)
-
-    def swap(self, place: Pointer, expected: Value, value: Value) -> Value:
-        pair = self.f.effect(f"cmpxchg {place}, {expected}, {value} seq_cst seq_cst", I64)
-        return self.f.effect(f"extractvalue {{i64, i1}} {pair.text}, 0", I64).equals(expected)
+    refuse(arrays.at(head).of(f.index).load().differs(call.count))
+    for position in f.each(call.count):
+        expected = call.expected.at(position)
+        body = arrays.at(call.tuple_bytes).of(f.index).at(position).load_pointer().at(head)
+        refuse(body.of(f.index).at(-1).load_pointer().differs(call.array_type))
+        array = Fields(_NDARRAY, body)
+        descr = Fields(_DESCR, array.descr.at(head))
+        refuse(descr.scalar_type.differs(expected.scalar_type) | descr.byte_order.equals(ord(">")))
+        needed = (position < call.input_count).choose(0, _WRITEABLE).cast(I32) | _CONTIGUOUS | _ALIGNED
+        refuse((array.flags & needed).differs(needed) | array.rank.differs(expected.rank))
+        for axis in f.each(expected.rank.cast(f.index)):
+            refuse(array.shape.at(axis).load().differs(expected.shape.at(axis).load()))
+        for earlier in map(call.expected.at, f.each(position, call.input_count)):
+            refuse(_overlap(array.data, expected.size, earlier.data, earlier.size))
+        expected.set(data=array.data)
+    for each in map(call.expected.at, f.each(call.count)):
+        context.bindings.at(each.port).store_pointer(each.data)
+    status = f.invoke(call.run, context.pointer)
+    for each in map(call.expected.at, f.each(call.count)):
+        bound = context.bindings.at(each.port).load_pointer()
+        for _ in f.when(status.equals(0) & bound.differs(each.data)):  # A later array took its port.
+            f.invoke(context.system.memmove, each.data, bound, each.size)
+    for each in map(call.expected.at, f.each(call.count)):
+        context.bindings.at(each.port).store_pointer(f.null)
+    f.exit(status)
+    return f

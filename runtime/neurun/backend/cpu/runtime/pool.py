@@ -5,24 +5,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import time
 from typing import Any
 
 import numpy as np
 
-from neurun.backend.cpu.runtime.records import LINE, MAX_THREADS, Pool
-from neurun.system import make_executable
+from neurun.backend.cpu.runtime.abi import POOL, SYSTEM, TEAM
+from neurun.system import make_executable, usable_cores
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_FUNCTIONS = {
-    Pool.CREATE: "pthread_create",
-    Pool.LOCK: "pthread_mutex_lock",
-    Pool.UNLOCK: "pthread_mutex_unlock",
-    Pool.WAIT: "pthread_cond_wait",
-    Pool.BROADCAST: "pthread_cond_broadcast",
-    Pool.YIELD: "sched_yield",
-    Pool.CLOCK_GETTIME: "clock_gettime",
-}
 HUGE_PAGE = 2 << 20
 
 
@@ -48,41 +38,46 @@ def executable(code: bytes) -> np.ndarray:
     return block
 
 
-class ThreadPool:
-    """Workers start when a job first wants them, and live as long as the process."""
+class NativeRuntime:
+    """The driver's functions, and the pool. Workers start when a run first wants them, and never end."""
 
-    def __init__(self, code: bytes, run: int, worker: int, repeat: int) -> None:
+    def __init__(self, code: bytes, entries: dict[str, int]) -> None:
         self._code = executable(code)
-        self._fields = pages(8 * (Pool.VISITS + LINE * MAX_THREADS)).view(np.int64)
-        self.address = self._fields.ctypes.data
-        self.run = ctypes.CFUNCTYPE(None)(self._code.ctypes.data + run)
-        self.repeat = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.ctypes.data + repeat)
-        for field, name in _FUNCTIONS.items():
-            self._fields[field] = address_of(_LIBC[name])
-        self._fields[Pool.WORKER] = self._code.ctypes.data + worker
+        self.entries = {name: self._code.ctypes.data + offset for name, offset in entries.items()}
+        self.system = SYSTEM.new(**{name: address_of(_LIBC[name]) for name in SYSTEM.fields})
+        count = max(2, cores := usable_cores())
+        self._teams = pages(count * TEAM.dtype().itemsize).view(TEAM.dtype())
+        self.pool = POOL.new(worker=self.entries["worker"], cores=cores, team_count=count, teams=self._teams)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         # Workers may still be polling while the interpreter shuts down, so this memory is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
+    def function(self, name: str, *parameters: type) -> Any:
+        """It runs without the GIL."""
+        return ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(self.entries[name])
+
     def _reset(self) -> None:
-        self._fields[Pool.MUTEX :] = 0
-        self._process = os.getpid()
-        _LIBC.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * Pool.MUTEX), None)
-        _LIBC.pthread_cond_init(ctypes.c_void_p(self.address + 8 * Pool.CONDITION), None)
+        self._process, teams = os.getpid(), self._teams
+        for number, team in enumerate(teams):
+            if team["created"] or team["busy"]:
+                teams[number : number + 1].view(np.uint8)[:] = 0
+            team["system"] = self.system.ctypes.data
+            _LIBC.pthread_mutex_init(ctypes.c_void_p(teams["mutex"][number:].ctypes.data), None)
+            _LIBC.pthread_cond_init(ctypes.c_void_p(teams["condition"][number:].ctypes.data), None)
 
-    def release(self, job: np.ndarray, *tables: object) -> None:
-        """Keeps a finished job and its tables alive until no late worker is reading them."""
+    def release(self, context: np.ndarray, *_kept_alive: object) -> None:
+        """Returns when no late worker is reading the context or its model."""
         # A child has no workers, and may collect garbage before `_reset` has run.
-        while self._process == os.getpid() and (self._fields[Pool.VISITS :: LINE] == job.ctypes.data).any():
-            time.sleep(0)
+        if self._process == os.getpid():
+            self.function("release", ctypes.c_void_p)(context.ctypes.data)
 
 
-_POOLS: list[ThreadPool] = []
+_RUNTIMES: list[NativeRuntime] = []
 
 
-def thread_pool(code: bytes, *entries: int) -> ThreadPool:
+def native_runtime(code: bytes, entries: dict[str, int]) -> NativeRuntime:
     """Every segment carries the driver, so that a cached one runs without LLVM. The first one's is used."""
-    if not _POOLS:
-        _POOLS.append(ThreadPool(code, *entries))
-    return _POOLS[0]
+    if not _RUNTIMES:
+        _RUNTIMES.append(NativeRuntime(code, entries))
+    return _RUNTIMES[0]

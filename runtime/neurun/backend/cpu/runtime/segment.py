@@ -1,4 +1,4 @@
-"""A compiled segment as plain data, and the runner that maps it. Neither needs LLVM."""
+"""A compiled segment as plain data, and the runner that calls its native interface. Neither needs LLVM."""
 
 from __future__ import annotations
 
@@ -9,54 +9,58 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from neurun.backend.cpu.runtime.pool import address_of, executable, pages, thread_pool
-from neurun.backend.cpu.runtime.records import CACHE_LINE, LINE, REGION_BITS, Call, Job, Loop, Region
-from neurun.errors import RangeFault
+from neurun.backend.cpu.runtime import abi
+from neurun.backend.cpu.runtime.abi import Status
+from neurun.backend.cpu.runtime.pool import executable, native_runtime, pages
+from neurun.backend.cpu.runtime.records import REGION_BITS
+from neurun.errors import CancelledError, RangeFault
 from neurun.limits import check_bytes
-from neurun.plan.backend import Control, Copies, Runner, Segment
+from neurun.plan.backend import BoundRun, Control, Copies, Runner, Segment, StaleSegmentError
 from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
 # Below these, the first run's cold caches and new threads would outweigh it, and a rehearsal costs little.
 SHORT_RUN_FLOPS = 200_000_000  # For each thread.
 SHORT_RUN_BYTES = 8 << 20
-
-
-class Port(NamedTuple):
-    """Where an input or output lies in the arena."""
-
-    offset: int
-    shape: tuple[int, ...]
-    dtype: str
-    region: int  # 0 unless kernels reach it through a region of its own.
+MAX_BOUND_OUTPUTS = 512  # The driver compares each with every other.
 
 
 class Tables(NamedTuple):
-    """See `records`."""
+    """See `abi.MODEL`."""
 
     steps: np.ndarray
     tasks: np.ndarray
     calls: np.ndarray
     arguments: np.ndarray
+    ports: np.ndarray
 
 
 class Image(NamedTuple):
-    driver: tuple[bytes, int, int, int]  # Its code, and where `run`, `worker` and `repeat` start.
+    driver: tuple[bytes, dict[str, int]]  # Its code, and where each function starts.
     code: bytes
     weights: PackedWeights
     relocations: np.ndarray  # Each argument that points into the weights, and where its tensor starts there.
     tables: Tables
     threads: int  # That its tasks were cut for.
+    arena_start: int
     arena_bytes: int
     scratch_bytes: int  # For each thread.
-    inputs: list[Port]
-    outputs: list[Port]
-    can_fault: bool
+    input_count: int
+    port_types: list[tuple[tuple[int, ...], str]]  # The shape and dtype of each input, then of each output.
+
+    def context_bytes(self, threads: int) -> int:
+        return self.arena_start + self.arena_bytes + threads * self.scratch_bytes
+
+    def model_fields(self) -> dict[str, Any]:
+        """Those of its `abi.MODEL` but the code and the weights."""
+        sizes = ("threads", "input_count", "arena_start", "arena_bytes", "scratch_bytes")
+        counts = {"step_count": len(self.tables.steps) - 1, "port_count": len(self.port_types)}
+        return {name: getattr(self, name) for name in sizes} | counts | self.tables._asdict()
 
 
 class CpuSegment(Segment):
@@ -67,49 +71,89 @@ class CpuSegment(Segment):
     def load(self, control: Control) -> CpuRunner:
         return CpuRunner(self, control)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CpuSegment, (self.kernels, self.image)
+
+    @cached_property
+    def mapped(self) -> tuple[np.ndarray, object]:
+        """Its `abi.MODEL` in this process, and what that points to."""
+        image, (slots, offsets) = self.image, self.image.relocations.T
+        # The weights lie in several blocks, so their region starts at 0 and their offsets become addresses.
+        arguments = image.tables.arguments.copy()
+        arguments[slots] += (image.weights.addresses(offsets) - offsets) << REGION_BITS
+        fields = image.model_fields() | {"code": executable(image.code), "arguments": arguments}
+        return abi.MODEL.new(version=abi.VERSION, **fields), fields
+
 
 class CpuRunner(Runner):
     def __init__(self, segment: CpuSegment, control: Control) -> None:
-        image, (slots, offsets) = segment.image, segment.image.relocations.T
-        # The weights lie in several blocks, so their region starts at 0 and their offsets become addresses.
-        self._tables = tables = image.tables._replace(arguments=image.tables.arguments.copy())
-        tables.arguments[slots] += (image.weights.addresses(offsets) - offsets) << REGION_BITS
-        threads = min(control.threads, image.threads)
-        size = image.arena_bytes + threads * image.scratch_bytes
-        check_bytes("the model's working memory", size)
-        self._segment, self._control = segment, control
-        self._code, self._memory = executable(image.code), pages(size)
-        self.inputs = [self._array(port) for port in image.inputs]
-        self.outputs = [self._array(port) for port in image.outputs]
-
-        self._pool = pool = thread_pool(*image.driver)
-        self._job = job = pages(8 * (Job.WORKERS + 2 * LINE * threads)).view(np.int64)
-        job[Job.CODE], job[Job.POOL], job[Job.THREADS] = self._code.ctypes.data, pool.address, threads
-        job[[Job.STEPS, Job.TASKS, Job.CALLS, Job.ARGUMENTS]] = [table.ctypes.data for table in tables]
-        job[Job.STEP_COUNT] = len(tables.steps) - 1
-        job[Job.CANCEL], job[Job.CLOCK] = ctypes.addressof(control.cancel), time.CLOCK_MONOTONIC
-        regions = job[Job.WORKERS :].reshape(threads, 2, LINE)[:, 1]
-        regions[:, Region.ARENA] = self._memory.ctypes.data
-        regions[:, Region.SCRATCH] = (
-            self._memory.ctypes.data + image.arena_bytes + image.scratch_bytes * np.arange(threads)
-        )
-        regions[:, Region.FAULT] = job[Job.FAULT :].ctypes.data
-        self._regions = regions
-        self._homes = regions.copy()
-        for port, array in zip(image.inputs + image.outputs, self.inputs + self.outputs, strict=True):
-            if port.region:
-                regions[:, port.region] = self._homes[:, port.region] = array.ctypes.data
-        self._fault = ctypes.c_int64.from_buffer(job.data, 8 * Job.FAULT)
-        self._run, self._address = pool.run, ctypes.byref(ctypes.c_int64.from_buffer(job.data))
-        weakref.finalize(self, pool.release, job, tables)
-
-    def _array(self, port: Port) -> np.ndarray:
-        return np.frombuffer(self._memory, port.dtype, math.prod(port.shape), port.offset).reshape(port.shape)
+        image, mapped = segment.image, segment.mapped
+        self._segment, self._control, self._threads = segment, control, min(control.threads, image.threads)
+        check_bytes("the model's working memory", size := image.context_bytes(self._threads))
+        self._context = context = pages(size)
+        self._memory = context[image.arena_start :]
+        arrays = [
+            np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)
+            for (shape, dtype), offset in zip(image.port_types, image.tables.ports["offset"], strict=True)
+        ]
+        self.inputs, self.outputs = arrays[: image.input_count], arrays[image.input_count :]
+        self._native = native = native_runtime(*image.driver)
+        addresses = [each.ctypes.data for each in (context, mapped[0], native.system, native.pool)]
+        initialize = native.function("initialize", *[ctypes.c_void_p] * 5, ctypes.c_ssize_t)
+        self.check(initialize(*addresses, ctypes.addressof(control.cancel), self._threads))
+        self._run = partial(native.function("run"), _reference(context))
+        weakref.finalize(self, native.release, context, mapped).atexit = False
 
     def run(self) -> None:
-        self._run(self._address)
-        if self._fault.value:
-            self._raise_fault()
+        if (status := self._run()) < 0:
+            self.check(status)
+
+    def check(self, status: int) -> None:
+        if status < 0:
+            raise RangeFault(~status)
+        if status == Status.CANCELLED:
+            raise CancelledError("the run was cancelled")
+        if status == Status.WRONG_VERSION:
+            raise StaleSegmentError("the model was compiled for another version of the native interface")
+
+    def bind(self, ports: Sequence[int]) -> BoundRun | None:
+        if len(ports) - len(self.inputs) > MAX_BOUND_OUTPUTS:
+            return None
+        own = self.inputs + self.outputs
+        shapes = [np.array(own[port].shape, np.intp) for port in ports]
+        rows = [
+            (port, id(own[port].dtype.type), len(shape), shape.ctypes.data, own[port].nbytes, 0)
+            for port, shape in zip(ports, shapes, strict=True)
+        ]
+        expected = np.array(rows, abi.EXPECTED_ARRAY.dtype())
+        call = abi.ARRAY_CALL.new(
+            run=self._native.entries["run"],
+            context=self._context,
+            array_type=id(np.ndarray),
+            object_bytes=object.__basicsize__,
+            tuple_bytes=tuple.__basicsize__,
+            count=len(ports),
+            input_count=sum(port < len(self.inputs) for port in ports),
+            expected=expected,
+        )
+        run = self._native.function("run_arrays", ctypes.c_void_p, ctypes.py_object)
+        run.kept_alive = self, expected, shapes
+        return partial(run, _reference(call))
+
+    def repeater(self, condition: np.ndarray, before: Copies, after: Copies) -> Callable[[int], None]:
+        rows = [(to.ctypes.data, of.ctypes.data, to.nbytes) for to, of in [*before, *after]]
+        copies = np.array(rows, abi.COPY.dtype())
+        loop = abi.LOOP.new(
+            run=self._native.entries["run"],
+            context=self._context,
+            condition=condition,
+            copies=copies,
+            before=len(before),
+            copy_count=len(rows),
+        )
+        repeat, address = self._native.function("repeat", ctypes.c_void_p, ctypes.c_ssize_t), _reference(loop)
+        repeat.kept_alive = condition, before, after, copies
+        return lambda rounds: self.check(repeat(address, rounds))
 
     def warm_up(self) -> bool:
         image = self._segment.image
@@ -120,79 +164,38 @@ class CpuRunner(Runner):
         for block in read:
             block.reshape(-1)[:: mmap.PAGESIZE].sum()
         self._memory[:: mmap.PAGESIZE] = 0
-        flops = sum(kernel.flops for kernel in self._segment.kernels) / self._job[Job.THREADS]
+        flops = sum(kernel.flops for kernel in self._segment.kernels) / self._threads
         if flops > SHORT_RUN_FLOPS or sum(each.nbytes for each in [*read, self._memory]) > SHORT_RUN_BYTES:
             return False
         with suppress(RangeFault):
             self.run()
         return True
 
-    def bare_run(self) -> Callable[[], None]:
-        return self.run if self._segment.image.can_fault else partial(self._run, self._address)
-
-    def _raise_fault(self) -> None:
-        operator, self._fault.value = ~self._fault.value, 0
-        raise RangeFault(operator)
-
-    def repeater(self, condition: np.ndarray, before: Copies, after: Copies) -> Callable[[int], None]:
-        job, memmove = self._job.ctypes.data, address_of(ctypes.memmove)
-        calls = [[memmove, to.ctypes.data, of.ctypes.data, to.nbytes] for to, of in [*before, *after]]
-        calls.insert(len(before), [address_of(self._run), job, 0, 0])
-        loop = np.array(
-            [[job, condition.ctypes.data, 0, Loop.CALLS + 4 * len(calls)], *calls], np.int64
-        ).ravel()
-        address = loop.ctypes.data
-
-        def repeat(rounds: int, _alive: object = (condition, before, after)) -> None:
-            loop[Loop.ROUNDS] = rounds
-            self._pool.repeat(address)
-            if self._fault.value:
-                self._raise_fault()
-
-        return repeat
-
-    def apply(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Kernels read the large inputs where they lie, and write the large outputs into the new arrays."""
-        image, regions = self._segment.image, self._regions
-        try:
-            for port, own, array in zip(image.inputs, self.inputs, arrays, strict=True):
-                if port.region and array.flags.c_contiguous:
-                    regions[:, port.region] = array.ctypes.data
-                else:
-                    own[...] = array
-            fresh = {}
-            for port, own in zip(image.outputs, self.outputs, strict=True):
-                if port.region:
-                    block = np.empty(own.nbytes + CACHE_LINE, np.uint8)
-                    address = block.ctypes.data
-                    skip = -address % CACHE_LINE
-                    fresh[port.region] = np.ndarray(own.shape, own.dtype, block, skip)
-                    regions[:, port.region] = address + skip
-            self.run()
-        finally:
-            regions[...] = self._homes
-        pairs = zip(image.outputs, self.outputs, strict=True)
-        return [fresh[port.region] if port.region else own.copy() for port, own in pairs]
-
     def run_timed(self) -> list[tuple[int, int]]:
         """Kernels that take turns on bands of rows share their step's time, in proportion to their own."""
-        steps, tasks, calls, _ = self._segment.image.tables
-        stamps = np.zeros((len(calls), 2, 2), np.int64)
-        self._job[Job.TIMES] = stamps.ctypes.data
+        steps, tasks, calls, *_ = self._segment.image.tables
+        stamps = np.zeros((len(calls), 2, 2), np.intp)
+        context = np.ndarray((), abi.CONTEXT.dtype(), self._context)
+        context["times"], context["clock"] = stamps.ctypes.data, time.CLOCK_MONOTONIC
         origin = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         try:
             self.run()
         finally:
-            self._job[Job.TIMES] = 0
+            context["times"] = 0
         times = stamps @ [10**9, 1] - origin
         spans = [(0, 0)] * len(self._segment.kernels)
-        for step in np.split(np.arange(len(calls)), tasks[steps[1:-1], 0]):
+        for step in np.split(np.arange(len(calls)), tasks["first_call"][steps[1:-1]]):
             made = step[times[step, 0] >= 0]
             if made.size:
-                kernels, which = np.unique(calls[made, Call.KERNEL], return_inverse=True)
+                kernels, which = np.unique(calls["kernel"][made], return_inverse=True)
                 busy = np.bincount(which, times[made, 1] - times[made, 0] + 1)
                 start, end = times[made].min(), times[made].max()
                 edges = (start + (end - start) * np.cumsum([0, *busy]) / busy.sum()).astype(np.int64).tolist()
                 for position, kernel in enumerate(kernels):
                     spans[kernel] = (edges[position], edges[position + 1])
         return spans
+
+
+def _reference(record: np.ndarray) -> Any:
+    """The kind of argument that ctypes passes fastest. It keeps the array alive."""
+    return ctypes.byref(ctypes.c_char.from_buffer(record.reshape(-1).view(np.uint8).data))
