@@ -6,8 +6,9 @@ import pickle
 import pytest
 
 from neurun.backend.opencl.backend import OpenclBackend
-from neurun.backend.opencl.codegen import contraction, launches
-from neurun.backend.opencl.codegen.tiling import Tiling
+from neurun.backend.opencl.codegen import launches
+from neurun.backend.opencl.codegen.gemm import kernel as gemm
+from neurun.backend.opencl.codegen.gemm.tiling import Tiling
 from neurun.config import Tuning
 from neurun.errors import ConfigError
 from neurun.ir.graph import Graph
@@ -17,7 +18,7 @@ from tests.support.models import assert_same, random_array
 
 
 def opencl_backend(**changes):
-    """Skips the test if there is no device, except in CI. `changes` replace fields of its `OpenclTarget`."""
+    """Skips the test if there is no device, except in CI. `changes` replace fields of its target."""
     try:
         backend = OpenclBackend(Tuning())
     except ConfigError as error:
@@ -57,7 +58,7 @@ def check(backend, primitives, rng, values=None, tolerance=2e-6):
 
 
 def force_tiling(monkeypatch, tiling):
-    monkeypatch.setattr(contraction, "choose_tiling", lambda problem, target: (tiling, 1.0))
+    monkeypatch.setattr(gemm, "choose_tiling", lambda problem, target: (tiling, 1.0))
 
 
 # The instructions' fragment layouts, from the PTX manual, with local memory in place of the warp's wiring.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from neurun.backend.opencl.codegen.tiling import Problem, choose_tiling
+from neurun.backend.opencl.codegen.gemm.tiling import Problem, choose_tiling
 from neurun.ir.expr import accumulator, load
 from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, store
 from neurun.ir.tensor import F32, Tensor

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from neurun.backend.opencl.codegen import scalars
-from neurun.backend.opencl.codegen.engines import TENSOR_PRELUDE
+from neurun.backend.opencl.codegen.gemm.engines import TENSOR_PRELUDE
 from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.costs import STAGE
 from neurun.backend.opencl.target import OpenclTarget

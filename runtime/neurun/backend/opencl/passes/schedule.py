@@ -8,11 +8,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.contraction import contraction_tasks, contraction_time
+from neurun.backend.opencl.codegen.gemm.kernel import contraction_tasks, contraction_time
+from neurun.backend.opencl.codegen.gemm.weights import Packings
 from neurun.backend.opencl.codegen.kernel import TileTask
 from neurun.backend.opencl.codegen.maps import map_task, map_time, window_task, window_time
 from neurun.backend.opencl.codegen.reduction import reduction_tasks, reduction_time
-from neurun.backend.opencl.codegen.weights import Packings
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
 from neurun.ir.composites import expand

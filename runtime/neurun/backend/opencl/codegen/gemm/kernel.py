@@ -14,12 +14,12 @@ from itertools import chain
 
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
-from neurun.backend.opencl.codegen.engines import HalfEngine, Quad, engine_for
+from neurun.backend.opencl.codegen.gemm.engines import HalfEngine, Quad, engine_for
+from neurun.backend.opencl.codegen.gemm.tiling import Problem, Tiling, choose_tiling
+from neurun.backend.opencl.codegen.gemm.weights import Packings, Weights, pack
 from neurun.backend.opencl.codegen.kernel import QUAD, KernelBuilder, Point, TileTask, quad_width
 from neurun.backend.opencl.codegen.maps import has_padding, tap_guard, unroll_limit
 from neurun.backend.opencl.codegen.reduction import reduction_tasks
-from neurun.backend.opencl.codegen.tiling import Problem, Tiling, choose_tiling
-from neurun.backend.opencl.codegen.weights import Packings, Weights, pack
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.unfolding import reduced_into
 from neurun.ir.expr import accumulator, load

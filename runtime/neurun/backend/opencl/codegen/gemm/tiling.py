@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.engines import ENGINES, Engine
+from neurun.backend.opencl.codegen.gemm.engines import ENGINES, Engine
 from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS
 from neurun.backend.opencl.costs import PRICES
 from neurun.backend.opencl.target import OpenclTarget

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.engines import SMALLEST_SPLIT
-from neurun.backend.opencl.codegen.tiling import Problem
+from neurun.backend.opencl.codegen.gemm.engines import SMALLEST_SPLIT
+from neurun.backend.opencl.codegen.gemm.tiling import Problem
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View, ceil_div
 
