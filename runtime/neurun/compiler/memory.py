@@ -80,13 +80,15 @@ class _Shelves:
         self._free.append(self._taken.pop(start))
 
 
-def plan_arena(graph: Graph, steps: Sequence[Iterable[Tensor]], alignment: int = 64, spare: int = 0) -> Arena:
-    """`steps` lists the tensors that each kernel touches. The graph's inputs and outputs get places too.
+def plan_arena(
+    graph: Graph, kernels: Sequence[Iterable[Tensor]], alignment: int = 64, spare: int = 0
+) -> Arena:
+    """`kernels` lists the tensors that each one touches. The graph's inputs and outputs get places too.
 
     With `spare` bytes to spend, tensors that share memory have the same middle. Threads that divide each
     tensor alike then go on owning the same cache lines.
     """
-    moments = [graph.inputs, *steps, graph.outputs]
+    moments = [graph.inputs, *kernels, graph.outputs]
     first: dict[Tensor, int] = {}
     last: dict[Tensor, int] = {}
     for moment, tensors in enumerate(moments):

@@ -28,7 +28,7 @@ class Assembly:
     def __init__(self, graph: Graph, primitives: list[Primitive], target: OpenclTarget) -> None:
         self.graph = graph
         self.target = target = target._replace(
-            local_bytes=target.local_bytes - target.chained * (4 * launches.TABLE_WORDS + LINE_BYTES)
+            local_bytes=target.local_bytes - (4 * launches.TABLE_WORDS + LINE_BYTES if target.chained else 0)
         )
         self.stages = list(stages_of(primitives, target))
         batches = list(launches.batches_of(self.stages))

@@ -14,12 +14,12 @@ from neurun.ir.tensor import Tensor
 
 P = TypeVar("P", bound=Primitive)
 
-MAX_CREDITED = 1024  # Operators that one kernel names. Bounds the work on an endless chain of reshapes.
+MAX_PROVENANCE = 1024  # Operators that one kernel names. Bounds the work on an endless chain of reshapes.
 
 
 def with_provenance(primitive: P, other: Primitive) -> P:
     """The primitive, noting that it now does some of the other's work."""
-    if len(primitive.operators) + len(other.operators) > MAX_CREDITED:
+    if len(primitive.operators) + len(other.operators) > MAX_PROVENANCE:
         return primitive
     return replace(primitive, operators=primitive.operators | other.operators)
 

@@ -14,24 +14,24 @@ from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
 
-def _thinned(view: View, first: int, steps: list[int]) -> View:
-    for axis, step in enumerate(steps, first):
-        view = view.along(axis, slice(None, None, step))
+def _thinned(view: View, first: int, periods: list[int]) -> View:
+    for axis, period in enumerate(periods, first):
+        view = view.along(axis, slice(None, None, period))
     return view
 
 
 def _with_strided_source(primitive: Sliding) -> Sliding:
     """An axis with one tap and a stride reads only some positions, so its view can say which."""
-    steps = [
+    periods = [
         geometry.stride if geometry.taps == 1 and not geometry.leading_pad else 1
         for geometry in primitive.geometries
     ]
     geometries = tuple(
-        WindowGeometry() if step > 1 else geometry
-        for geometry, step in zip(primitive.geometries, steps, strict=True)
+        WindowGeometry() if period > 1 else geometry
+        for geometry, period in zip(primitive.geometries, periods, strict=True)
     )
     return replace(
-        primitive, source=_thinned(primitive.source, primitive.batch_rank, steps), geometries=geometries
+        primitive, source=_thinned(primitive.source, primitive.batch_rank, periods), geometries=geometries
     )
 
 
@@ -54,25 +54,25 @@ def skip_unread_pixels(program: Program) -> None:
         ]
         if not uses or any(len(view.shape) != len(made.shape) for view in uses):
             continue
-        steps = [
+        periods = [
             math.gcd(*(view.strides[axis] for view in uses)) // (made.strides[axis] or 1) or 1
             for axis in range(first, first + len(producer.geometries))
         ]
-        if max(steps) > 1:
+        if max(periods) > 1:
             with suppress(NotAffineError):
-                _thin(program, slot, producer, steps)
+                _thin(program, slot, producer, periods)
 
 
-def _thin(program: Program, slot: int, producer: Sliding, steps: list[int]) -> None:
-    kept = _thinned(producer.stores[0].view, producer.batch_rank, steps)
+def _thin(program: Program, slot: int, producer: Sliding, periods: list[int]) -> None:
+    kept = _thinned(producer.stores[0].view, producer.batch_rank, periods)
     smaller = View.of(Tensor(kept.shape, kept.dtype))
     move_tensor(program, kept, smaller, but=slot)
     geometries = tuple(
-        geometry._replace(stride=geometry.stride * step)
-        for geometry, step in zip(producer.geometries, steps, strict=True)
+        geometry._replace(stride=geometry.stride * period)
+        for geometry, period in zip(producer.geometries, periods, strict=True)
     )
     thinner = producer.reindexed(
-        lambda view: smaller if view.tensor is kept.tensor else _thinned(view, producer.batch_rank, steps),
+        lambda view: smaller if view.tensor is kept.tensor else _thinned(view, producer.batch_rank, periods),
         geometries=geometries,
     )
     program[slot] = _with_strided_source(thinner)

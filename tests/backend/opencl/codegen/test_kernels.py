@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from neurun.backend.opencl.codegen.gemm.engines import Engine, engine_for
+from neurun.backend.opencl.codegen.gemm.engines import Engine
+from neurun.backend.opencl.codegen.gemm.tensor_cores import engine_for
 from neurun.backend.opencl.codegen.gemm.tiling import Tiling
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir import expr as ex

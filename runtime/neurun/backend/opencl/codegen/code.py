@@ -172,11 +172,11 @@ class CodeBuilder:
 
     @contextmanager
     def batches(self, count: int, most: int) -> Iterator[list[Index]]:
-        """A loop that takes several steps at a time, so that their loads overlap. It may pass `count`."""
+        """A loop of several iterations at a time, so that their loads overlap. It may pass `count`."""
         rounds = ceil_div(count, most)
         size = ceil_div(count, rounds)
         with self.loop(rounds) as turn:
-            yield [turn * size + step for step in range(size)]
+            yield [turn * size + each for each in range(size)]
 
     def local(self, ctype: str, nbytes: int) -> str:
         """The work-group's shared memory, as an array. Every call gives the same bytes."""

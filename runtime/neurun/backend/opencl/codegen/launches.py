@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from neurun.backend.opencl.codegen import scalars
-from neurun.backend.opencl.codegen.gemm.engines import TENSOR_PRELUDE
+from neurun.backend.opencl.codegen.gemm.tensor_cores import TENSOR_PRELUDE
 from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.costs import STAGE
 from neurun.backend.opencl.target import OpenclTarget
@@ -100,7 +100,7 @@ _CHAIN = """\
 
 def prelude(target: OpenclTarget) -> str:
     parts = [f"#define GROUP {target.group}", "#define FAULT ((global int*)(arena + status))"]
-    parts += [scalars.prelude(target), TENSOR_PRELUDE * target.tensor_cores]
+    parts += [scalars.prelude(target), TENSOR_PRELUDE if target.tensor_cores else ""]
     return "\n".join([*parts, SIGNALS + _CHAIN_SUPPORT if target.chained else "#define AWAIT"])
 
 

@@ -26,11 +26,11 @@ from neurun.ir.view import ceil_div
 MAX_UNROLLED_NODES = 640  # Of expressions, over all the elements that one pass of a loop computes.
 MAX_UNROLLED_TAPS = 49
 TAPS_AT_ONCE = 16  # Of a window that has more.
-MAX_MAP_STEPS = 4
+MAX_MAP_ITERATIONS = 4
 
 
 def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
-    """How many steps of `width` elements are worth writing out."""
+    """How many iterations of `width` elements are worth writing out."""
     nodes = sum(expr.op is not Op.CONST for expr in primitive.expressions()) or 1
     return max(1, min(most, MAX_UNROLLED_NODES // (nodes * width)))
 
@@ -40,11 +40,13 @@ def map_task(primitive: Primitive, target: OpenclTarget) -> TileTask:
     axes = primitive.stores[0].view.memory_order()
     width = quad_width(size)
     items = size // width
-    steps = min(ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_STEPS))
-    kernel = KernelBuilder(target, ceil_div(items, target.group * steps))
+    iterations = min(
+        ceil_div(items, target.group * target.slots), unroll_limit(primitive, width, MAX_MAP_ITERATIONS)
+    )
+    kernel = KernelBuilder(target, ceil_div(items, target.group * iterations))
     points = []
-    for step in range(steps):
-        item, guard = ((kernel.tile * steps + step) * target.group + kernel.thread).clamped(items)
+    for iteration in range(iterations):
+        item, guard = ((kernel.tile * iterations + iteration) * target.group + kernel.thread).clamped(items)
         points += [Point(((axes, item * width + lane),), guard) for lane in range(width)]
     kernel.await_inputs()
     kernel.store(primitive.stores, points)
@@ -76,46 +78,46 @@ def _window_work(window: Window, target: OpenclTarget) -> tuple[int, int]:
     *outer, length, channels = window.shape
     others = math.prod(outer) * channels // quad_width(channels)
 
-    def tiles(run: int) -> int:
-        return ceil_div(others * ceil_div(length, run), target.group)
+    def tiles(span: int) -> int:
+        return ceil_div(others * ceil_div(length, span), target.group)
 
-    runs = range(1, min(length, 8 if math.prod(window.taps) <= 9 else 4) + 1)
-    run = min(runs, key=lambda n: ceil_div(tiles(n), target.slots) * _window_tile_time(window, n))
-    return run, tiles(run)
+    spans = range(1, min(length, 8 if math.prod(window.taps) <= 9 else 4) + 1)
+    span = min(spans, key=lambda n: ceil_div(tiles(n), target.slots) * _window_tile_time(window, n))
+    return span, tiles(span)
 
 
-def _window_tile_time(window: Window, run: int) -> float:
+def _window_tile_time(window: Window, span: int) -> float:
     taps, row = math.prod(window.taps), window.geometries[-1]
-    loads = taps // row.taps * min(row.reach(run), run * row.taps) + taps * bool(window.weights)
-    return LOAD + (loads + 2 * run) * QUAD_ACCESS + run * taps * QUAD_ARITHMETIC
+    loads = taps // row.taps * min(row.reach(span), span * row.taps) + (taps if window.weights else 0)
+    return LOAD + (loads + 2 * span) * QUAD_ACCESS + span * taps * QUAD_ARITHMETIC
 
 
 def window_time(window: Window, target: OpenclTarget) -> float:
-    run, tiles = _window_work(window, target)
-    return ceil_div(tiles, target.slots) * _window_tile_time(window, run)
+    span, tiles = _window_work(window, target)
+    return ceil_div(tiles, target.slots) * _window_tile_time(window, span)
 
 
 def map_time(primitive: Primitive, target: OpenclTarget) -> float:
     size = math.prod(primitive.shape)
-    steps = ceil_div(size // quad_width(size), target.group * target.slots)
+    iterations = ceil_div(size // quad_width(size), target.group * target.slots)
     accesses = len(primitive.reads()) + len(primitive.stores)
-    return ceil_div(steps, MAX_MAP_STEPS) * LOAD + steps * accesses * QUAD_ACCESS
+    return ceil_div(iterations, MAX_MAP_ITERATIONS) * LOAD + iterations * accesses * QUAD_ACCESS
 
 
 def window_task(window: Window, target: OpenclTarget) -> TileTask:
     *outer, row_length, channels = window.shape
     width = quad_width(channels)
-    run, tiles = _window_work(window, target)
-    extents = (math.prod(outer), ceil_div(row_length, run), channels // width)
+    span, tiles = _window_work(window, target)
+    extents = (math.prod(outer), ceil_div(row_length, span), channels // width)
     kernel = KernelBuilder(target, tiles)
     item, guard = (kernel.tile * target.group + kernel.thread).clamped(math.prod(extents))
     row, first, quad = item.digits(extents)
-    outputs = [(first * run + step, quad * width + lane) for step in range(run) for lane in range(width)]
+    outputs = [(first * span + each, quad * width + lane) for each in range(span) for lane in range(width)]
     identity = kernel.literal(reduction_identity(window.combine, window.dtype))
     position, tap_count = row.digits(outer), math.prod(window.taps)
     finite = has_finite_weights(window)
 
-    def fold(first_tap: Index, count: int) -> list[str]:
+    def combined(first_tap: Index, count: int) -> list[str]:
         """Parts are combined before they join the total, which keeps long float sums accurate."""
         totals = [kernel.declare(kernel.ctype(window.dtype), identity) for _ in outputs]
         if count > MAX_UNROLLED_TAPS:
@@ -123,13 +125,13 @@ def window_task(window: Window, target: OpenclTarget) -> TileTask:
             while size * MAX_BRANCHES < count:
                 size *= MAX_BRANCHES
             with kernel.loop(ceil_div(count, size)) as turn:
-                for total, part in zip(totals, fold(first_tap + turn * size, size), strict=True):
+                for total, part in zip(totals, combined(first_tap + turn * size, size), strict=True):
                     joined = scalars.combine(window.combine, window.dtype, total, part, target)
                     kernel.emit(f"{total} = {joined};")
             return totals
         # All the loads come first, so that they are in flight together.
         updates = [
-            (total, _fold_tap(kernel, window, [*position, column, channel], first_tap + tap, total, finite))
+            (total, _with_tap(kernel, window, [*position, column, channel], first_tap + tap, total, finite))
             for tap in range(count)
             for total, (column, channel) in zip(totals, outputs, strict=True)
         ]
@@ -138,7 +140,7 @@ def window_task(window: Window, target: OpenclTarget) -> TileTask:
         return totals
 
     kernel.await_inputs()
-    totals = fold(kernel.zero, tap_count)
+    totals = combined(kernel.zero, tap_count)
 
     last, points = len(outer), []
     for total, (wanted, channel) in zip(totals, outputs, strict=True):
@@ -150,7 +152,7 @@ def window_task(window: Window, target: OpenclTarget) -> TileTask:
     return kernel.task(name, window, window_time(window, target))
 
 
-def _fold_tap(
+def _with_tap(
     kernel: KernelBuilder, window: Window, output: list[Index], tap: Index, total: str, finite: bool
 ) -> str:
     """The running total with one more tap in it. `finite` is what is known of the weights."""
@@ -160,8 +162,7 @@ def _fold_tap(
     for axis, (geometry, each) in enumerate(zip(window.geometries, taps, strict=True), window.batch_rank):
         position[axis] = output[axis] * geometry.stride + each * geometry.dilation + -geometry.leading_pad
     inside = exists + tap_guard(window, output[window.batch_rank : -1], taps)
-    steps = (index * stride for index, stride in zip(position, source.strides, strict=True))
-    address, ctype = sum(steps, kernel.start(source)), kernel.ctype(dtype)
+    address, ctype = kernel.start(source) + kernel.dot(position, source.strides), kernel.ctype(dtype)
     if window.combine == "max" and source.dtype == F32 and not window.weights:
         # Filling in for absent taps leaves no branch between the loads.
         return scalars.combine("max", dtype, total, kernel.load(source, address, inside, "-INFINITY"), target)
@@ -175,5 +176,5 @@ def _fold_tap(
         if window.combine == "add":
             return scalars.multiply_add(dtype, term, weight, total, target)
         term = f"({term} * {weight})"
-    folded = scalars.combine(window.combine, dtype, total, term, target)
-    return f"{' && '.join(inside)} ? ({folded}) : {total}" if inside and window.combine == "max" else folded
+    joined = scalars.combine(window.combine, dtype, total, term, target)
+    return f"{' && '.join(inside)} ? ({joined}) : {total}" if inside and window.combine == "max" else joined

@@ -12,7 +12,8 @@ from neurun.backend.opencl.codegen.gemm.kernel import contraction_tasks, contrac
 from neurun.backend.opencl.codegen.gemm.weights import Packings
 from neurun.backend.opencl.codegen.kernel import TileTask
 from neurun.backend.opencl.codegen.maps import map_task, map_time, window_task, window_time
-from neurun.backend.opencl.codegen.reduction import reduction_tasks, reduction_time
+from neurun.backend.opencl.codegen.reduction import reduction_tasks
+from neurun.backend.opencl.codegen.row_division import reduction_time
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
 from neurun.ir.composites import expand

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.gemm.engines import ENGINES, Engine
+from neurun.backend.opencl.codegen.gemm.engines import Engine
+from neurun.backend.opencl.codegen.gemm.tensor_cores import ENGINES
 from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS
 from neurun.backend.opencl.costs import PRICES
 from neurun.backend.opencl.target import OpenclTarget
@@ -18,13 +19,13 @@ SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 
 class Problem(NamedTuple):
-    """`groups` products of a (rows, depth) by a (depth, columns) matrix. The depth includes the taps."""
+    """`groups` products of a (rows, K) by a (K, columns) matrix. K includes the taps."""
 
     engine_name: str
     groups: int
     rows: int
     columns: int
-    depth: int
+    k: int
     sum_bytes: int
     gathered: bool  # The source is read element by element, not in quads.
     padded: bool  # Taps may lie outside the source.
@@ -38,13 +39,13 @@ class Problem(NamedTuple):
 class Tiling(NamedTuple):
     """The fields are ints, or arrays of them while all the choices are costed at once."""
 
-    rows: int  # Quads that a work-item loads in one step, of the source and of the weights.
+    rows: int  # Quads that a work-item loads in one K iteration, of the source and of the weights.
     columns: int
     row_teams: int
     column_teams: int
-    slices: int  # Teams that share one block of sums, each taking a part of the depth.
+    slices: int  # Teams that share one block of sums, each taking a part of K.
     splits: int  # Work-groups that do the same. A second task adds their results.
-    unroll: int  # Steps whose operands are loaded together.
+    unroll: int  # K iterations in a round: their operands are loaded together.
 
     def height(self, problem: Problem) -> int:
         return self.rows * self.row_teams * problem.engine.side
@@ -61,11 +62,11 @@ class Tiling(NamedTuple):
         return self.slices * self.height(problem) * self.pitch(problem) * problem.sum_bytes
 
     def rounds(self, problem: Problem) -> int:
-        return ceil_div(problem.depth, problem.engine.depth * self.unroll * self.slices * self.splits)
+        return ceil_div(problem.k, problem.engine.k * self.unroll * self.slices * self.splits)
 
     def additions(self, problem: Problem) -> int:
-        """To each running sum. A tensor core adds a whole step at once."""
-        return self.rounds(problem) * self.unroll * (problem.engine.depth if problem.engine.team == 1 else 1)
+        """To each running sum. A tensor core adds a whole iteration at once."""
+        return self.rounds(problem) * self.unroll * (problem.engine.k if problem.engine.team == 1 else 1)
 
     def grid(self, problem: Problem) -> tuple[int, int, int, int]:
         down, across = (
@@ -98,19 +99,19 @@ def all_tilings(engine_name: str, group: int) -> np.ndarray:
 def tile_features(problem: Problem, tiling: Tiling, group: int) -> dict[str, float]:
     """What the time of one tile is a weighted sum of."""
     rounds, height, width = tiling.rounds(problem), tiling.height(problem), tiling.width(problem)
-    steps = rounds * tiling.unroll
-    depth = steps * tiling.slices * problem.engine.depth
+    iterations = rounds * tiling.unroll
+    k = iterations * tiling.slices * problem.engine.k
     source_loads = tiling.rows * (4 if problem.gathered else 1)
     return {
         "tile": 1,
         "rounds": rounds,
-        "steps": steps,
-        "products": steps * tiling.rows * tiling.columns,
-        "source loads": steps * source_loads,
-        "guards": steps * source_loads * problem.padded,
-        "weight loads": steps * tiling.columns,
-        "source read": depth * np.minimum(height, problem.rows) / 1e3,
-        "weights read": depth * width / 1e3,
+        "iterations": iterations,
+        "products": iterations * tiling.rows * tiling.columns,
+        "source loads": iterations * source_loads,
+        "guards": iterations * source_loads * problem.padded,
+        "weight loads": iterations * tiling.columns,
+        "source read": k * np.minimum(height, problem.rows) / 1e3,
+        "weights read": k * width / 1e3,
         "sums": tiling.rows * tiling.columns,
         "passes": ceil_div(height * width, 4 * group),
     }
@@ -121,7 +122,7 @@ def task_features(problem: Problem, tiling: Tiling) -> dict[str, float]:
     sides = np.minimum(tiling.height(problem), problem.rows) + tiling.width(problem)
     split = tiling.splits > 1
     return {
-        "all read": tiling.tiles(problem) * sides * (problem.depth / tiling.splits) / 1e6,
+        "all read": tiling.tiles(problem) * sides * (problem.k / tiling.splits) / 1e6,
         "unrolled products": tiling.unroll * tiling.rows * tiling.columns,
         "unrolled loads": tiling.unroll * (tiling.rows * (4 if problem.gathered else 1) + tiling.columns),
         "split": split,

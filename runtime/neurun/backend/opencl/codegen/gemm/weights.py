@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.gemm.engines import SMALLEST_SPLIT
+from neurun.backend.opencl.codegen.gemm.tensor_cores import SMALLEST_SPLIT
 from neurun.backend.opencl.codegen.gemm.tiling import Problem
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View, ceil_div
@@ -19,18 +19,16 @@ class Weights(NamedTuple):
 
 
 Packings = dict[tuple, Weights]
-"""Weights that are already packed, so that the steps of a sequence share them."""
+"""Weights that are already packed, so that the time steps of a sequence share them."""
 
 
-def pack(weights: View, problem: Problem, width: int, depth: int, dtype: np.dtype) -> Weights:
-    """As (group, tile, step, column, depth in the step), padded with zeros: the order of use."""
-    across, step = ceil_div(problem.columns, width), problem.engine.depth
-    padded = np.zeros((problem.groups, depth, across * width), dtype)
+def pack(weights: View, problem: Problem, width: int, k: int, dtype: np.dtype) -> Weights:
+    """As (group, tile, K iteration, column, K within the iteration), padded with zeros: the order of use."""
+    across, k_step = ceil_div(problem.columns, width), problem.engine.k
+    padded = np.zeros((problem.groups, k, across * width), dtype)
     with np.errstate(over="ignore"):
-        padded[:, : problem.depth, : problem.columns] = weights.array().reshape(
-            problem.groups, problem.depth, -1
-        )
-    blocks = padded.reshape(problem.groups, depth // step, step, across, width)
+        padded[:, : problem.k, : problem.columns] = weights.array().reshape(problem.groups, problem.k, -1)
+    blocks = padded.reshape(problem.groups, k // k_step, k_step, across, width)
     packed = View.of(Tensor.constant(blocks.transpose(0, 3, 1, 4, 2)))
     finite = bool(np.isfinite(padded).all())
     return Weights(packed, finite, finite and dtype == F32 and _is_ordinary(padded))
