@@ -153,11 +153,9 @@ def _watch_signals() -> None:
     def watch() -> None:
         while (number := os.read(reader, 1)[0]) not in stopping:
             pass
-        import ctypes
-
         _stop(f"stopped by {signal.Signals(number).name}")
-        # A shell leaves its loop only if we die of the signal. `signal.signal` needs the main thread.
-        ctypes.CDLL(None).signal(number, None)
+        # A shell leaves its loop only if we die of the signal.
+        system.restore_default_action(number)
         signal.raise_signal(number)
         os._exit(128 + number)  # A container's first process cannot die that way.
 

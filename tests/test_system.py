@@ -127,7 +127,7 @@ def test_a_platform_without_llvmlite_is_told_what_works(kind, name, monkeypatch)
     Session(model, backend="reference").prepare()  # Other libraries look at the platform once.
     monkeypatch.setattr(cpu, "find_spec", lambda _: None)
     monkeypatch.setattr(system, "architecture", lambda: "x86_64")
-    monkeypatch.setattr(system, "_libc", object)
+    monkeypatch.setattr(system, "libc", object)
     monkeypatch.setattr(sys, "platform", kind)
     session = Session(model, settings={"NEURUN_ISA": ""})
     (notice,) = session.notices

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from neurun.errors import ConfigError, LimitError, RunError
 
@@ -50,18 +50,52 @@ def platform_without_llvmlite() -> str | None:
     if sys.platform == "darwin":
         return "Intel Macs" if architecture() == "x86_64" else None
     if sys.platform == "linux":
-        return None if hasattr(_libc(), "gnu_get_libc_version") else "Alpine and other musl systems"
+        return None if hasattr(libc(), "gnu_get_libc_version") else "Alpine and other musl systems"
     return sys.platform
 
 
 @cache
-def _libc() -> ctypes.CDLL:
+def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
+
+
+def restore_default_action(signal: int) -> None:
+    """On any thread, unlike `signal.signal`."""
+    libc().signal(signal, None)
+
+
+# Pages
+
+_HUGE_PAGE = 2 * MIB
+Mapping = TypeVar("Mapping", bound=mmap.mmap)
+
+
+def private_memory(kind: type[Mapping], size: int) -> Mapping:
+    """Zeroed, and copied rather than shared by a fork."""
+    return kind(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+
+
+def map_pages(size: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and where in it these bytes start: on a page, and on huge pages if they are many."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return private_memory(mmap.mmap, size), 0
+    mapping = private_memory(mmap.mmap, size + 2 * _HUGE_PAGE)
+    with suppress(OSError):  # The kernel may have been built without them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping, -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
+
+
+def drop_pages(data: object, start: int = 0, size: int | None = None) -> None:
+    """Lets go of what was read of a mapped file. It is read again if it is touched."""
+    # Writable mappings hold their only copy; and after `mlockall`, pages cannot be let go.
+    if isinstance(data, mmap.mmap) and memoryview(data).readonly:
+        with suppress(OSError):
+            data.madvise(mmap.MADV_DONTNEED, start, size or len(data))
 
 
 def make_executable(address: int, size: int) -> None:
     """The system makes the instruction cache coherent when a page first becomes executable."""
-    if _libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
+    if libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
         raise RunError(
             f"this system forbids running generated code ({os.strerror(ctypes.get_errno())})",
             "use OP_BACKEND_ALLOPS=reference",
@@ -116,12 +150,12 @@ def processor() -> Processor:
         name = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
         has_dot_product = any(_sysctl("hw.optional.arm.FEAT_DotProd"))
     elif (name, sys.platform) == ("aarch64", "linux"):
-        has_dot_product = bool(_libc().getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+        has_dot_product = bool(libc().getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
     return Processor(name, frozenset({"dotprod"} if has_dot_product else ()))
 
 
 def _x86_processor() -> Processor:
-    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+    with private_memory(mmap.mmap, mmap.PAGESIZE) as page:
         page.write(_CPUID + _XGETBV)
         address = ctypes.addressof(ctypes.c_char.from_buffer(page))
         make_executable(address, len(page))
@@ -153,14 +187,14 @@ def _x86_processor() -> Processor:
 def _sysctl(name: str) -> bytes:
     """Empty if this version of macOS has no such entry."""
     value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
-    failed = _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    failed = libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return b"" if failed else value.raw[: size.value]
 
 
 def request_amx() -> bool:
     """Asks Linux to make room for AMX's registers in this process's threads."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return _libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+    return libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
 # Limits on cores and memory
@@ -256,7 +290,7 @@ def has_room(data: int = 0, code: int = 0) -> bool:
         return True
     try:
         with (
-            mmap.mmap(-1, data or 1, flags=mmap.MAP_PRIVATE),
+            private_memory(mmap.mmap, data),
             mmap.mmap(-1, code or 1, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ),
         ):
             return True
@@ -287,9 +321,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def prepare_for_ulimit() -> None:
     """Sets memory aside for the error, and stops glibc from reserving 64 MiB for each thread."""
     if _ulimits():
-        _reserve.append(mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE))
-        if hasattr(_libc(), "mallopt"):
-            _libc().mallopt(_M_ARENA_MAX, 1)
+        _reserve.append(private_memory(mmap.mmap, 4 * MIB))
+        if hasattr(libc(), "mallopt"):
+            libc().mallopt(_M_ARENA_MAX, 1)
 
 
 def resident_kilobytes() -> tuple[int, int, int]:

@@ -20,7 +20,8 @@ import numpy as np
 from xxhash import xxh3_128
 
 from neurun.config import Settings
-from neurun.plan.spool import CHUNK, UNFINISHED, Mapped, Spool, drop_pages
+from neurun.plan.spool import CHUNK, UNFINISHED, Mapped, Spool
+from neurun.system import drop_pages
 
 DEFAULT_MEGABYTES = 4096
 MAX_ENTRIES = 4096

@@ -9,16 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from neurun.system import private_memory
+
 UNFINISHED = ".neurun-part"
 CHUNK = 2 << 20  # Writes of whole huge pages let the file be mapped with them.
-
-
-def drop_pages(data: object, start: int = 0, size: int | None = None) -> None:
-    """Lets go of what was read of a mapped file. It is read again if it is touched."""
-    # Writable mappings hold their only copy; and after `mlockall`, pages cannot be let go.
-    if isinstance(data, mmap.mmap) and memoryview(data).readonly:
-        with suppress(OSError):
-            data.madvise(mmap.MADV_DONTNEED, start, size or len(data))
 
 
 class Mapped(mmap.mmap):
@@ -62,7 +56,7 @@ class Spool:
 
     def copied(self) -> Mapped:
         """In place of `mapped`, for less than a chunk: no file is made."""
-        block = Mapped(-1, max(self.size, 1), flags=mmap.MAP_PRIVATE)
+        block = private_memory(Mapped, self.size)
         block[: self.size] = self._pending
         return block
 

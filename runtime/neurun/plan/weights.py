@@ -21,7 +21,8 @@ from neurun.compiling import check_cancelled
 from neurun.ir.tensor import ABSENT, Quantization, Shape, Tensor
 from neurun.plan.cache import PACK, Cache, EntryWriter, read_value
 from neurun.plan.compiled import Plan
-from neurun.plan.spool import CHUNK, Mapped, drop_pages
+from neurun.plan.spool import CHUNK, Mapped
+from neurun.system import drop_pages
 
 ALIGNMENT = 64
 MIN_PACK_BYTES = 256 << 10  # Less is not worth a file, and stays in its plan.

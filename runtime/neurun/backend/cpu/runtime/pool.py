@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 from typing import Any
 
 import numpy as np
 
 from neurun.backend.cpu.runtime.abi import POOL, SYSTEM, TEAM
-from neurun.system import make_executable, usable_cores
-
-_LIBC = ctypes.CDLL(None, use_errno=True)
-HUGE_PAGE = 2 << 20
+from neurun.system import libc, make_executable, map_pages, usable_cores
 
 
 def address_of(function: Any) -> int:
@@ -22,13 +18,8 @@ def address_of(function: Any) -> int:
 
 def pages(size: int) -> np.ndarray:
     """Zeroed bytes that start a page, and huge pages if there are enough of them."""
-    slack = HUGE_PAGE if size >= HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE") else 0
-    mapping = mmap.mmap(-1, max(size, 1) + 2 * slack, flags=mmap.MAP_PRIVATE)
-    block = np.frombuffer(mapping, np.uint8)
-    if slack:
-        _LIBC.madvise(ctypes.c_void_p(block.ctypes.data), ctypes.c_size_t(block.size), mmap.MADV_HUGEPAGE)
-    start = -block.ctypes.data % slack if slack else 0
-    return block[start : start + size]
+    mapping, start = map_pages(size)
+    return np.frombuffer(mapping, np.uint8)[start : start + size]
 
 
 def executable(code: bytes) -> np.ndarray:
@@ -44,7 +35,7 @@ class NativeRuntime:
     def __init__(self, code: bytes, entries: dict[str, int]) -> None:
         self._code = executable(code)
         self.entries = {name: self._code.ctypes.data + offset for name, offset in entries.items()}
-        self.system = SYSTEM.new(**{name: address_of(_LIBC[name]) for name in SYSTEM.fields})
+        self.system = SYSTEM.new(**{name: address_of(libc()[name]) for name in SYSTEM.fields})
         count = max(2, cores := usable_cores())
         self._teams = pages(count * TEAM.dtype().itemsize).view(TEAM.dtype())
         self.pool = POOL.new(worker=self.entries["worker"], cores=cores, team_count=count, teams=self._teams)
@@ -63,8 +54,8 @@ class NativeRuntime:
             if team["created"] or team["busy"]:
                 teams[number : number + 1].view(np.uint8)[:] = 0
             team["system"] = self.system.ctypes.data
-            _LIBC.pthread_mutex_init(ctypes.c_void_p(teams["mutex"][number:].ctypes.data), None)
-            _LIBC.pthread_cond_init(ctypes.c_void_p(teams["condition"][number:].ctypes.data), None)
+            libc().pthread_mutex_init(ctypes.c_void_p(teams["mutex"][number:].ctypes.data), None)
+            libc().pthread_cond_init(ctypes.c_void_p(teams["condition"][number:].ctypes.data), None)
 
     def release(self, context: np.ndarray, *_kept_alive: object) -> None:
         """Returns when no late worker is reading the context or its model."""
