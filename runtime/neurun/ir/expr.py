@@ -140,7 +140,7 @@ def load(source: View | Tensor) -> Expr:
     """The element at the current position. It broadcasts to the primitive's shape, as in NumPy."""
     view = source if isinstance(source, View) else View.of(source)
     if view.tensor.data is not None and view.size and not any(view.strides):
-        return scalar(view.tensor.data.flat[view.offset], view.dtype)
+        return scalar(view.tensor.value.flat[view.offset], view.dtype)
     return Expr(Op.LOAD, view.dtype, value=view)
 
 

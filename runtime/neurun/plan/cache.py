@@ -196,7 +196,7 @@ class Cache:
 
     def _write(self, name: str, value: object) -> None:
         if self.folder:
-            with EntryWriter(self.folder) as writer:
+            with suppress(OSError), EntryWriter(self.folder) as writer:
                 self.finish(writer, name, value)
 
     def open(self, name: str, earlier: Mapped | None = None) -> Mapped | None:

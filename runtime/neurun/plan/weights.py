@@ -19,6 +19,7 @@ from xxhash import xxh3_128_digest
 
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import ABSENT, Quantization, Shape, Tensor
+from neurun.ir.view import View
 from neurun.plan.cache import PACK, Cache, EntryWriter, read_value
 from neurun.plan.compiled import Plan
 from neurun.plan.spool import CHUNK, Mapped
@@ -72,7 +73,9 @@ class Derived(Tensor):
         self, shape: Shape, dtype: np.dtype, recipe: bytes, make: Callable[[], Iterable[np.ndarray]]
     ) -> None:
         """`make` gives the elements in order, in any number of parts."""
-        super().__init__(shape, dtype, data=ABSENT.data)  # Only `value` has the elements.
+        super().__init__(
+            shape, dtype, data=NotImplemented
+        )  # It is constant, but only `value` has the elements.
         self.recipe, self.make = recipe, make
 
     @cached_property
@@ -82,11 +85,13 @@ class Derived(Tensor):
 
 
 def fingerprint(*parts: object) -> bytes:
-    """Of constants, arrays, and values whose `ascii` tells them apart."""
+    """Of constants, views of them, arrays, and values whose `ascii` tells them apart."""
     return xxh3_128_digest(ascii([_identity(part) for part in parts]).encode())
 
 
 def _identity(part: object) -> object:
+    if isinstance(part, View):
+        return _identity(part.tensor), part.offset, [axis for axis in part.axes if axis[0] != 1]
     if isinstance(part, Derived):
         return part.recipe
     if not isinstance(array := part.value if isinstance(part, Tensor) else part, np.ndarray):
@@ -172,7 +177,7 @@ class WeightStore:
         names = {name for place, name in _OPEN_PACKS.copy() if place == folder} | set(self.cache.names())
         for name in sorted(names):
             if name.startswith(self._prefix) and (pack := self._open(name)) is not None:
-                pack.index = pack.index or read_value(pack)
+                pack.index = pack.index or pickle.loads(read_value(pack))
                 known |= pack.index["facts"] | {key: (name, at) for key, at in pack.index["offsets"].items()}
         return known
 
@@ -194,7 +199,8 @@ class WeightStore:
         index, self.unsaved = {"offsets": offsets, "facts": self.unsaved}, {}
         # Writers of equal packs choose one name, so only one pack stays.
         name = self._prefix + fingerprint(writer.digest.digest(), offsets).hex() + PACK
-        self._hold(name, self.cache.finish(writer, name, index))
+        # Pickled apart, since an index with arrays that lay in its pack would keep the pack alive for ever.
+        self._hold(name, self.cache.finish(writer, name, pickle.dumps(index)))
         self.known.update({key: (name, offset) for key, offset in offsets.items()})
         return self.packs[name]
 
@@ -259,7 +265,6 @@ class Packer:
             self.offsets[tensor] = self.size
             self.size += size
             if isinstance(tensor, Derived):
-                vars(tensor).pop("value", None)
                 del tensor.make
         return self.offsets[tensor]
 

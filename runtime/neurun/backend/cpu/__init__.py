@@ -10,6 +10,7 @@ from neurun.backend.cpu.host import host_target
 from neurun.config import Tuning
 from neurun.errors import ConfigError
 from neurun.plan.backend import Backend, Progress, Segment
+from neurun.plan.weights import serves_any_shape
 
 if TYPE_CHECKING:
     from neurun.backend.cpu.target import Target
@@ -57,4 +58,5 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph, progress: Progress | None = None) -> Segment:
         from neurun.backend.cpu.compiler import compile_primitives
 
-        return compile_primitives(self.primitives(graph), graph, self.target, self.tuning, progress)
+        target = self.target._replace(any_shape=serves_any_shape())
+        return compile_primitives(self.primitives(graph), graph, target, self.tuning, progress)

@@ -13,6 +13,7 @@ from neurun.ir.expr import Expr
 from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Store, Window, store
 from neurun.ir.tensor import Shape
 from neurun.ir.view import View
+from neurun.plan.weights import fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +52,18 @@ class Gemm(Primitive):
     def k_shape(self) -> Shape:
         return self.source.shape[len(self.shape) :]
 
-    def matrix(self) -> np.ndarray:
-        """Constant weights as (*outer, columns, *k_shape), with extent 1 on outer axes that share them."""
+    @property
+    def distinct_weights(self) -> View:
+        """As (*outer, columns, *k_shape), with extent 1 on the outer axes that share them."""
         outer = len(self.shape) - 2
-        return self.weights.at(outer, 0).compact(outer).array()
+        return self.weights.at(outer, 0).compact(outer)
+
+    def matrix(self) -> np.ndarray:
+        return self.distinct_weights.array()
+
+    def recipe(self, *how: object) -> bytes:
+        """Names something that is made of the constant weights alone."""
+        return fingerprint(self.distinct_weights, self.shape[-1], self.k_shape, *how)
 
     def store_per_row(self, view: View, value: Expr) -> tuple[Store, ...]:
         """For a reduction over K; `view` is (*outer, rows, 1)."""

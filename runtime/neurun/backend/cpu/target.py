@@ -116,6 +116,7 @@ class Target(NamedTuple):
     threading: Threading = Threading()
     unrolling: Unrolling = Unrolling()
     reduced: bool = False  # Whether float products may be formed in int16.
+    any_shape: bool = False  # Whether the packing of weights must not depend on the activations' shapes.
 
     @property
     def architecture(self) -> str:

@@ -31,6 +31,7 @@ class Constants:
         self.buffers = buffers
         self.weights_only = weights_only
         self.unpacked = 0
+        self._decoded: dict[tuple[int, str, int], np.ndarray] = {}  # Signatures name the same buffers.
 
     def raw(self, index: int) -> memoryview:
         if index == 0:
@@ -39,8 +40,12 @@ class Constants:
             raise ModelError(f"it names buffer {index}, and the model has {len(self.buffers)}")
         return payload(self.buffers[index], BufferSlot.DATA, BufferSlot.OFFSET, BufferSlot.SIZE)
 
-    def fill(self, tensor: Tensor, raw: memoryview, sparsity: Table | None) -> None:
-        name = encodings.type_name(tensor)
+    def fill(self, tensor: Tensor, index: int, sparsity: Table | None) -> None:
+        name, raw = encodings.type_name(tensor), self.raw(index)
+        if not sparsity and (known := self._decoded.get((index, name, tensor.size))) is not None:
+            tensor.data = known.reshape(tensor.shape)
+            tensor.data.flags.writeable = False
+            return
         if sparsity or tensor.storage or tensor.dtype.kind in "bO":
             self.unpacked += tensor.size * (I64.itemsize * 2 if sparsity else tensor.dtype.itemsize)
             limits.check_bytes("unpacking the constants", self.unpacked)
@@ -51,7 +56,7 @@ class Constants:
             values = np.zeros(tensor.size, tensor.dtype)
             values[positions] = encodings.decode(name, raw, len(positions))
         else:
-            values = encodings.decode(name, raw, tensor.size)
+            values = self._decoded[index, name, tensor.size] = encodings.decode(name, raw, tensor.size)
         tensor.data = values.reshape(tensor.shape)
         tensor.data.flags.writeable = False
 
@@ -118,7 +123,7 @@ class TensorList:
             raise UnsupportedError("its data is compressed", "export the model without weight compression")
         if self.identifier == schema.TFLITE and table.scalar(TensorSlot.EXTERNAL_BUFFER, "uint32"):
             raise UnsupportedError("its data is in another file", "export the model with its weights inside")
-        raw = self.constants.raw(table.scalar(TensorSlot.BUFFER, "uint32"))
+        raw = self.constants.raw(index := table.scalar(TensorSlot.BUFFER, "uint32"))
         sparsity = table.table(TensorSlot.SPARSITY)
         if tensor.variable:
             if np.frombuffer(raw, np.uint8).any():
@@ -127,7 +132,7 @@ class TensorList:
             limits.check_shape("it", tensor.shape, tensor.dtype.itemsize)
             tensor.data = np.empty(tensor.shape, tensor.dtype)
         elif raw or sparsity:
-            self.constants.fill(tensor, raw, sparsity)
+            self.constants.fill(tensor, index, sparsity)
 
     def _quantization(self, parameters: Table, tensor: Tensor) -> Quantization | None:
         tag = parameters.scalar(QuantizationSlot.DETAILS_TYPE, "uint8")

@@ -11,8 +11,10 @@ Rounded, only if reduced precision is allowed: both sides become int16, which mu
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +23,6 @@ from neurun.backend.cpu.codegen.gemm.kernel import FEW_ROWS, problem_of
 from neurun.backend.cpu.codegen.gemm.tiles import DIVIDED_ROWS, GemmProblem, choose_tile
 from neurun.backend.cpu.passes.conditioning import (
     TOLERANCE,
-    Balanced,
     Conditioning,
     balance,
     has_whole_column,
@@ -35,8 +36,9 @@ from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store, store
-from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
+from neurun.ir.tensor import F32, F64, I16, I32, I64, Shape, Tensor
 from neurun.ir.view import View, ceil_div
+from neurun.plan.weights import Derived, remembered
 
 ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over the depth, for operands of size 1.
 MAX_ROW_SCALE = 2.0**64  # For a row whose squares overflow.
@@ -94,10 +96,45 @@ def best_cycles(problem: GemmProblem, target: Target) -> float:
     )
 
 
-def _with_random_signs(balanced: Balanced) -> Balanced:
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), balanced.depth_scales.shape[-1])
-    balanced.weights[...] *= signs
-    return balanced._replace(depth_scales=balanced.depth_scales * signs)
+class Scaling(NamedTuple):
+    """All that a scaled product needs to know of its weights, except their values."""
+
+    depth_scales: np.ndarray
+    column_scales: np.ndarray
+    column_terms: np.ndarray | None  # If it is paired.
+    conditioning: Conditioning | None  # If it is guarded.
+
+
+def _scaled_weights(product: Gemm, reduced: bool, paired: bool) -> tuple[Scaling, np.ndarray] | None:
+    """None if they must be summed plainly."""
+    matrix = product.matrix().reshape(*_weights_shape(product)[:-1], 1, -1)
+    if (balanced := balance(matrix)) is None:
+        return None
+    conditioning, depth = None, matrix.shape[-1]
+    if not (reduced or product.transformed):
+        conditioning = Conditioning.of(balanced)
+        if has_whole_column(matrix) or not conditioning.suits(depth, _least_terms(depth)):
+            return None
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), depth)
+    weights, column_scales, terms = balanced.weights[..., 0, :], balanced.column_scales, None
+    weights *= signs
+    if reduced:
+        steps = np.maximum(np.linalg.norm(weights, axis=-1), 1e-15) / ROUNDED_LENGTH
+        steps = np.maximum(steps, np.abs(weights).max(-1) / PAIRED_WEIGHT_LIMIT) if paired else steps
+        weights, column_scales = np.rint(weights / steps[..., None]).astype(I16), column_scales * steps
+    if paired:
+        weights, terms = _in_pairs(product, weights)
+    return Scaling(balanced.depth_scales * signs, column_scales, terms, conditioning), weights
+
+
+def _weights_shape(product: Gemm) -> Shape:
+    """(*batch, 1, columns, K)"""
+    return (
+        *product.distinct_weights.shape[: len(product.shape) - 2],
+        1,
+        product.shape[-1],
+        math.prod(product.k_shape),
+    )
 
 
 def _rows_like(source: View, rank: int, length: int, dtype: np.dtype) -> View:
@@ -110,8 +147,8 @@ def _halves(view: View) -> list[View]:
     return [view.split(-1, (2, view.shape[-1] // 2)).at(-2, n) for n in (0, 1)]
 
 
-def _balanced_parts(product: Gemm, source: View, balanced: Balanced, halved: bool) -> list[Expr]:
-    factors = View.of(Tensor.constant(balanced.depth_scales)).split(-1, product.k_shape)
+def _balanced_parts(product: Gemm, source: View, scaling: Scaling, halved: bool) -> list[Expr]:
+    factors = View.of(Tensor.constant(scaling.depth_scales)).split(-1, product.k_shape)
     pairs = zip(_halves(source), _halves(factors), strict=True) if halved else [(source, factors)]
     return [load(part) * load(factor) for part, factor in pairs]
 
@@ -122,19 +159,24 @@ def _halves_stored(product: Gemm, copy: View, values: list[Expr]) -> tuple[Store
     return tuple(map(Store, halves, values))
 
 
-def _in_pairs(product: Gemm, weights: np.ndarray, row_terms: View) -> tuple[np.ndarray, dict[str, Any]]:
-    """Weights of (*batch, 1, columns, depth) as steps from each half in turn, and the product's terms."""
-    leading, dtype = weights.shape[:-1], row_terms.dtype
+def _in_pairs(product: Gemm, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights of (*batch, 1, columns, depth) as steps from each half in turn, and the columns' terms."""
+    leading, dtype = weights.shape[:-1], F32 if weights.dtype == F32 else I32
     halves = (
         weights.reshape(*leading, -1, 2, product.k_shape[-1] // 2).swapaxes(-2, -3).reshape(*leading, 2, -1)
     )
     sums = np.einsum(
         "...k,...k->...", halves[..., 0, :], halves[..., 1, :], dtype=F64 if dtype == F32 else I64
     )
-    terms = {"row_terms": row_terms, "column_terms": View.of(Tensor.constant((-sums).astype(dtype)))}
     words = np.ascontiguousarray(halves).view(I32)  # A step is one word.
     steps = np.stack([words[..., 0, :], words[..., 1, :]], -1).view(weights.dtype).reshape(weights.shape)
-    return steps, {name: view.broadcast_to(product.shape) for name, view in terms.items()}
+    return steps, (-sums).astype(dtype)
+
+
+def _terms(product: Gemm, by_row: View, by_column: np.ndarray | None) -> dict[str, Any]:
+    assert by_column is not None
+    terms = {"row_terms": by_row, "column_terms": View.of(Tensor.constant(by_column))}
+    return {name: view.broadcast_to(product.shape) for name, view in terms.items()}
 
 
 def _word_term(first: Expr, second: Expr) -> Expr:
@@ -142,7 +184,7 @@ def _word_term(first: Expr, second: Expr) -> Expr:
 
 
 def _paired(
-    product: Gemm, source: View, balanced: Balanced, target: Target, conditioning: Conditioning | None
+    product: Gemm, source: View, scaling: Scaling, weights: Tensor, target: Target
 ) -> list[Primitive]:
     """Each row's term and scale lie behind its copy. The term is NaN for a row that fails the guard."""
     rank, depth = len(product.shape) - 1, math.prod(product.k_shape)
@@ -150,7 +192,7 @@ def _paired(
     copy, term, scale = (
         lines.along(-1, part) for part in np.s_[:depth, depth : depth + 1, depth + 1 : depth + 2]
     )
-    parts = _balanced_parts(product, source, balanced, halved=True)
+    parts, conditioning = _balanced_parts(product, source, scaling, halved=True), scaling.conditioning
     magnitude, energy = norms(parts)
     energy = energy if conditioning else sum_of_squares(parts)
     size = minimum(sqrt(energy * (1 / depth)), MAX_ROW_SCALE)
@@ -163,8 +205,8 @@ def _paired(
         row_term = select(trusted, row_term, np.nan)
     stores = _halves_stored(product, copy, [first, second])
     stores += product.store_per_row(term, row_term) + product.store_per_row(scale, size)
-    weights, fields = _in_pairs(product, balanced.weights[..., 0, :], term)
-    return _finished(product, stores, copy, scale, weights, balanced.column_scales, **fields)
+    fields = _terms(product, term, scaling.column_terms)
+    return _finished(product, stores, copy, scale, weights, scaling.column_scales, **fields)
 
 
 def _least_terms(depth: int) -> float:
@@ -173,28 +215,24 @@ def _least_terms(depth: int) -> float:
 
 
 def _rounded(
-    product: Gemm, source: View, balanced: Balanced, target: Target, paired: bool
+    product: Gemm, source: View, scaling: Scaling, weights: Tensor, target: Target, paired: bool
 ) -> list[Primitive]:
     rank, depth = len(product.shape) - 1, math.prod(product.k_shape)
     copy = _rows_like(source, rank, depth + 2 * target.lanes, I16).along(-1, slice(depth))
     scale = _rows_like(source, rank, 1, F32)
-    parts, room = _balanced_parts(product, source, balanced, paired), PAIRED_WEIGHT_LIMIT * paired
+    parts, room = _balanced_parts(product, source, scaling, paired), PAIRED_WEIGHT_LIMIT * paired
     length = sqrt(total([x * x for x in parts]).reduce("add")) * (1 / (ROUNDED_LENGTH - room))
     rounded = [round_even(x * (1 / maximum(length, 1e-22))).cast(I32) for x in parts]
-    matrix = balanced.weights[..., 0, :]
-    steps = np.maximum(np.linalg.norm(matrix, axis=-1), 1e-15) / ROUNDED_LENGTH
-    steps = np.maximum(steps, np.abs(matrix).max(-1) / room) if room else steps
-    weights, fields = np.rint(matrix / steps[..., None]).astype(I16), dict[str, Any]()
+    fields: dict[str, Any] = {"dtype": I32, "dot": "int16"}
     if paired:
         term = _rows_like(source, rank, 1, I32)
         stores = _halves_stored(product, copy, [x.cast(I16) for x in rounded])
         stores += product.store_per_row(term, _word_term(*rounded))
-        weights, fields = _in_pairs(product, weights, term)
+        fields |= _terms(product, term, scaling.column_terms)
     else:
         stores = store(copy.split(-1, product.k_shape), rounded[0].cast(I16))
     stores += product.store_per_row(scale, length)
-    fields |= {"dtype": I32, "dot": "int16"}
-    return _finished(product, stores, copy, scale, weights, balanced.column_scales * steps, **fields)
+    return _finished(product, stores, copy, scale, weights, scaling.column_scales, **fields)
 
 
 def _finished(
@@ -202,7 +240,7 @@ def _finished(
     stores: tuple[Store, ...],
     copy: View,
     scale: View,
-    weights: np.ndarray,
+    weights: Tensor,
     column_scales: np.ndarray,
     **fields: Any,
 ) -> list[Primitive]:
@@ -218,7 +256,7 @@ def _finished(
         return expr
 
     source = copy.insert_axis(rank, product.shape[-1])
-    fields |= {"source": source, "weights": View.of(Tensor.constant(weights)).broadcast_to(source.shape)}
+    fields |= {"source": source, "weights": View.of(weights).broadcast_to(source.shape)}
     rows = ScaledRows(stores[0].view.shape, stores, tuple(range(rank, rank + len(product.k_shape))))
     return [rows, with_joined_axes(replace(product.with_values(rule), **fields))]
 
@@ -230,35 +268,38 @@ def scale_product(product: Primitive, target: Target) -> list[Primitive]:
         return [product]
     if not product.source.dtype == product.weights.dtype == F32 or product.source.strides[-1] != 1:
         return [product]
-    problem, rank = problem_of(product, target), len(product.shape)
+    problem, rank = problem_of(product, target).for_packing(target), len(product.shape)
     cycles, paired = min((_scaled_cycles(problem, target, each), each) for each in (False, True))
     if not MIN_CYCLES < cycles < choose_tile(problem, target).cycles:
         return [product]
-    matrix = product.matrix()
-    matrix = matrix.reshape(*matrix.shape[: rank - 2], 1, product.shape[-1], 1, -1)
-    if (balanced := balance(matrix)) is None:
+    recipe = product.recipe("scaled", target.reduced, paired, product.transformed)
+    found: Callable[[], Any] = cache(partial(_scaled_weights, product, target.reduced, paired))
+    if (scaling := remembered(recipe, lambda: found() and found()[0])) is None:
         return [product]
-    conditioning, depth = None, matrix.shape[-1]
-    if not (target.reduced or product.transformed):
-        conditioning = Conditioning.of(balanced)
-        if has_whole_column(matrix) or not conditioning.suits(depth, _least_terms(depth)):
-            return [product]
-    operands = (product, product.source.at(rank - 1, 0), _with_random_signs(balanced), target)
-    return _rounded(*operands, paired) if target.reduced else _paired(*operands, conditioning)
+    shape = _weights_shape(product)  # Its axes of extent 1 follow the activations' rank.
+    scaling = scaling._replace(
+        depth_scales=scaling.depth_scales.reshape(*shape[:-2], -1),
+        column_scales=scaling.column_scales.reshape(shape[:-1]),
+        column_terms=scaling.column_terms.reshape(shape[:-1]) if paired else None,
+    )
+    weights = Derived(shape, I16 if target.reduced else F32, recipe, lambda: [found()[1]])
+    operands = (product, product.source.at(rank - 1, 0), scaling, weights, target)
+    return _rounded(*operands, paired) if target.reduced else _paired(*operands)
 
 
 def pair_words(product: Primitive, target: Target) -> list[Primitive]:
     """An int16 product is paired where it lies, if its source is known to leave room for the weights."""
     if not isinstance(product, Gemm) or product.source_limit is None:
         return [product]
-    problem, rank, matrix = problem_of(product, target), len(product.shape) - 1, product.matrix()
+    problem, rank = problem_of(product, target).for_packing(target), len(product.shape) - 1
     if paired_words_cycles(problem, target) >= choose_tile(problem, target).cycles:
         return [product]
+    matrix = product.matrix()
     if product.source_limit + max(int(matrix.max()), -int(matrix.min())) > np.iinfo(I16).max:
         return [product]
     source = product.source.at(rank, 0)
     term, halves = _rows_like(source, rank, 1, I32), _halves(source)
-    weights, fields = _in_pairs(product, np.expand_dims(matrix, rank - 1), term)
+    weights, by_column = _in_pairs(product, np.expand_dims(matrix, rank - 1))
     rows = RowTerms(halves[0].shape, store(term, _word_term(*map(load, halves))), (rank,))
     arranged = View.of(Tensor.constant(weights)).broadcast_to(product.source.shape)
-    return [rows, replace(product, weights=arranged, **fields)]
+    return [rows, replace(product, weights=arranged, **_terms(product, term, by_column))]

@@ -224,9 +224,9 @@ def _with_narrow_weights(contraction: Contraction, target: Target) -> list[Primi
     if (
         weights.dtype == F32
         and weights.tensor.size >= MIN_NARROWED_WEIGHTS
-        and _holds_halves(weights.tensor.data, target.reduced)
+        and _holds_halves(weights.tensor.value, target.reduced)
     ):
-        weights = weights._replace(tensor=Tensor.constant(weights.tensor.data.astype(F16)))
+        weights = weights._replace(tensor=Tensor.constant(weights.tensor.value.astype(F16)))
     if weights.dtype == F32 or (weights.dtype == F16 and not target.has_fma):
         return None
     steps, contraction = _with_headroom(contraction)

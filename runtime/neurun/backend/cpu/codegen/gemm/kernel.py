@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -23,11 +24,13 @@ from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import F16, I8, I32, Tensor
-from neurun.ir.view import View
+from neurun.ir.view import View, ceil_div
+from neurun.plan.weights import Derived, remembered
 
 FEW_ROWS = 4  # Up to here, reading the weights costs more than widening them each time.
 MIN_PREFETCHED_WEIGHTS = 16 << 10  # Bytes.
 MAX_NIBBLE_DEPTH = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
+PACKED_AT_ONCE = 1 << 20  # Weights.
 
 
 def problem_of(product: Gemm, target: Target) -> GemmProblem:
@@ -72,6 +75,12 @@ def _column_offsets(product: Gemm) -> np.ndarray | None:
     return offsets if offsets.any() else None
 
 
+def _column_sums(product: Gemm) -> np.ndarray:
+    """Over K, for each column of each distinct matrix."""
+    sums = product.matrix().sum(-1, np.int64).reshape(-1, product.shape[-1], math.prod(product.k_shape[:-1]))
+    return (sums * product.scales.array().T if product.scales else sums).sum(-1)
+
+
 def _takes_nibbles(product: Gemm) -> bool:
     weights, few = product.weights, math.prod(product.shape[:-1]) <= FEW_ROWS
     if (
@@ -83,7 +92,8 @@ def _takes_nibbles(product: Gemm) -> bool:
         return False
     if product.k_shape[-1] % (2 * DOTS[product.dot].group) or math.prod(product.k_shape) > MAX_NIBBLE_DEPTH:
         return False
-    return weights.tensor.data.min() >= -8 and weights.tensor.data.max() < 8
+    values = weights.tensor.value
+    return all(part.min() >= -8 and part.max() < 8 for part in (values.flat[:256], values))
 
 
 class GemmKernel(CpuKernel[Gemm]):
@@ -110,7 +120,8 @@ class GemmKernel(CpuKernel[Gemm]):
             problem = problem._replace(
                 can_split_k=False, suits_matrix_unit=False, spare_registers=problem.spare_registers + 7
             )
-        tile = choose_tile(problem, target)
+        packing = choose_tile(problem.for_packing(target), target) if packed and target.any_shape else None
+        tile = choose_tile(problem, target, packing)
         if tile.on_matrix_unit:
             self._writer, dot = AmxMicrokernel, dot._replace(source=product.source.dtype)
         self._blocking = Blocking(dot, product.k_shape, problem.lanes, tile.split_k, packed)
@@ -138,15 +149,15 @@ class GemmKernel(CpuKernel[Gemm]):
         return self._blocking, *self.rows.box, *self.columns.box
 
     def _with_packed_weights(self, product: Gemm, panel: int, offsets: np.ndarray | None) -> Gemm:
-        blocking, matrix, rank = self._blocking, product.matrix(), len(product.shape)
-        batch, columns = matrix.shape[: rank - 2], product.shape[-1]
+        blocking, view = self._blocking, product.distinct_weights
+        batch, columns = view.shape[: len(product.shape) - 2], product.shape[-1]
+        k_outer, k_extent = math.prod(product.k_shape[:-1]), product.k_shape[-1]
         correction = np.zeros(columns, np.int64)
-        if product.source.dtype.kind != "f":
-            runs = matrix.sum(-1, np.int64).reshape(*batch, 1, columns, -1)
-            sums = (runs * product.scales.array().T if product.scales else runs).sum(-1)
-            correction = -flipped_zero(blocking.dot, product.source.dtype, product.source_zero) * sums
+        is_float = product.source.dtype.kind == "f"
+        if not is_float and (zero := flipped_zero(blocking.dot, product.source.dtype, product.source_zero)):
+            sums = remembered(product.recipe("sums", product.scales), partial(_column_sums, product))
+            correction = -zero * sums.reshape(*batch, 1, columns)
         if offsets is not None:
-            matrix = matrix - offsets.astype(matrix.dtype)
             terms = View.of(Tensor.constant(offsets), (*batch, 1, columns))
             product = replace(product, column_terms=terms.broadcast_to(product.shape))
         if product.scales:
@@ -155,12 +166,29 @@ class GemmKernel(CpuKernel[Gemm]):
                 halves = self.target.has_fma and np.array_equal(scales.astype(F16), scales)
             table = pack(scales, panel, blocking.across, 1, F16 if halves else scales.dtype)
             product = replace(product, scales=View.of(Tensor.constant(table)))
-        matrix = matrix.reshape(-1, columns, math.prod(product.k_shape[:-1]), product.k_shape[-1])
-        matrix = to_nibbles(matrix, blocking.k_per_iteration) if self._writer is Int4Microkernel else matrix
-        packed = pack(
-            matrix, panel, blocking.across, blocking.k_per_iteration, blocking.dot.weights or matrix.dtype
+        nibbles, dtype = self._writer is Int4Microkernel, blocking.dot.weights or view.dtype
+        across, unit = blocking.across, blocking.k_per_iteration
+        elements = (
+            ceil_div(columns, across) * across * k_outer * ceil_div(k_extent, unit) * unit // (1 + nibbles)
         )
-        product = replace(product, weights=View.of(Tensor.constant(packed), (*batch, packed.shape[1])))
+
+        def parts() -> Iterator[np.ndarray]:
+            """A large matrix is packed some panels at a time."""
+            step = (
+                panel * ceil_div(PACKED_AT_ONCE, panel * k_outer * k_extent)
+                if math.prod(batch) == 1
+                else columns
+            )
+            for first in range(0, columns, step):
+                at = (*[slice(None)] * len(batch), slice(first, first + step))
+                matrix = view.array()[at]
+                matrix = matrix if offsets is None else matrix - offsets[at].astype(matrix.dtype)
+                matrix = matrix.reshape(math.prod(batch), -1, k_outer, k_extent)
+                yield pack(to_nibbles(matrix, unit) if nibbles else matrix, panel, across, unit, dtype)
+
+        recipe = product.recipe("packed", panel, across, unit, dtype, nibbles, offsets)
+        packed = Derived((math.prod(batch), elements), dtype, recipe, parts)
+        product = replace(product, weights=View.of(packed, (*batch, elements)))
         return product if self._writer is PairedMicrokernel else peel_bias(product, correction)
 
     def plan_prefetching(self, row_units: int, ahead: bool) -> None:

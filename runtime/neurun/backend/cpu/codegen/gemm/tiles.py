@@ -13,6 +13,7 @@ from neurun.ir.view import ceil_div
 WIDE = 32  # Threads divide a GEMM by its columns if it has this many for each row.
 DIVIDED_ROWS = 24  # With fewer, threads divide a batch of products rather than the rows of each.
 MATRIX_ROWS, MATRIX_SUMS = 16, 4  # In a register of AMX, and the registers that hold sums.
+TYPICAL_ROWS = 120  # Most tiles' heights divide it, so no remainder sways a choice.
 
 
 class GemmProblem(NamedTuple):
@@ -33,6 +34,10 @@ class GemmProblem(NamedTuple):
     @property
     def k(self) -> int:
         return self.k_outer * self.k_extent
+
+    def for_packing(self, target: Target) -> GemmProblem:
+        """The problem whose best form the weights are packed for."""
+        return self._replace(batch=1, rows=TYPICAL_ROWS, aliased=False) if target.any_shape else self
 
 
 class RegisterTile(NamedTuple):
@@ -103,7 +108,8 @@ def _matrix_tile(problem: GemmProblem, target: Target) -> RegisterTile:
 
 
 @lru_cache(4096)
-def choose_tile(problem: GemmProblem, target: Target) -> RegisterTile:
+def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None = None) -> RegisterTile:
+    """With `like`, only among the tiles that read the same packed weights."""
     splits = [1 << n for n in range(1, problem.lanes.bit_length()) if problem.group << n <= problem.k_extent]
     held = 2 if problem.paired else 1
     has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in target.features
@@ -118,4 +124,8 @@ def choose_tile(problem: GemmProblem, target: Target) -> RegisterTile:
             candidates += [
                 _priced(problem, target, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)
             ]
+    if like:
+        candidates = [
+            each for each in candidates if (each.columns, each.split_k) == (like.columns, like.split_k)
+        ]
     return min(candidates, key=lambda tile: tile.cycles)

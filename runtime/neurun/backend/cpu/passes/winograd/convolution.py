@@ -12,7 +12,7 @@ import numpy as np
 from neurun.backend.cpu.passes.sliding import distinct_weights
 from neurun.backend.cpu.passes.winograd.guard import Filters, WinogradTiling, check_tiles, fallback
 from neurun.backend.cpu.passes.winograd.phases import by_phases, space_to_depth
-from neurun.backend.cpu.passes.winograd.plans import AxisPlan, choose_plans
+from neurun.backend.cpu.passes.winograd.plans import AxisPlan, choose_plans, planned_pixels
 from neurun.backend.cpu.passes.winograd.toom_cook import WholeFiltering
 from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, gated, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
@@ -23,6 +23,7 @@ from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
+from neurun.plan.weights import Derived, fingerprint, remembered
 
 MIN_CYCLES = 20_000
 
@@ -61,21 +62,29 @@ def _domain(
     return View(Tensor((size,), dtype), (), ()).with_axes(list(zip(shape, strides, strict=True)))
 
 
+def _recipe(conv: Contraction, *how: object) -> bytes:
+    weights = conv.weights.compact(conv.batch_rank)
+    return fingerprint(weights, weights.shape, conv.scales, conv.dtype, *how)
+
+
 def _transformed_weights(conv: Contraction, plans: Sequence[AxisPlan]) -> View:
     """(products, *batch, *groups, depth, channels)"""
-    first, weights = conv.batch_rank, distinct_weights(conv)
+    first, shape = conv.batch_rank, conv.weights.compact(conv.batch_rank).shape
     matrices = []
     for plan, taps in zip(plans, conv.taps, strict=True):
         spread = np.einsum("pt,gh->pght", plan.form.filter_matrix, np.eye(plan.groups))
         matrices.append(spread.reshape(plan.form.size, plan.groups, -1)[..., :taps])
     whole = reduce(np.kron, matrices).astype(F32)
-    batch, (depth, channels) = weights.shape[:first], weights.shape[-2:]
-    flat = np.moveaxis(weights.reshape(math.prod(batch), -1, depth, channels), (1, 3), (0, 2))
-    result = whole.reshape(-1, len(flat)) @ flat.reshape(len(flat), -1)
-    result = result if conv.dtype == F32 else result.astype(I16)
-    stored = View.of(
-        Tensor.constant(result), (len(whole), *(plan.groups for plan in plans), *batch, channels, depth)
-    )
+    batch, (depth, channels), dtype = shape[:first], shape[-2:], F32 if conv.dtype == F32 else I16
+
+    def transform() -> list[np.ndarray]:
+        flat = np.moveaxis(
+            distinct_weights(conv).reshape(math.prod(batch), -1, depth, channels), (1, 3), (0, 2)
+        )
+        return [(whole.reshape(-1, len(flat)) @ flat.reshape(len(flat), -1)).astype(dtype, copy=False)]
+
+    shape = (len(whole), *(plan.groups for plan in plans), *batch, channels, depth)
+    stored = View.of(Derived(shape, dtype, _recipe(conv, "transformed", whole, whole.shape), transform))
     count, rank = len(plans), len(stored.shape)
     arranged = stored.transpose([0, *range(1 + count, rank - 2), *range(1, 1 + count), rank - 1, rank - 2])
     return arranged.broadcast_to((len(whole), *conv.shape[:first], *arranged.shape[1 + first :]))
@@ -192,7 +201,7 @@ def _is_plain(plans: Sequence[AxisPlan]) -> bool:
 
 
 def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
-    if (filters := Filters.of(conv)) is None:
+    if (filters := remembered(_recipe(conv, "filters"), partial(Filters.of, conv))) is None:
         return [conv]
 
     # A corner's window has the fewest terms.
@@ -209,7 +218,8 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
     if conv.depth < target.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
         deeper = space_to_depth(conv)[1]
         deeper_cycles, deeper_plans = choose_plans(deeper, target, partial(is_accurate, in_blocks=True))
-        if deeper_cycles + conv.source.size / conv.depth * target.core.transform_cycles[0] < cycles:
+        pixels = conv.source.size / conv.depth * planned_pixels(conv, target) / math.prod(conv.shape[:-1])
+        if deeper_cycles + pixels * target.core.transform_cycles[0] < cycles:
             plans, in_blocks = deeper_plans, True
     return [conv] if _is_plain(plans) else _guarded(conv, filters, plans, in_blocks)
 
@@ -217,7 +227,8 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
 def winograd(conv: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(conv, Contraction) or conv.weights.tensor.data is None or max(conv.taps) == 1:
         return [conv]
-    if conv.flops < MIN_CYCLES * 4 * target.lanes or not (conv.source.dtype == F32 or _is_exact(conv)):
+    flops = conv.flops * planned_pixels(conv, target) / math.prod(conv.shape[:-1])
+    if flops < MIN_CYCLES * 4 * target.lanes or not (conv.source.dtype == F32 or _is_exact(conv)):
         return [conv]
     spatial = list(zip(conv.geometries, conv.shape[conv.batch_rank : -1], strict=True))
     if any(s.dilation > 1 for s, _ in spatial) and all(

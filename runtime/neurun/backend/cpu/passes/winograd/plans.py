@@ -21,10 +21,11 @@ from neurun.backend.cpu.passes.winograd.toom_cook import (
 )
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Contraction, WindowGeometry
-from neurun.ir.tensor import F32
+from neurun.ir.tensor import F32, Shape
 from neurun.ir.view import ceil_div
 
 MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
+TYPICAL_SIDE_BY_DEPTH, MIN_TYPICAL_SIDE = 56 * 64, 12
 MAX_PRODUCTS = 64
 WORTH = 0.9  # Of the plain product's time.
 
@@ -65,11 +66,13 @@ def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: b
     return plans
 
 
-def _cycles(conv: Contraction, plans: Sequence[AxisPlan], target: Target, planar: bool) -> float:
+def _cycles(
+    conv: Contraction, shape: Shape, plans: Sequence[AxisPlan], target: Target, planar: bool
+) -> float:
     batch, spatial, channels = (
-        math.prod(conv.shape[: conv.batch_rank]),
-        conv.shape[conv.batch_rank : -1],
-        conv.shape[-1],
+        math.prod(shape[: conv.batch_rank]),
+        shape[conv.batch_rank : -1],
+        shape[-1],
     )
     products, groups = math.prod(p.form.size for p in plans), math.prod(p.groups for p in plans)
     tiles = [plan.tiles(n) for plan, n in zip(plans, spatial, strict=True)]
@@ -113,15 +116,28 @@ def _cycles(conv: Contraction, plans: Sequence[AxisPlan], target: Target, planar
     )
 
 
+def _planned_shape(conv: Contraction, target: Target) -> Shape:
+    """Weights that serve any shape are transformed for the image that a usual network has at this depth."""
+    if not target.any_shape:
+        return conv.shape
+    pixels = max(TYPICAL_SIDE_BY_DEPTH / max(conv.depth, 32), MIN_TYPICAL_SIDE) ** 2
+    side = round(pixels ** (1 / max(1, sum(taps > 1 for taps in conv.taps))))
+    return *[1] * conv.batch_rank, *(side if taps > 1 else 1 for taps in conv.taps), conv.shape[-1]
+
+
+def planned_pixels(conv: Contraction, target: Target) -> int:
+    return math.prod(_planned_shape(conv, target)[:-1])
+
+
 def choose_plans(
     conv: Contraction, target: Target, is_accurate: Callable[[Sequence[AxisPlan]], bool]
 ) -> tuple[float, Sequence[AxisPlan]]:
     """The cycles, and a plan for each axis."""
     # Vectors must not run along a transformed axis.
     vectors = vector_axis(conv.stores[0].view) - conv.batch_rank
-    last = len(conv.geometries) - 1
+    shape, last = _planned_shape(conv, target), len(conv.geometries) - 1
     planar = vectors == last
-    spatial = enumerate(zip(conv.geometries, conv.shape[conv.batch_rank : -1], strict=True))
+    spatial = enumerate(zip(conv.geometries, shape[conv.batch_rank : -1], strict=True))
     plain, *choices = product(
         *(
             _plans(geometry, n, last - 1 <= axis != vectors, conv.dtype != F32)
@@ -140,7 +156,7 @@ def choose_plans(
     ]
 
     def multiplications(plans: Sequence[AxisPlan]) -> float:
-        sizes = conv.shape[conv.batch_rank : -1]
+        sizes = shape[conv.batch_rank : -1]
         return math.prod(
             plan.form.size * plan.groups * plan.tiles(n) for plan, n in zip(plans, sizes, strict=True)
         )
@@ -150,4 +166,6 @@ def choose_plans(
     for plans in sorted(allowed, key=multiplications):
         by_size.setdefault(math.prod(plan.form.size for plan in plans) // 6, []).append(plans)
     shortlist = [plain, *(plans for group in by_size.values() for plans in group[:2])]
-    return min(((_cycles(conv, plans, target, planar), plans) for plans in shortlist), key=itemgetter(0))
+    return min(
+        ((_cycles(conv, shape, plans, target, planar), plans) for plans in shortlist), key=itemgetter(0)
+    )
