@@ -202,6 +202,7 @@ class Atan2(Binary, name="ATAN2", code=156, tag=122, types=FLOATS, function=np.a
 
 class AddN(Elementwise, name="ADD_N", code=106, tag=82, inputs=(1, None), types=NUMBERS):
     TERMS_AT_ONCE = 16  # The time to compile one primitive grows with the square of its operands.
+    precision = F32  # As in LiteRT, each partial sum is rounded.
 
     def function(self, *values: np.ndarray) -> np.ndarray:
         return functools.reduce(np.add, values)
