@@ -17,10 +17,11 @@ from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
+from neurun.backend.cpu.passes.pairing import pair_words
 from neurun.backend.cpu.passes.prologues import single_use_inputs, with_prologues
 from neurun.backend.cpu.passes.reductions import split_reduction
 from neurun.backend.cpu.passes.repeats import Repeats
-from neurun.backend.cpu.passes.scaling import pair_words, scale_product
+from neurun.backend.cpu.passes.scaling import scale_gemm
 from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, prepare_contraction
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
@@ -45,13 +46,7 @@ from neurun.plan.backend import Progress
 Rewrite = Callable[[Primitive, Target], list[Primitive]]
 SHAPING_PASSES: list[Rewrite] = [tabulate_bytes, lower_window, winograd, prepare_contraction]
 STORAGE_PASSES = [flip_signs, spread_pixels]
-LOWERING_PASSES: list[Rewrite] = [
-    lower_contraction,
-    split_reduction,
-    scale_product,
-    pair_words,
-    sum_rows_apart,
-]
+LOWERING_PASSES: list[Rewrite] = [lower_contraction, split_reduction, scale_gemm, pair_words, sum_rows_apart]
 
 
 def refusal(node: Node, target: Target) -> str | None:

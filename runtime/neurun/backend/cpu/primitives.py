@@ -43,7 +43,7 @@ class Gemm(Primitive):
     source_zero: int = 0
     bias: View | None = None  # What the sums start from.
     scales: View | None = None  # (blocks, columns), where K is (blocks, K extent).
-    row_terms: View | None = None  # Present for paired products: see `passes.scaling`.
+    row_terms: View | None = None  # Present for paired products: see `passes.pairing`.
     column_terms: View | None = None  # Without `row_terms`: what was taken from each column's weights.
     source_limit: int | None = None
     transformed: bool = False  # It is Winograd's, whose guard answers for its rounding.
@@ -57,6 +57,11 @@ class Gemm(Primitive):
         """As (*outer, columns, *k_shape), with extent 1 on the outer axes that share them."""
         outer = len(self.shape) - 2
         return self.weights.at(outer, 0).compact(outer)
+
+    @property
+    def source_rows(self) -> View:
+        """(*outer, rows, *k_shape)"""
+        return self.source.at(len(self.shape) - 1, 0)
 
     def matrix(self) -> np.ndarray:
         return self.distinct_weights.array()

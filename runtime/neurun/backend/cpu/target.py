@@ -22,6 +22,8 @@ class Core(NamedTuple):
     multiply_high_cycles: float = 1.5
     table_operations: int = 6  # Fewer take no longer than looking bytes up.
     scaling_cycles: float = 3.0  # To scale a row for a paired or rounded product.
+    scaling_worth: float = 0.95  # The share of the plain time that those must get below...
+    winograd_worth: float = 0.9  # ...and that Winograd must.
     transform_cycles: tuple[float, float, float] = (1.4, 1.9, 2.6)  # Winograd's, along no, one and two axes.
     amx_row_cycles: float = 1.7  # To load a row of a tile register.
 
@@ -68,6 +70,8 @@ class Transfers(NamedTuple):
     few_rows: int = 4  # A GEMM with no more waits for its weights, which the hardware prefetches best.
     prefetch_distance: int = 12 << 10  # In bytes.
     prefetch_lines: int = 2  # Ahead of the one in use, within a long pixel.
+    prefetched_weight_bytes: int = 16 << 10  # Fewer are not worth prefetching.
+    narrowed_weights: int = 1 << 16  # So many floats are worth storing as float16.
     copy_cycles_per_byte: float = 1 / 32
     spill_cycles_per_byte: float = 1 / 24  # To write a tensor out to L3 and read it back.
     scattered_spill_cycles_per_byte: float = 1 / 12  # The same in many streams, as Winograd's tiles are.

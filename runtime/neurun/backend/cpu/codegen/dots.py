@@ -1,4 +1,4 @@
-"""The multiply-add instructions that a matrix product can be built on."""
+"""The multiply-add instructions that a GEMM can be built on."""
 
 from __future__ import annotations
 
@@ -61,6 +61,10 @@ def has_vnni(target: Target) -> bool:
 
 def byte_dot(target: Target) -> str | None:
     return "vnni" if has_vnni(target) else "sdot" if "dotprod" in target.features else None
+
+
+def word_dot(target: Target) -> str | None:
+    return "int16" if target.is_x86 else None
 
 
 def flipped_zero(dot: Dot, source: np.dtype, zero: int) -> int:

@@ -36,18 +36,18 @@ def split_borders(primitive: Primitive) -> list[Primitive]:
         return [primitive]
     if has_finite_weights(primitive):
         return [primitive]
-    steps, rest = padded(primitive, 0)
+    primitives, rest = padded(primitive, 0)
     box = {axis: range(primitive.shape[axis]) for axis in interiors}
     for axis, interior in interiors.items():
         for border in filter(None, (range(interior.start), range(interior.stop, primitive.shape[axis]))):
             part = box | {axis: border}
-            steps.append(as_reduction(_within(rest, part), reduce(and_, _inside(primitive, part))))
+            primitives.append(as_reduction(_within(rest, part), reduce(and_, _inside(primitive, part))))
         if not interior:
             break
         box[axis] = interior
     else:
-        steps.append(_within(rest, box))
-    return [with_provenance(step, primitive) for step in steps]
+        primitives.append(_within(rest, box))
+    return [with_provenance(each, primitive) for each in primitives]
 
 
 def _within(primitive: Sliding, box: dict[int, range]) -> Sliding:

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from neurun.backend.cpu.passes.sliding import real_weights
+from neurun.backend.cpu.passes.operands import real_weights
 from neurun.compiler.primitives.program import with_provenance
 from neurun.compiler.primitives.unfolding import as_reduction, padded, reduced_into
 from neurun.ir.expr import accumulator, load
@@ -39,8 +39,8 @@ def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
         if isinstance(primitive, Contraction) and primitive.dtype == F32 and is_long(primitive):
             parts = _in_parts(replace(primitive, weights=real_weights(primitive), scales=None))
         elif isinstance(primitive, Window) and _is_long_window(primitive):
-            steps, window = padded(primitive, 0)
-            parts = [*steps, as_reduction(window)]  # `split_reduction` sums it in parts.
+            before, window = padded(primitive, 0)
+            parts = [*before, as_reduction(window)]  # `split_reduction` sums it in parts.
         else:
             return [primitive]
         return [with_provenance(part, primitive) for part in parts]
@@ -70,7 +70,7 @@ def _in_parts(product: Contraction) -> list[Primitive]:
     """Cuts the longest of the summed axes into a batch of shorter products, and adds their results."""
     if _length(product) <= LONGEST_SUM:
         return [product]
-    steps, product = padded(product, 0)
+    before, product = padded(product, 0)
     first, extents = product.batch_rank, (*product.taps, product.depth)
     extent = max(extents)
     axis = first + extents.index(extent)
@@ -81,16 +81,16 @@ def _in_parts(product: Contraction) -> list[Primitive]:
     whole, rest = divmod(extent, size)
     partials = View.of(Tensor((*product.shape[:first], whole + bool(rest), *product.shape[first:]), F32))
     for start, number, length in [(0, whole, size), *([(whole, 1, rest)] if rest else [])]:
-        target = partials.along(first, slice(start, start + number))
-        steps += _in_parts(_partial_sums(product, axis, start * size, length, target))
+        result = partials.along(first, slice(start, start + number))
+        before += _in_parts(_partial_sums(product, axis, start * size, length, result))
     last = len(product.shape)
     total = load(partials.transpose([*range(first), *range(first + 1, last), first, last])).reduce("add")
-    return [*steps, reduced_into(product, total, (partials.shape[first],))]
+    return [*before, reduced_into(product, total, (partials.shape[first],))]
 
 
-def _partial_sums(product: Contraction, axis: int, start: int, length: int, target: View) -> Contraction:
+def _partial_sums(product: Contraction, axis: int, start: int, length: int, result: View) -> Contraction:
     """Successive parts of one summed axis, each of this length, along a new last batch axis."""
-    first, count = product.batch_rank, target.shape[product.batch_rank]
+    first, count = product.batch_rank, result.shape[product.batch_rank]
     geometries, spacing, reach = list(product.geometries), 1, length
     if axis - first < len(geometries):
         geometry = geometries[axis - first] = geometries[axis - first]._replace(taps=length)
@@ -103,4 +103,4 @@ def _partial_sums(product: Contraction, axis: int, start: int, length: int, targ
         return view.with_axes(axes, start * spacing * stride)
 
     source, weights = batched(product.source, spacing, reach), batched(product.weights, 1, length)
-    return Contraction(target.shape, store(target, accumulator(F32)), source, tuple(geometries), F32, weights)
+    return Contraction(result.shape, store(result, accumulator(F32)), source, tuple(geometries), F32, weights)

@@ -31,31 +31,33 @@ def split_reduction(primitive: Primitive, target: Target) -> list[Primitive]:
     shape, axis = whole.shape, whole.axes[0]
     inner, rows = math.prod(shape[axis + 1 :]), math.prod(shape[:axis])
     length = math.prod(shape[each] for each in whole.axes)
-    step = shape[axis]
+    part_size = shape[axis]
     if (
         shape[axis] * inner >= 4 * PART_ELEMENTS
         and length >= 64
         and (rows < ENOUGH_ROWS or length > LONGEST_WHOLE_ROW)
     ):
-        step = even_step(shape[axis], max(PART_ELEMENTS // inner, ceil_div(32 * shape[axis], length)))
-        step = next((size for size in range(step, 2 * step) if shape[axis] % size == 0), step)
-        step = step if 2 * step <= shape[axis] else shape[axis]
-    step = min(step, _accurate_step(whole))
-    if step == shape[axis]:
+        part_size = even_step(shape[axis], max(PART_ELEMENTS // inner, ceil_div(32 * shape[axis], length)))
+        part_size = next(
+            (size for size in range(part_size, 2 * part_size) if shape[axis] % size == 0), part_size
+        )
+        part_size = part_size if 2 * part_size <= shape[axis] else shape[axis]
+    part_size = min(part_size, _accurate_size(whole))
+    if part_size == shape[axis]:
         return [primitive]
-    steps: list[Primitive] = []
+    stages: list[Primitive] = []
     while innermost := [
         e
         for e in whole.expressions()
         if e.op is Op.REDUCE and not any(x.op is Op.REDUCE for x in walk(e.args))
     ]:
-        parts, results = _in_parts(whole, innermost, step)
-        steps += [each for part in parts for each in _split_again(part, target)]
+        parts, results = _in_parts(whole, innermost, part_size)
+        stages += [each for part in parts for each in _split_again(part, target)]
         whole = whole.with_values(partial(_replaced, results))
-    return [*steps, *_remaining_maps(whole)]
+    return [*stages, *_remaining_maps(whole)]
 
 
-def _accurate_step(whole: Reduction) -> int:
+def _accurate_size(whole: Reduction) -> int:
     """How much of the first reduced axis keeps each float sum's chain of additions short."""
     extent = whole.shape[whole.axes[0]]
     if not any(
@@ -70,7 +72,7 @@ def _accurate_step(whole: Reduction) -> int:
 def _split_again(part: Reduction, target: Target) -> list[Primitive]:
     ordered = in_row_order(part)
     return (
-        split_reduction(part, target) if _accurate_step(ordered) < ordered.shape[ordered.axes[0]] else [part]
+        split_reduction(part, target) if _accurate_size(ordered) < ordered.shape[ordered.axes[0]] else [part]
     )
 
 
@@ -85,32 +87,32 @@ def _first_of_row(view: View, axes: tuple[int, ...]) -> View:
 
 
 def _in_parts(
-    whole: Reduction, reductions: list[Expr], step: int
+    whole: Reduction, reductions: list[Expr], part_size: int
 ) -> tuple[list[Reduction], dict[Expr, Expr]]:
-    """Reduces parts of `step` along the first reduced axis, then the parts. Gives a load of each result."""
+    """Reduces parts along the first reduced axis, then their results. Gives a load of each total."""
     axes, axis = whole.axes, whole.axes[0]
-    count, rest = divmod(whole.shape[axis], step)
+    count, rest = divmod(whole.shape[axis], part_size)
     row_shape = tuple(1 if each in axes else extent for each, extent in enumerate(whole.shape))
     part_shape = (*row_shape[:axis], count + bool(rest), *row_shape[axis + 1 :])
     parts = [View.of(Tensor(part_shape, each.dtype)) for each in reductions]
-    steps: list[Reduction] = []
-    for first, number, size in [(0, count, step), *([(count, 1, rest)] if rest else [])]:
+    stages: list[Reduction] = []
+    for first, number, size in [(0, count, part_size), *([(count, 1, rest)] if rest else [])]:
 
         def cut(expr: Expr, first: int = first, number: int = number, size: int = size) -> Expr:
-            stretch = slice(first * step, first * step + number * size)
+            stretch = slice(first * part_size, first * part_size + number * size)
             return expr.with_view(lambda seen: seen.along(axis, stretch).split(axis, (number, size)))
 
         targets = [view.along(axis, slice(first, first + number)).insert_axis(axis + 1) for view in parts]
         shape = (*whole.shape[:axis], number, size, *whole.shape[axis + 1 :])
-        steps.append(
+        stages.append(
             Reduction(
                 shape, tuple(map(Store, targets, rewrite(reductions, cut))), tuple(each + 1 for each in axes)
             )
         )
     totals = [View.of(Tensor(row_shape, each.dtype)) for each in reductions]
     sums = [load(view).reduce(each.value) for each, view in zip(reductions, parts, strict=True)]
-    steps.append(Reduction(part_shape, tuple(map(Store, totals, sums)), (axis,)))
-    return steps, dict(zip(reductions, map(load, totals), strict=True))
+    stages.append(Reduction(part_shape, tuple(map(Store, totals, sums)), (axis,)))
+    return stages, dict(zip(reductions, map(load, totals), strict=True))
 
 
 def _remaining_maps(whole: Reduction) -> list[Primitive]:

@@ -19,7 +19,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.dots import Dot, with_signedness
 from neurun.backend.cpu.codegen.epilogue import finish_tile
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, load_strided, locate
-from neurun.backend.cpu.codegen.gemm.packing import last_step_start
+from neurun.backend.cpu.codegen.gemm.packing import last_iteration_start
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest
 from neurun.backend.cpu.llvm.builder import Function
@@ -145,7 +145,7 @@ class Microkernel:
                 locate(weights, [iterations * self.weights_per_iteration] * 2, (index, copy)),
             )
         if rest:  # The last iteration steps back, rather than read past the end.
-            start = last_step_start(self.blocking.k_shape[-1], size)
+            start = last_iteration_start(self.blocking.k_shape[-1], size)
             last = self.weight_vectors(weights.at(bodies * self.weights_per_iteration))
             self.multiply(sums, source.at(start * self.gemm.source.strides[-1]), last, bodies * size - start)
 

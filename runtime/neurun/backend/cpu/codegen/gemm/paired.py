@@ -1,4 +1,4 @@
-"""a0*b0 + a1*b1 is (a0 + b1)(a1 + b0), less terms that the sums start without: see `passes.scaling`."""
+"""a0*b0 + a1*b1 is (a0 + b1)(a1 + b0), less terms that the sums start without: see `passes.pairing`."""
 
 from __future__ import annotations
 

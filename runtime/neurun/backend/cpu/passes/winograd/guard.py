@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.passes.conditioning import TOLERANCE, Conditioning, balance, has_whole_column, norms
-from neurun.backend.cpu.passes.sliding import distinct_weights, vector_axis
+from neurun.backend.cpu.passes.operands import distinct_weights, vector_axis
 from neurun.backend.cpu.primitives import PixelNorms, TileCheck, WindowNorms, gated, predicated
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, load, position, select
@@ -24,8 +24,8 @@ from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import BOOL, F32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
 
-ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(depth) * the tile's size.
-TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of the depth.
+ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(K) * the tile's size.
+TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of K.
 RANDOM_LEAN = 6  # What the sum of a tap's weights can reach by chance, over sqrt(depth).
 MAX_INLINE_TAPS = 9  # A larger window is summed along its last axis first.
 _LEAST_SCALE = 1e-15  # An input with no weight still counts, if it could overflow a transform.
@@ -58,12 +58,12 @@ class WinogradTiling(NamedTuple):
     outputs: Shape  # Of a tile.
     taps: Shape  # That a tile reads for each output: the filter's own, and any zeros that it was given.
     amplification: float
-    depth: int  # Of the products between the transforms.
+    k: int  # Of the GEMMs between the transforms.
 
     @property
     def least_terms(self) -> float:
         """What a window needs in a tile whose windows have unit energy."""
-        return ERROR_SPREAD * self.amplification * math.sqrt(self.depth + TRANSFORM_TERMS) / TOLERANCE
+        return ERROR_SPREAD * self.amplification * math.sqrt(self.k + TRANSFORM_TERMS) / TOLERANCE
 
     def counts(self, conv: Contraction) -> Shape:
         return tuple(map(ceil_div, conv.shape[conv.batch_rank : -1], self.outputs))
@@ -74,11 +74,11 @@ class WinogradTiling(NamedTuple):
         return [geometry._replace(taps=taps).reach(count * size) for geometry, taps, count, size in axes]
 
 
-def _in_tiles(view: View, first: int, counts: Shape, steps: Sequence[int], extents: Sequence[int]) -> View:
+def _in_tiles(view: View, first: int, counts: Shape, spacings: Sequence[int], extents: Sequence[int]) -> View:
     """(*batch, *spatial, ...) as (*batch, *tiles, *places in a tile, ...)."""
     axes, end = view.axes, first + len(counts)
     strides = view.strides[first:end]
-    tiles = [(count, step * stride) for count, step, stride in zip(counts, steps, strides, strict=True)]
+    tiles = [(count, gap * stride) for count, gap, stride in zip(counts, spacings, strides, strict=True)]
     return view.with_axes([*axes[:first], *tiles, *zip(extents, strides, strict=True), *axes[end:]])
 
 
@@ -108,8 +108,8 @@ def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
 def _at_each_tap(planes: View, first: int, taps: Shape, conv: Contraction, axes: range) -> list[View]:
     """The view moved to each tap along some axes."""
     moves = [range(0, taps[n] * conv.geometries[n].dilation, conv.geometries[n].dilation) for n in axes]
-    steps = [planes.strides[first + n] for n in axes]
-    return [planes._replace(offset=planes.offset + int(np.dot(move, steps))) for move in product(*moves)]
+    strides = [planes.strides[first + n] for n in axes]
+    return [planes._replace(offset=planes.offset + int(np.dot(move, strides))) for move in product(*moves)]
 
 
 def _strided(view: View, axis: int, extent: int, stride: int) -> View:
@@ -118,51 +118,61 @@ def _strided(view: View, axis: int, extent: int, stride: int) -> View:
     return view.with_axes(axes)
 
 
+def _summed_across(conv: Contraction, tiling: WinogradTiling, planes: View) -> tuple[Primitive, View]:
+    """The norms, summed over the taps along the last spatial axis."""
+    first, axes = conv.batch_rank, range(len(conv.geometries))[-1:]
+    last, width = first + axes[0], tiling.counts(conv)[-1] * tiling.outputs[-1]
+    rows = View.laid_out((*planes.shape[:last], width, 2), F32, [*range(last), last + 1, last])
+    stores = []
+    for n, taps in enumerate((conv.taps, tiling.taps)):
+        moved = _at_each_tap(planes.at(-1, n), first, taps, conv, axes)
+        terms = [load(_strided(each, last, width, conv.geometries[-1].stride)) for each in moved]
+        stores.append(Store(rows.at(-1, n), total(terms)))
+    return WindowNorms(rows.shape[:-1], tuple(stores)), rows
+
+
+def _window_norms(
+    conv: Contraction, filters: Filters, tiling: WinogradTiling
+) -> tuple[list[Primitive], Expr, Expr]:
+    """Each window's magnitude and energy over (*batch, *tiles, *places in a tile), after these kernels."""
+    first, counts, outputs = conv.batch_rank, tiling.counts(conv), tiling.outputs
+    measure, planes = _pixel_norms(conv, filters)
+    measures, axes, strides = [measure], range(len(counts)), [each.stride for each in conv.geometries]
+    if math.prod(conv.taps) > max(MAX_INLINE_TAPS, *conv.taps):
+        measure, planes = _summed_across(conv, tiling, planes)
+        measures, axes, strides[-1] = [*measures, measure], axes[:-1], 1
+
+    def summed(plane: View, taps: Shape) -> Expr:
+        views = _at_each_tap(plane, first, taps, conv, axes)
+        for axis, stride in enumerate(strides):
+            views = [_strided(view, first + axis, counts[axis] * outputs[axis], stride) for view in views]
+        return total([load(_in_tiles(view, first, counts, outputs, outputs)) for view in views])
+
+    return measures, summed(planes.at(-1, 0), conv.taps), summed(planes.at(-1, 1), tiling.taps)
+
+
 def check_tiles(conv: Contraction, filters: Filters, tiling: WinogradTiling) -> tuple[list[Primitive], View]:
     """Kernels that decide for each tile whether it is trusted, and their verdicts as (*batch, *tiles).
 
     The source must be padded to the tiling's `reaches`.
     """
-    first, count, counts = conv.batch_rank, len(conv.geometries), tiling.counts(conv)
-    measure, planes = _pixel_norms(conv, filters)
-    steps, axes, strides = [measure], range(count), [geometry.stride for geometry in conv.geometries]
-    all_taps = (conv.taps, tiling.taps)
-    if math.prod(conv.taps) > max(MAX_INLINE_TAPS, *conv.taps):
-        last, width = first + count - 1, counts[-1] * tiling.outputs[-1]
-        rows = View.laid_out((*planes.shape[:last], width, 2), F32, [*range(last), last + 1, last])
-        stores = []
-        for n, taps in enumerate(all_taps):
-            moved = _at_each_tap(planes.at(-1, n), first, taps, conv, axes[-1:])
-            terms = [load(_strided(each, last, width, strides[-1])) for each in moved]
-            stores.append(Store(rows.at(-1, n), total(terms)))
-        steps.append(WindowNorms(rows.shape[:-1], tuple(stores)))
-        planes, axes, strides[-1] = rows, axes[:-1], 1
-
-    def over_windows(view: View) -> Expr:
-        for axis, stride in enumerate(strides, first):
-            view = _strided(view, axis, counts[axis - first] * tiling.outputs[axis - first], stride)
-        return load(_in_tiles(view, first, counts, tiling.outputs, tiling.outputs))
-
-    magnitude, energy = (
-        total([over_windows(each) for each in _at_each_tap(planes.at(-1, n), first, taps, conv, axes)])
-        for n, taps in enumerate(all_taps)
-    )
-    shape = (*conv.shape[:first], *counts, *tiling.outputs)
+    measures, magnitude, energy = _window_norms(conv, filters, tiling)
+    verdicts = Tensor((*conv.shape[: conv.batch_rank], *tiling.counts(conv)), BOOL)
+    shape, rank = (*verdicts.shape, *tiling.outputs), len(verdicts.shape)
     sure = filters.conditioning.sure_magnitude(magnitude, energy)
     if (inside := _inside(conv, shape, tiling.outputs)) is not None:
         sure = select(inside, sure, np.inf)
     # The mean also brings any NaN along.
     tile_energy = energy.reduce("max") + energy.reduce("add") * (1 / math.prod(tiling.outputs))
     trusted = filters.conditioning.is_enough(sure.reduce("min"), tile_energy, tiling.least_terms)
-    verdicts = Tensor(shape[: first + count], BOOL)
-    target = View.of(verdicts, (*verdicts.shape, *[1] * count))
-    steps.append(TileCheck(shape, store(target, trusted), tuple(range(first + count, len(shape)))))
-    if (axis := vector_axis(conv.stores[0].view)) == first + count:
-        return steps, View.of(verdicts)
+    by_tile = View.of(verdicts, (*verdicts.shape, *[1] * len(tiling.outputs)))
+    check = TileCheck(shape, store(by_tile, trusted), tuple(range(rank, len(shape))))
+    if (axis := vector_axis(conv.stores[0].view)) == rank:
+        return [*measures, check], View.of(verdicts)
     # Vectors run along this axis, so all its tiles go the same way.
     lines = View.of(Tensor((*verdicts.shape[:axis], 1, *verdicts.shape[axis + 1 :]), BOOL))
-    steps.append(TileCheck(verdicts.shape, store(lines, load(verdicts).reduce("min")), (axis,)))
-    return steps, lines.broadcast_to(verdicts.shape)
+    agree = TileCheck(verdicts.shape, store(lines, load(verdicts).reduce("min")), (axis,))
+    return [*measures, check, agree], lines.broadcast_to(verdicts.shape)
 
 
 def fallback(conv: Contraction, tiling: WinogradTiling, verdicts: View) -> Contraction:

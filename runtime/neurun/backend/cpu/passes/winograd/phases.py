@@ -10,7 +10,7 @@ from operator import mul
 
 import numpy as np
 
-from neurun.backend.cpu.passes.sliding import distinct_weights
+from neurun.backend.cpu.passes.operands import distinct_weights
 from neurun.compiler.primitives.unfolding import padded
 from neurun.ir.primitives import Contraction, Primitive, WindowGeometry, assign
 from neurun.ir.tensor import F32, Tensor
@@ -30,12 +30,12 @@ def _deinterleaved(view: View, first: int, periods: Sequence[int], phases_first:
 def by_phases(conv: Contraction) -> tuple[list[Primitive], Contraction]:
     """A dilated convolution is a batch of plain ones, each over every n-th pixel."""
     first, dilations = conv.batch_rank, [geometry.dilation for geometry in conv.geometries]
-    steps, conv = padded(conv, conv.source_zero)
+    primitives, conv = padded(conv, conv.source_zero)
     deinterleaved = partial(_deinterleaved, first=first, periods=dilations, phases_first=True)
     axes = conv.weights.axes
     weights = conv.weights.with_axes([*axes[:first], *((n, 0) for n in dilations), *axes[first:]])
     geometries = tuple(geometry._replace(dilation=1) for geometry in conv.geometries)
-    return steps, conv.reindexed(
+    return primitives, conv.reindexed(
         deinterleaved, source=deinterleaved(conv.source), weights=weights, geometries=geometries
     )
 
@@ -48,13 +48,13 @@ def space_to_depth(conv: Contraction) -> tuple[list[Primitive], Contraction]:
     )
     blocks = [geometry.reach(n) for geometry, n in zip(geometries, conv.shape[first:-1], strict=True)]
     reaches, depth = list(map(mul, blocks, strides)), math.prod(strides) * conv.depth
-    steps, conv = padded(conv, 0, reaches)
+    primitives, conv = padded(conv, 0, reaches)
     reached = conv.source
     for axis, reach in enumerate(reaches, first):
         reached = reached.along(axis, slice(reach))
     pixels = _deinterleaved(reached, first, strides, phases_first=False)
     source = Tensor((*conv.shape[:first], *blocks, depth), F32)
-    steps.append(assign(View.of(source, pixels.shape), pixels))
+    primitives.append(assign(View.of(source, pixels.shape), pixels))
 
     margins = (
         [(0, 0)] * first
@@ -65,4 +65,6 @@ def space_to_depth(conv: Contraction) -> tuple[list[Primitive], Contraction]:
     taps = _deinterleaved(whole, first, strides, phases_first=False).array()
     weights = View.of(Tensor.constant(taps.reshape(*taps.shape[: first + len(geometries)], depth, -1)))
     weights = weights.broadcast_to((*conv.shape[:first], *weights.shape[first:]))
-    return steps, replace(conv, source=View.of(source), weights=weights, geometries=geometries, scales=None)
+    return primitives, replace(
+        conv, source=View.of(source), weights=weights, geometries=geometries, scales=None
+    )

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
 
-from neurun.backend.cpu.codegen.dots import byte_dot
+from neurun.backend.cpu.codegen.dots import byte_dot, word_dot
 from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, choose_tile
-from neurun.backend.cpu.passes.scaling import best_cycles, paired_words_cycles
-from neurun.backend.cpu.passes.sliding import vector_axis
+from neurun.backend.cpu.passes.operands import vector_axis
+from neurun.backend.cpu.passes.pairing import paired_words_cycles
+from neurun.backend.cpu.passes.scaling import best_cycles
 from neurun.backend.cpu.passes.winograd.toom_cook import (
     MAX_POINTS,
     Filtering,
@@ -27,7 +29,6 @@ from neurun.ir.view import ceil_div
 MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
 TYPICAL_SIDE_BY_DEPTH, MIN_TYPICAL_SIDE = 56 * 64, 12
 MAX_PRODUCTS = 64
-WORTH = 0.9  # Of the plain product's time.
 
 
 class AxisPlan(NamedTuple):
@@ -66,54 +67,56 @@ def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: b
     return plans
 
 
+def _gemm_cycles(
+    conv: Contraction, shape: Shape, plans: Sequence[AxisPlan], target: Target, planar: bool
+) -> tuple[float, int]:
+    """The arithmetic between the transforms, and the bytes of its weights."""
+    products, groups = math.prod(p.form.size for p in plans), math.prod(p.groups for p in plans)
+    tiles = list(map(AxisPlan.tiles, plans, shape[conv.batch_rank : -1]))
+    count, channels = math.prod([*shape[: conv.batch_rank], *tiles]), shape[-1]
+    rows = count if groups == 1 and not (planar and conv.dtype == F32) else tiles[-1]
+    problem = GemmProblem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True)
+    weights, size = products * problem.k * channels, 2 if target.reduced else 4
+    if conv.dtype != F32:
+        problem = problem._replace(
+            group=4 if products == 1 and byte_dot(target) else 2 if word_dot(target) else 1
+        )
+        plain = choose_tile(problem._replace(suits_matrix_unit=True), target).cycles
+        paired = paired_words_cycles(problem, target) if products > 1 else math.inf
+        return min(plain, paired), weights * (1 if problem.group == 4 else 2)
+    if planar:
+        swapped = GemmProblem(problem.batch, channels, rows, 1, problem.k, target.lanes, 1)
+        return choose_tile(swapped, target).cycles, weights * size
+    return best_cycles(problem, target), weights * size
+
+
+def _transformed_vectors(
+    conv: Contraction, shape: Shape, plans: Sequence[AxisPlan], lanes: int, planar: bool
+) -> float:
+    """How many the two transforms make and take, for each of a tile's products."""
+    batch, spatial, channels = math.prod(shape[: conv.batch_rank]), shape[conv.batch_rank : -1], shape[-1]
+    inputs = conv.depth / lanes if planar or plans[-1].form.size == 1 else ceil_div(conv.depth, lanes)
+    outputs = channels / lanes if planar else ceil_div(channels, lanes)
+    sources, tiles = (
+        math.prod(map(count, plans, spatial)) for count in (AxisPlan.source_tiles, AxisPlan.tiles)
+    )
+    return batch * sources * inputs + batch * tiles * outputs
+
+
 def _cycles(
     conv: Contraction, shape: Shape, plans: Sequence[AxisPlan], target: Target, planar: bool
 ) -> float:
-    batch, spatial, channels = (
-        math.prod(shape[: conv.batch_rank]),
-        shape[conv.batch_rank : -1],
-        shape[-1],
-    )
-    products, groups = math.prod(p.form.size for p in plans), math.prod(p.groups for p in plans)
-    tiles = [plan.tiles(n) for plan, n in zip(plans, spatial, strict=True)]
-    count, depth = batch * math.prod(tiles), groups * conv.depth
-    rows = count if groups == 1 else tiles[-1]
-    size = 2 if target.reduced else 4  # Of a weight.
-    if conv.dtype != F32:
-        group = 4 if products == 1 and byte_dot(target) else 2 if target.is_x86 else 1
-        size = 1 if group == 4 else 2
-        problem = GemmProblem(
-            products * count // rows, rows, channels, groups, conv.depth, target.lanes, group, True
-        )
-        gemm = choose_tile(problem._replace(suits_matrix_unit=True), target).cycles
-        gemm = min(gemm, paired_words_cycles(problem, target)) if products > 1 else gemm
-    elif planar:
-        gemm = choose_tile(
-            GemmProblem(products * count // tiles[-1], channels, tiles[-1], 1, depth, target.lanes, 1), target
-        ).cycles
-    else:
-        gemm = best_cycles(
-            GemmProblem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True),
-            target,
-        )
-    cached = target.caches.l2_winograd_bytes
-    fetch = max(0, products * depth * channels * size - cached) / target.transfers.memory_bytes_per_cycle
+    """Weights that outgrow the cache come from memory, and then the tiles do not stay in it either."""
+    gemm, weight_bytes = _gemm_cycles(conv, shape, plans, target, planar)
+    cached, transfers = target.caches.l2_winograd_bytes, target.transfers
+    fetch = max(0, weight_bytes - cached) / transfers.memory_bytes_per_cycle
     cycles = max(gemm, fetch) + 0.3 * min(gemm, fetch)
-    if products == 1:
-        return cycles * WORTH
-    sources = batch * math.prod(plan.source_tiles(n) for plan, n in zip(plans, spatial, strict=True))
-    flat = planar or plans[-1].form.size == 1
-    vectors = sources * (conv.depth / target.lanes if flat else ceil_div(conv.depth, target.lanes))
-    vectors += count * (channels / target.lanes if planar else ceil_div(channels, target.lanes))
-    if products * depth * channels * size > cached:
-        cycles += (
-            max(0, products * vectors * target.vector_bytes - cached)
-            * target.transfers.scattered_spill_cycles_per_byte
-        )
-    return (
-        cycles
-        + products * vectors * target.core.transform_cycles[min(2, sum(plan.form.size > 1 for plan in plans))]
-    )
+    if not (sizes := [plan.form.size for plan in plans if plan.form.size > 1]):
+        return cycles * target.core.winograd_worth
+    vectors = math.prod(sizes) * _transformed_vectors(conv, shape, plans, target.lanes, planar)
+    spilled = max(0, vectors * target.vector_bytes - cached) if fetch else 0
+    cycles += spilled * transfers.scattered_spill_cycles_per_byte
+    return cycles + vectors * target.core.transform_cycles[len(sizes)]
 
 
 def _planned_shape(conv: Contraction, target: Target) -> Shape:
@@ -136,36 +139,22 @@ def choose_plans(
     # Vectors must not run along a transformed axis.
     vectors = vector_axis(conv.stores[0].view) - conv.batch_rank
     shape, last = _planned_shape(conv, target), len(conv.geometries) - 1
-    planar = vectors == last
-    spatial = enumerate(zip(conv.geometries, shape[conv.batch_rank : -1], strict=True))
-    plain, *choices = product(
-        *(
-            _plans(geometry, n, last - 1 <= axis != vectors, conv.dtype != F32)
-            for axis, (geometry, n) in spatial
-        )
-    )
-    allowed = [
-        plans
-        for plans in choices
-        if math.prod(plan.form.size for plan in plans) <= MAX_PRODUCTS
-        and (
-            conv.dtype != F32
-            or math.prod(plan.form.amplification for plan in plans) <= MAX_AMPLIFICATION[target.reduced]
-        )
-        and is_accurate(plans)
-    ]
+    outputs, whole = shape[conv.batch_rank : -1], conv.dtype != F32
+    transformable = [last - 1 <= axis != vectors for axis in range(last + 1)]
+    plain, *choices = product(*map(partial(_plans, whole=whole), conv.geometries, outputs, transformable))
 
     def multiplications(plans: Sequence[AxisPlan]) -> float:
-        sizes = shape[conv.batch_rank : -1]
-        return math.prod(
-            plan.form.size * plan.groups * plan.tiles(n) for plan, n in zip(plans, sizes, strict=True)
-        )
+        return math.prod(p.form.size * p.groups * p.tiles(n) for p, n in zip(plans, outputs, strict=True))
 
     # The model is too slow to ask about all: the plain form, and the two leanest of each size.
     by_size: dict[int, list[Sequence[AxisPlan]]] = {}
-    for plans in sorted(allowed, key=multiplications):
-        by_size.setdefault(math.prod(plan.form.size for plan in plans) // 6, []).append(plans)
+    for plans in sorted(choices, key=multiplications):
+        products = math.prod(plan.form.size for plan in plans)
+        is_mild = whole or math.prod(p.form.amplification for p in plans) <= MAX_AMPLIFICATION[target.reduced]
+        if products <= MAX_PRODUCTS and is_mild and is_accurate(plans):
+            by_size.setdefault(products // 6, []).append(plans)
     shortlist = [plain, *(plans for group in by_size.values() for plans in group[:2])]
     return min(
-        ((_cycles(conv, shape, plans, target, planar), plans) for plans in shortlist), key=itemgetter(0)
+        ((_cycles(conv, shape, plans, target, vectors == last), plans) for plans in shortlist),
+        key=itemgetter(0),
     )
