@@ -11,7 +11,7 @@ import pytest
 
 import neurun
 from neurun import Session
-from neurun.executor.context import PLANS
+from neurun.context import PLANS
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model, Signature
 from neurun.ir.tensor import BOOL, F32, I8, I32, STRING, U8

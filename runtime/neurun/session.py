@@ -10,15 +10,15 @@ import numpy as np
 
 from neurun.compiling import compiling
 from neurun.config import Settings, given_settings
+from neurun.context import Context, Inputs
 from neurun.errors import InputError, ModelError, RunError
-from neurun.executor.context import Context, Inputs
 from neurun.executor.faults import raise_explained
-from neurun.executor.store import ModelStore
 from neurun.loader import Loader, Source
 from neurun.placement.backends import BACKENDS
 from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.records import Intermediate, KernelTiming, Placed, Range, SegmentInfo, TensorInfo, Transfer
+from neurun.store import ModelStore
 
 if TYPE_CHECKING:
     from neurun.frontend.package import Package

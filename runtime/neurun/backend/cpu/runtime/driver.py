@@ -6,10 +6,10 @@ from functools import cache
 
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.fields import Fields
 from neurun.backend.cpu.llvm.linker import LinkedCode
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.runtime.abi import ARRAY_CALL, BYTES, CONTEXT, LOOP, MODEL, VERSION, Status
+from neurun.backend.cpu.runtime.fields import Fields
 from neurun.backend.cpu.runtime.records import Region
 from neurun.backend.cpu.runtime.structs import INDEX, Struct, To
 from neurun.backend.cpu.runtime.teamwork import Teamwork

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.fields import Fields
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, type_name
 from neurun.backend.cpu.runtime.abi import CONTEXT, TEAM
+from neurun.backend.cpu.runtime.fields import Fields
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import I32, I64, U8
 

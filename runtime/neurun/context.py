@@ -17,10 +17,10 @@ from neurun.executor.binding import Entry
 from neurun.executor.executable import Recent, Values
 from neurun.executor.faults import raise_explained
 from neurun.executor.instance import Instance
-from neurun.executor.store import ModelStore
 from neurun.ir.tensor import Shape
 from neurun.plan.backend import Control
 from neurun.records import Intermediate, KernelTiming
+from neurun.store import ModelStore
 
 PLANS = 8  # How many choices of input shapes stay loaded.
 
