@@ -17,7 +17,7 @@ from neurun.ir.tensor import Shape
 from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.plan.cache import Cache
-from neurun.plan.compiled import Description, Plan, Prepared
+from neurun.plan.compiled import CompiledModel, Description, Plan
 from neurun.plan.weights import WeightStore
 
 if TYPE_CHECKING:
@@ -162,8 +162,8 @@ class Loader:
     def description(self) -> Description:
         return self._cached("description", lambda: self.driver.describe(self._planner.placer))
 
-    def prepared(self, shapes: tuple[Shape, ...], expose: bool, afresh: bool = False) -> Prepared:
-        def make() -> Prepared:
+    def prepared(self, shapes: tuple[Shape, ...], expose: bool, afresh: bool = False) -> CompiledModel:
+        def make() -> CompiledModel:
             graph = self.driver.specialized(shapes, expose)
             if self._choice.measuring and not expose:
                 from neurun.executor.measuring import measure

@@ -16,7 +16,7 @@ from neurun.executor.executable import Environment, Values
 from neurun.executor.instance import Instance
 from neurun.ir.tensor import Shape
 from neurun.plan.backend import Control, StaleSegmentError
-from neurun.plan.compiled import Plan, Prepared
+from neurun.plan.compiled import CompiledModel, Plan
 
 if TYPE_CHECKING:
     from neurun.config import Settings
@@ -29,7 +29,9 @@ class ModelStore:
     def __init__(self, loader: Loader, settings: Settings, choice: Choice) -> None:
         self._loader, self._choice, self._executor = loader, choice, settings.executor
         self._lock = threading.RLock()
-        self._models: WeakValueDictionary[Any, Prepared] = WeakValueDictionary()  # Contexts keep them alive.
+        self._models: WeakValueDictionary[Any, CompiledModel] = (
+            WeakValueDictionary()
+        )  # Contexts keep them alive.
         self._summary = ""
         self.diagnostics = Diagnostics(settings)
         self.description = loader.description()
@@ -49,7 +51,7 @@ class ModelStore:
         """Gives a context memory for these input shapes. Compiles only if no other context has them."""
         declared, key = self.description.inputs, ((*shapes, *(array.shape for array in state)), expose)
 
-        def load(prepared: Prepared) -> Instance:
+        def load(prepared: CompiledModel) -> Instance:
             self._models[key] = prepared
             environment = Environment(control, self.plan_deferred)
             return Instance(prepared, self.description, shapes, environment, state, self._executor)

@@ -14,7 +14,7 @@ from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, DynamicTensor, Shape
 from neurun.limits import check_bytes
 from neurun.placement.placer import Placer
-from neurun.plan.compiled import Description, Prepared
+from neurun.plan.compiled import CompiledModel, Description
 from neurun.records import Placed, TensorInfo
 
 if TYPE_CHECKING:
@@ -79,12 +79,12 @@ class Driver:
             graph = Graph(graph.inputs, outputs, graph.nodes)
         return specialize(graph, shapes)
 
-    def prepare(self, graph: Graph, planner: Planner) -> Prepared:
+    def prepare(self, graph: Graph, planner: Planner) -> CompiledModel:
         """Takes what `specialized` gave."""
         peak = peak_bytes(graph)
         check_bytes("running the model", peak)
         intermediates = self._linked.intermediates[: len(graph.outputs) - len(self._linked.graph.outputs)]
-        return Prepared(
+        return CompiledModel(
             planner.plan(graph),
             [None if isinstance(tensor, DynamicTensor) else tensor.shape for tensor in graph.outputs],
             self._undecided(graph, planner.placer),

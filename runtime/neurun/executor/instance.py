@@ -18,7 +18,7 @@ from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
 from neurun.placement.backends import BACKENDS
 from neurun.placement.decision import Decision
-from neurun.plan.compiled import HOST, Description, Prepared
+from neurun.plan.compiled import HOST, CompiledModel, Description
 from neurun.records import Placed, SegmentInfo, Transfer
 
 # Watching for signals costs a thread, so it is done only for runs that may be long enough to wait on.
@@ -29,7 +29,7 @@ _LONG_FLOPS = 10**9
 class Instance:
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: CompiledModel,
         description: Description,
         shapes: list[Shape],
         environment: Environment,

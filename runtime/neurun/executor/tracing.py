@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from neurun.config import Settings
 from neurun.errors import ConfigError
-from neurun.plan.compiled import Prepared
+from neurun.plan.compiled import CompiledModel
 from neurun.records import KernelTiming
 
 MAX_EVENTS = 500_000  # Later runs still count in the summary, so memory stays bounded.
@@ -59,7 +59,9 @@ class Trace:
         self._events = 0
         self._statistics: dict[tuple[str, str], _Statistic] = defaultdict(_Statistic)
 
-    def add(self, start_ns: int, end_ns: int, timeline: Sequence[KernelTiming], prepared: Prepared) -> None:
+    def add(
+        self, start_ns: int, end_ns: int, timeline: Sequence[KernelTiming], prepared: CompiledModel
+    ) -> None:
         placement, input_shapes = prepared.placement, prepared.operand_shapes
         spans = [_Span("Graph", "runtime", start_ns, end_ns, {})]
         for kernel in timeline:

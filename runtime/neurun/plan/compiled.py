@@ -53,7 +53,7 @@ class Description(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
+class CompiledModel:
     """A model at one choice of input shapes. Contexts share it, and none writes to it."""
 
     plan: Plan
