@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
+from neurun.ir.composites import COMPOSITES
 from neurun.ir.expr import Expr, rewrite
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, Primitive, Reduction, Sliding, Store
 from neurun.ir.view import View, dense_strides
 
 MAX_EXPRESSION = 160  # Nodes. Bounds the time to compile a kernel, and keeps long chains linear.
+COMPOSITE_NODES = 7  # About as many as one expands to.
 MAX_STRIDED_ROWS = 1 << 15  # Elements. Passes over columns are merged only while they stay in cache.
 
 Merge = Callable[[Primitive, Primitive], Primitive | None]
@@ -76,7 +78,7 @@ def _merge_one(program: Program, slot: int, merge: Merge) -> bool:
 
 
 def _length(primitive: Primitive) -> int:
-    return sum(1 for _ in primitive.expressions())
+    return sum(COMPOSITE_NODES if expr.op in COMPOSITES else 1 for expr in primitive.expressions())
 
 
 def loads_of(user: Primitive, made: View) -> list[View]:
