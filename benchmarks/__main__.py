@@ -12,6 +12,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
 from benchmarks.race import Pace
+from benchmarks.sharing import compare_sharing
 from benchmarks.speed import MODES, compare_scaling, compare_speed
 from benchmarks.startup import compare_startup
 from benchmarks.wide.files import write_models
@@ -54,7 +55,7 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 @click.argument("models", nargs=-1)
 @click.option(
     "--mode",
-    type=click.Choice([*MODES, "startup", "crowd", "scaling", "write-wide"]),
+    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "write-wide"]),
     default="f32",
     help="What to measure.",
 )
@@ -86,6 +87,7 @@ def main(
     reduced     FP16_ENABLE=1 beside OpenVINO's default precision
     startup     a whole process, cold and warm, and its peak memory
     crowd       four processes on two cores
+    sharing     threads that call one session, with one core each
     scaling     each power of two of threads, up to all
     write-wide  measure nothing: write a set of untuned models into the folder MODELS
     """
@@ -103,6 +105,8 @@ def main(
             passed = [compare_speed(cases, chosen, count, pace) for count in threads or sorted({1, cores})]
         elif mode == "startup":
             passed = [compare_startup(cases, count, rounds) for count in threads or [cores]]
+        elif mode == "sharing":
+            passed = [compare_sharing(cases, count, pace) for count in threads or [cores]]
         elif mode == "crowd":
             passed = [compare_crowded(cases, _installed([LITERT], peers), pace)]
         else:

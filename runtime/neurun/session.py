@@ -83,7 +83,8 @@ class Session:
         """A session on another entry point of this model. The two share their state."""
         with self._context.entered(ModelError) as context:
             other = Session(self._source, signature=signature, **self._options)
-            other._context.state, other._context.lock = context.state, context.lock
+            if context.state:
+                other._context.state, other._context.lock = context.state, context.lock
             return other
 
     @property

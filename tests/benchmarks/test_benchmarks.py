@@ -27,6 +27,7 @@ def models(tmp_path_factory):
         ("f32", r"(\| [\d.]+ ){2}(\| [\d.]+x ){2}\| \d+% \|  \|"),
         ("startup", r"(\| [\d.]+ ){3}\| [\d.]+x (\| \d+ ){2}\|"),
         ("crowd", r"\| neurun (\| [\d.]+ ){2}\| [\d.]+x \|"),
+        ("sharing", r"(\| [\d.]+ ){2}\| [\d.]+x \|"),
         ("scaling", r"\| neurun \| [\d.]+ \(1.00x\) \|"),
     ],
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -45,17 +44,21 @@ def bound_entry(executable: Executable, input_count: int, output_count: int, sta
         if type(inputs) is not list or len(inputs) != input_count:
             return None
         if out is None:
-            outputs = [*map(call, new_outputs)]
+            outputs = []
+            for new in new_outputs:  # A comprehension would be a tenth of a tiny model's time.
+                outputs.append(new())
         elif type(out) is list or type(out) is tuple:
             outputs = [*out]
         else:
             return None
         if state:
-            updated = [*map(call, new_state)]
+            updated = []
+            for new in new_state:
+                updated.append(new())
             if not (status := native((*inputs, *state, *outputs, *updated))):
                 state[:] = updated
         else:
-            status = native(tuple(inputs + outputs))
+            status = native((*inputs, *outputs))
         if status:
             runner.check(status)
             return None

@@ -73,3 +73,19 @@ def test_timed_kernels_follow_one_another(case):
     moments = [moment for span in spans for moment in span]
     assert len(spans) == len(segment.kernels)
     assert moments == sorted(moments) and moments[-1] > moments[0] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_run_beside_another_gets_workers_of_its_own(case):
+    segment, inputs, expected = case
+    runner = segment.load(Control(3))
+    if (child := os.fork()) == 0:
+        try:
+            run_runner(runner, inputs)
+            runner._native._teams["busy"][0] = 1  # As while another thread is in a run.
+            before = thread_count()
+            right = run_runner(runner, inputs)[0].tobytes() == expected
+            os._exit(0 if right and thread_count() == before + 2 else 1)
+        finally:
+            os.abort()
+    assert os.waitpid(child, 0)[1] == 0

@@ -101,7 +101,7 @@ class CpuRunner(Runner):
         addresses = [each.ctypes.data for each in (context, mapped[0], native.system, native.pool)]
         initialize = native.function("initialize", *[ctypes.c_void_p] * 5, ctypes.c_ssize_t)
         self.check(initialize(*addresses, ctypes.addressof(control.cancel), self._threads))
-        self._run = partial(native.function("run"), _reference(context))
+        self._run = partial(native.function("run"), ctypes.byref(ctypes.c_char.from_buffer(context.data)))
         weakref.finalize(self, native.release, context, mapped).atexit = False
 
     def run(self) -> None:
@@ -137,8 +137,8 @@ class CpuRunner(Runner):
             expected=expected,
         )
         run = self._native.function("run_arrays", ctypes.c_void_p, ctypes.py_object)
-        run.kept_alive = self, expected, shapes
-        return partial(run, _reference(call))
+        run.kept_alive = self, call, expected, shapes
+        return partial(run, ctypes.c_void_p(call.ctypes.data))
 
     def repeater(self, condition: np.ndarray, before: Copies, after: Copies) -> Callable[[int], None]:
         rows = [(to.ctypes.data, of.ctypes.data, to.nbytes) for to, of in [*before, *after]]
@@ -151,8 +151,8 @@ class CpuRunner(Runner):
             before=len(before),
             copy_count=len(rows),
         )
-        repeat, address = self._native.function("repeat", ctypes.c_void_p, ctypes.c_ssize_t), _reference(loop)
-        repeat.kept_alive = condition, before, after, copies
+        repeat, address = self._native.function("repeat", ctypes.c_void_p, ctypes.c_ssize_t), loop.ctypes.data
+        repeat.kept_alive = condition, before, after, copies, loop
         return lambda rounds: self.check(repeat(address, rounds))
 
     def warm_up(self) -> bool:
@@ -194,8 +194,3 @@ class CpuRunner(Runner):
                 for position, kernel in enumerate(kernels):
                     spans[kernel] = (edges[position], edges[position + 1])
         return spans
-
-
-def _reference(record: np.ndarray) -> Any:
-    """The kind of argument that ctypes passes fastest. It keeps the array alive."""
-    return ctypes.byref(ctypes.c_char.from_buffer(record.reshape(-1).view(np.uint8).data))
