@@ -25,7 +25,7 @@ from neurun.ops.base.operator import OPERATORS, OperandError
 Code = TypeVar("Code", bound=IntEnum)
 
 
-class _Call(NamedTuple):
+class _AddedOperation(NamedTuple):
     name: str
     inputs: list[Operand]
     outputs: list[Operand]
@@ -58,7 +58,7 @@ class NnapiModel:
 
     def __init__(self) -> None:
         self._operands: list[Operand] = []
-        self._calls: list[_Call] = []
+        self._calls: list[_AddedOperation] = []
         self._producers: dict[Operand, int] = {}
         self._inputs: list[Operand] = []
         self._outputs: list[Operand] = []
@@ -100,7 +100,9 @@ class NnapiModel:
 
     def add_operation(self, type: int | str, inputs: Iterable[int], outputs: Iterable[int]) -> None:
         """`type` is a standard code or one of ONE's `_EX` codes."""
-        call = _Call(_member(Operation, type, "operation").name, self._find(inputs), self._find(outputs))
+        call = _AddedOperation(
+            _member(Operation, type, "operation").name, self._find(inputs), self._find(outputs)
+        )
         with _blaming(len(self._calls), call.name):
             call.bind()
         self._require_undefined(call.outputs)

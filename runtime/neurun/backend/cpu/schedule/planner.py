@@ -32,7 +32,7 @@ class ChainChoice(NamedTuple):
     tiling: DepthFirstTiling | None = None
 
 
-class _Planner:
+class _ChainSearch:
     def __init__(
         self, kernels: Sequence[CpuKernel], external: set[Tensor], changing: set[Tensor], machine: Machine
     ) -> None:
@@ -178,7 +178,7 @@ def schedule(
 
     `changing` tensors have elements that are written twice, so the order of their accesses must stay.
     """
-    planner = _Planner(kernels, external, changing, machine)
+    planner = _ChainSearch(kernels, external, changing, machine)
     best = planner.choose()
     alone = sum(machine.overlapped(kernel.cycles, kernel.shared_bytes) for kernel in kernels)
     if machine.threads > 1 and best[0].cycles + planner.target.threading.barrier_cycles > alone:

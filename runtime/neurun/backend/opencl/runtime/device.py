@@ -35,7 +35,7 @@ _INSTALL = (
 )
 
 
-class _Driver:
+class _DriverState:
     """Its threads and its channel to the device stay with the process that started it."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _Driver:
             )
 
 
-_driver = _Driver()
+_driver = _DriverState()
 
 
 class Device:
