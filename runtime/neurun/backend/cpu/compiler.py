@@ -119,7 +119,7 @@ def compile_primitives(
         storage_pass(program, target)
     with MachineCode(target) as code:
         kernels, weights, offsets = pack_weights(_kernels(program, target, code))
-        machine = Machine(min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
+        machine = Machine(target, min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)
         return lay_out(graph, steps, weights, offsets, threads, target, code, progress)

@@ -15,6 +15,8 @@ class Core(NamedTuple):
     loads_per_cycle: float = 2
     spare_adders: bool = False  # Vector additions do not compete with multiply-adds...
     paired_multiply_adds_per_cycle: float = 2.8  # ...so that paired products reach this.
+    latency_margins: tuple[float, float] = (1.05, 1.2)  # What plain and paired sums wait, over the latency.
+    load_drag: float = 0.12  # The share of loads' time that arithmetic does not hide.
     operation_cycles: float = 0.4  # Of those that are not listed here.
     divide_cycles: float = 3.0
     sqrt_cycles: float = 5.0
@@ -68,6 +70,9 @@ class Transfers(NamedTuple):
     memory_bytes_per_cycle: float = 7  # For a kernel that waits for them.
     prefetched_bytes_per_cycle: float = 5  # What it can draw from memory without waiting.
     few_rows: int = 4  # A GEMM with no more waits for its weights, which the hardware prefetches best.
+    refill_drag: float = 0.1  # The share of time that overlapping does not hide: for a panel from L2,
+    fetch_drag: float = 0.2  # for prefetched weights,
+    winograd_fetch_drag: float = 0.3  # and for transformed ones from memory.
     prefetch_distance: int = 12 << 10  # In bytes.
     prefetch_lines: int = 2  # Ahead of the one in use, within a long pixel.
     prefetched_weight_bytes: int = 16 << 10  # Fewer are not worth prefetching.

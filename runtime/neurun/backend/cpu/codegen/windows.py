@@ -65,7 +65,8 @@ class WindowKernel(CpuKernel[Stencil]):
         first = window.batch_rank
         self.rows = WorkGrid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
         self._channels = WorkGrid(window.shape, {first + 2: self._vector}, [first + 2])
-        self.cycles += math.prod(window.shape[:-1] + window.taps) * self._channels.count * 0.5
+        taps = math.prod(window.shape[:-1] + window.taps) * self._channels.count
+        self.cycles += taps / target.core.multiply_adds_per_cycle
 
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         height, width = window.shape[DOWN], window.shape[ACROSS]

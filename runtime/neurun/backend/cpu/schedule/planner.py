@@ -37,7 +37,7 @@ class _ChainSearch:
         self, kernels: Sequence[CpuKernel], external: set[Tensor], changing: set[Tensor], machine: Machine
     ) -> None:
         self.kernels, self.external, self.changing, self.machine = kernels, external, changing, machine
-        self.target = kernels[0].target
+        self.target = machine.target
         self.footprint = cache(lambda place: Footprint.of(kernels[place]))
         self.read = [
             {view.tensor for view in k.primitive.reads() if view.tensor.data is None} for k in kernels

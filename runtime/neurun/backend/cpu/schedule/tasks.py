@@ -12,6 +12,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.runtime.records import MAX_TASKS
+from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
@@ -47,13 +48,14 @@ class ParallelStep:
 
 
 class Machine(NamedTuple):
+    target: Target
     threads: int
     weight_rate: float  # The bytes a cycle at which one core reads the model's weights.
 
     def overlapped(self, cycles: float, weight_bytes: float) -> float:
         """The time of arithmetic and of the fetching that goes on beside it."""
         fetching = weight_bytes / self.weight_rate
-        return max(cycles, fetching) + 0.2 * min(cycles, fetching)
+        return max(cycles, fetching) + self.target.transfers.fetch_drag * min(cycles, fetching)
 
 
 class ThreadGrid(NamedTuple):

@@ -64,8 +64,9 @@ def _tile_cycles(problem: GemmProblem, target: Target, rows: int, vectors: int, 
     refill = width / target.transfers.l2_bytes_per_cycle * (2 if panel > caches.l2_panel_bytes else 1)
     if panel <= caches.l1_bytes:  # Only the first tile waits for it.
         refill /= ceil_div(problem.rows, rows)
-    waiting = core.multiply_add_latency * (1.2 if problem.paired else 1.05)
-    iteration = max(rows * vectors / rate, loads, refill, waiting) + 0.12 * loads + 0.1 * refill
+    waiting = core.multiply_add_latency * core.latency_margins[problem.paired]
+    bound = max(rows * vectors / rate, loads, refill, waiting)
+    iteration = bound + core.load_drag * loads + target.transfers.refill_drag * refill
     return iterations * iteration + target.overheads.tile + rows * (1 + vectors * math.log2(split_k))
 
 

@@ -110,7 +110,7 @@ def _cycles(
     gemm, weight_bytes = _gemm_cycles(conv, shape, plans, target, planar)
     cached, transfers = target.caches.l2_winograd_bytes, target.transfers
     fetch = max(0, weight_bytes - cached) / transfers.memory_bytes_per_cycle
-    cycles = max(gemm, fetch) + 0.3 * min(gemm, fetch)
+    cycles = max(gemm, fetch) + transfers.winograd_fetch_drag * min(gemm, fetch)
     if not (sizes := [plan.form.size for plan in plans if plan.form.size > 1]):
         return cycles * target.core.winograd_worth
     vectors = math.prod(sizes) * _transformed_vectors(conv, shape, plans, target.lanes, planar)
