@@ -69,7 +69,7 @@ def terms_of(
     rank = primitive.batch_rank if isinstance(primitive, Contraction) else 0
     weights = read(view.compact(rank))  # Those that a batch shares are read once.
     if isinstance(primitive, Contraction) and primitive.scales:
-        weights = weights * read(primitive.scales).repeat(primitive.depth // primitive.scales.shape[0], 0)
+        weights = weights * read(primitive.scales).repeat(primitive.k_per_tap // primitive.scales.shape[0], 0)
     return source, weights
 
 
@@ -85,7 +85,7 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
         if not part.size or not terms.size:
             continue
         if weights is not None and isinstance(primitive, Contraction):
-            rows = terms.reshape(*terms.shape[:rank], -1, primitive.depth)
+            rows = terms.reshape(*terms.shape[:rank], -1, primitive.k_per_tap)
             terms = (rows @ np.ascontiguousarray(weights[batch + tap].mT).mT).reshape(part.shape)
         elif weights is not None:
             terms = terms * weights[tap]

@@ -176,16 +176,17 @@ class Contraction(Sliding):
     type, and `scales` multiplies them, a row for each equal block of K; the source may then be int8.
     """
 
-    weights: View  # (*batch, *taps, K, channels), with stride 0 on batch axes that share them.
+    weights: View  # (*batch, *taps, k_per_tap, channels), with stride 0 on batch axes that share them.
     scales: View | None = None  # (blocks, channels)
 
     @property
-    def depth(self) -> int:
+    def k_per_tap(self) -> int:
+        """The source's channels."""
         return self.source.shape[-1]
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.shape + self.taps) * self.depth
+        return 2 * math.prod(self.shape + self.taps) * self.k_per_tap
 
 
 def store(target: View | Tensor, value: Expr) -> tuple[Store, ...]:

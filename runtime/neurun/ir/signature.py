@@ -35,12 +35,12 @@ def signature(primitive: Primitive, start: Start = _own_offset) -> Hashable:
         return slot, value.offset - start(value), value.dtype.char, value.shape, value.strides
 
     numbers: dict[Expr, int] = {}
-    steps = []
+    nodes = []
     for expr in primitive.expressions():
         numbers[expr] = len(numbers)
-        steps.append((expr.op, expr.dtype.char, describe(expr.value), *(numbers[arg] for arg in expr.args)))
+        nodes.append((expr.op, expr.dtype.char, describe(expr.value), *(numbers[arg] for arg in expr.args)))
     stores = [(describe(view), numbers[value]) for view, value in primitive.stores]
     fields = [
         describe(value) for name, value in primitive.fields.items() if name not in ("stores", "operators")
     ]
-    return type(primitive).__name__, *fields, *steps, *stores
+    return type(primitive).__name__, *fields, *nodes, *stores

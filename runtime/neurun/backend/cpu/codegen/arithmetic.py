@@ -16,7 +16,7 @@ from neurun.ir.expr import Expr
 from neurun.ir.operations import Op, Operation
 from neurun.ir.tensor import F16, F32, F64, I16, I32, I64, U8, U64
 
-_DIRECT: dict[Operation, Callable[..., Value]] = {
+DIRECT: dict[Operation, Callable[..., Value]] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
@@ -39,8 +39,8 @@ _INTRINSICS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven", O
 def render(target: Target, expr: Expr, *args: Value) -> Value:
     first = args[0]
     f = first.function
-    if expr.op in _DIRECT:
-        return _DIRECT[expr.op](*args)
+    if expr.op in DIRECT:
+        return DIRECT[expr.op](*args)
     if expr.op in _INTRINSICS:
         return f.generic(_INTRINSICS[expr.op], first)
     match expr.op:

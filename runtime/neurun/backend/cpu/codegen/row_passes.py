@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import product
 
+from neurun.backend.cpu.codegen.arithmetic import DIRECT
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import Expr, varying_along, walk
-from neurun.ir.operations import Op
+from neurun.ir.operations import COMBINING, Op
 from neurun.ir.primitives import Reduction, Store
 from neurun.ir.view import dense_strides
 
@@ -21,18 +22,11 @@ CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
 COSTLY_OPERATIONS = 8
 
-_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "add": Value.__add__,
-    "mul": Value.__mul__,
-    "max": Value.maximum,
-    "min": Value.minimum,
-}
-
 
 def _combine(reduction: Expr) -> Callable[[Value, Value], Value]:
     if reduction.dtype.kind == "b":
         return Value.__or__ if reduction.value in ("add", "max") else Value.__and__
-    return _COMBINE[reduction.value]
+    return DIRECT[COMBINING[reduction.value]]
 
 
 def _identity(reduction: Expr) -> float:

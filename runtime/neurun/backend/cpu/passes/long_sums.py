@@ -49,7 +49,7 @@ def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
 
 
 def _length(product: Contraction) -> int:
-    return math.prod(product.taps) * product.depth
+    return math.prod(product.taps) * product.k_per_tap
 
 
 def _is_long_window(window: Window) -> bool:
@@ -71,7 +71,7 @@ def _in_parts(product: Contraction) -> list[Primitive]:
     if _length(product) <= LONGEST_SUM:
         return [product]
     before, product = padded(product, 0)
-    first, extents = product.batch_rank, (*product.taps, product.depth)
+    first, extents = product.batch_rank, (*product.taps, product.k_per_tap)
     extent = max(extents)
     axis = first + extents.index(extent)
     count = ceil_div(extent, max(LONGEST_SUM * extent // _length(product), 1))

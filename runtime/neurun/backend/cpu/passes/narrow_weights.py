@@ -25,7 +25,7 @@ def _with_headroom(contraction: Contraction) -> tuple[list[Primitive], Contracti
     if not scales or source.dtype != F32:
         return [], contraction
     table = scales.array()
-    growth = contraction.depth // len(table) * np.iinfo(contraction.weights.dtype).max
+    growth = contraction.k_per_tap // len(table) * np.iinfo(contraction.weights.dtype).max
     factor = 2.0 ** math.floor(math.log2(np.fmin(np.fmax(np.abs(table).min(), 1 / growth), 1)))
     before, source = materialized(source, load(source.compact()) * factor)
     return before, replace(contraction, source=source, scales=View.of(Tensor.constant(table / factor)))
@@ -44,7 +44,7 @@ def with_narrow_weights(contraction: Contraction, target: Target) -> list[Primit
     gemm = as_gemm(contraction, "plain", weights)
     if not contraction.scales:
         return [gemm]
-    if gemm.k_shape != (contraction.depth,) or gemm.weights.tensor.data is None:
+    if gemm.k_shape != (contraction.k_per_tap,) or gemm.weights.tensor.data is None:
         return None
     return [*before, in_blocks(gemm, contraction.scales)]
 

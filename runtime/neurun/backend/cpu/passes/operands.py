@@ -36,7 +36,7 @@ def real_weights(contraction: Contraction) -> View:
         return weights
     values = weights.compact().array().astype(F32)
     if scales:
-        values *= scales.array().repeat(contraction.depth // scales.shape[0], 0)
+        values *= scales.array().repeat(contraction.k_per_tap // scales.shape[0], 0)
     return View.of(Tensor.constant(values)).broadcast_to(weights.shape)
 
 

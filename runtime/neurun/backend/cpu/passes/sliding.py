@@ -46,7 +46,7 @@ def _choose_dot(contraction: Contraction, target: Target) -> str:
     if contraction.scales and source.dtype.kind != "f" and weights.dtype == I8:
         many = math.prod(contraction.shape[:-1]) > target.transfers.few_rows
         dot = on_bytes or (many and word_dot(target)) or "plain"
-        block = contraction.depth // contraction.scales.shape[0]
+        block = contraction.k_per_tap // contraction.scales.shape[0]
         return dot if max(contraction.taps) == 1 and block % DOTS[dot].group == 0 else "plain"
     if contraction.dtype != I32 or source.dtype.itemsize > 2 or weights.dtype.itemsize > 2:
         return "plain"
@@ -55,7 +55,7 @@ def _choose_dot(contraction: Contraction, target: Target) -> str:
         if weights.dtype == I8 or np.ptp(weights.compact().array().astype(I32), k_axes).max() < 256:
             return on_bytes
     fits = source.dtype in (I8, U8) or (source.dtype == I16 and not contraction.source_zero)
-    pairs = weights.tensor.data is not None or contraction.depth % 2 == 0
+    pairs = weights.tensor.data is not None or contraction.k_per_tap % 2 == 0
     return (fits and pairs and weights.dtype != U16 and word_dot(target)) or "plain"
 
 
@@ -72,7 +72,7 @@ def prepare_contraction(contraction: Primitive, target: Target) -> list[Primitiv
     elif dot == "plain" and contraction.dtype == F32:
         value = value.cast(F32)
     before: list[Primitive] = []
-    is_scattered = DOTS[dot].group > 1 and source.strides[-1] != 1 < contraction.depth
+    is_scattered = DOTS[dot].group > 1 and source.strides[-1] != 1 < contraction.k_per_tap
     if value is not unchanged or source.tensor.data is not None or is_scattered:
         before, source = materialized(source, value)
     padding, contraction = padded(replace(contraction, source=source, source_zero=zero), zero)

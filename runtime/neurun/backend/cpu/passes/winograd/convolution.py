@@ -39,7 +39,7 @@ def _tiling(conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool) -> Wi
         tuple(plan.form.outputs for plan in plans),
         tuple(plan.form.taps * plan.groups * period for plan, period in zip(plans, periods, strict=True)),
         math.prod(plan.form.amplification for plan in plans),
-        conv.depth * math.prod(periods) * math.prod(plan.groups for plan in plans),
+        conv.k_per_tap * math.prod(periods) * math.prod(plan.groups for plan in plans),
     )
 
 
@@ -73,13 +73,13 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
 
     def is_accurate(plans: Sequence[AxisPlan], in_blocks: bool = False) -> bool:
         least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
-        return filters.conditioning.suits(taps * conv.depth, least_terms)
+        return filters.conditioning.suits(taps * conv.k_per_tap, least_terms)
 
     (cycles, plans), in_blocks = choose_plans(conv, target, is_accurate), False
-    if conv.depth < target.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
+    if conv.k_per_tap < target.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
         deeper = space_to_depth(conv)[1]
         deeper_cycles, deeper_plans = choose_plans(deeper, target, partial(is_accurate, in_blocks=True))
-        pixels = conv.source.size / conv.depth * planned_pixels(conv, target) / math.prod(conv.shape[:-1])
+        pixels = conv.source.size / conv.k_per_tap * planned_pixels(conv, target) / math.prod(conv.shape[:-1])
         if deeper_cycles + pixels * target.core.transform_cycles[0] < cycles:
             plans, in_blocks = deeper_plans, True
     return [conv] if _is_plain(plans) else _guarded(conv, filters, plans, in_blocks)

@@ -40,14 +40,14 @@ class Filters(NamedTuple):
         """None if they must be summed plainly."""
         weights, batch = distinct_weights(conv), conv.batch_rank
         weights = np.moveaxis(weights, -1, batch)
-        weights = weights.reshape(*weights.shape[: batch + 1], -1, conv.depth)
+        weights = weights.reshape(*weights.shape[: batch + 1], -1, conv.k_per_tap)
         if (balanced := balance(weights)) is None or has_whole_column(
-            weights.reshape(-1, math.prod(conv.taps) * conv.depth)
+            weights.reshape(-1, math.prod(conv.taps) * conv.k_per_tap)
         ):
             return None
         conditioning = Conditioning.of(balanced)
         # Where a tap's weights lean to one sign, partial sums, and so their errors, grow with the depth.
-        lean = float(np.abs(np.einsum("...k->...", balanced.weights)).max()) / math.sqrt(conv.depth)
+        lean = float(np.abs(np.einsum("...k->...", balanced.weights)).max()) / math.sqrt(conv.k_per_tap)
         typical = conditioning.typical / max(1, lean / RANDOM_LEAN)
         return Filters(conditioning._replace(typical=typical), balanced.depth_scales)
 

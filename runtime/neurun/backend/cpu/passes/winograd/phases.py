@@ -47,7 +47,7 @@ def space_to_depth(conv: Contraction) -> tuple[list[Primitive], Contraction]:
         WindowGeometry(ceil_div(geometry.taps, geometry.stride)) for geometry in conv.geometries
     )
     blocks = [geometry.reach(n) for geometry, n in zip(geometries, conv.shape[first:-1], strict=True)]
-    reaches, depth = list(map(mul, blocks, strides)), math.prod(strides) * conv.depth
+    reaches, depth = list(map(mul, blocks, strides)), math.prod(strides) * conv.k_per_tap
     primitives, conv = padded(conv, 0, reaches)
     reached = conv.source
     for axis, reach in enumerate(reaches, first):

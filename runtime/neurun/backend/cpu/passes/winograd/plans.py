@@ -75,7 +75,9 @@ def _gemm_cycles(
     tiles = list(map(AxisPlan.tiles, plans, shape[conv.batch_rank : -1]))
     count, channels = math.prod([*shape[: conv.batch_rank], *tiles]), shape[-1]
     rows = count if groups == 1 and not (planar and conv.dtype == F32) else tiles[-1]
-    problem = GemmProblem(products * count // rows, rows, channels, groups, conv.depth, target.lanes, 1, True)
+    problem = GemmProblem(
+        products * count // rows, rows, channels, groups, conv.k_per_tap, target.lanes, 1, True
+    )
     weights, size = products * problem.k * channels, 2 if target.reduced else 4
     if conv.dtype != F32:
         problem = problem._replace(
@@ -95,7 +97,7 @@ def _transformed_vectors(
 ) -> float:
     """How many the two transforms make and take, for each of a tile's products."""
     batch, spatial, channels = math.prod(shape[: conv.batch_rank]), shape[conv.batch_rank : -1], shape[-1]
-    inputs = conv.depth / lanes if planar or plans[-1].form.size == 1 else ceil_div(conv.depth, lanes)
+    inputs = conv.k_per_tap / lanes if planar or plans[-1].form.size == 1 else ceil_div(conv.k_per_tap, lanes)
     outputs = channels / lanes if planar else ceil_div(channels, lanes)
     sources, tiles = (
         math.prod(map(count, plans, spatial)) for count in (AxisPlan.source_tiles, AxisPlan.tiles)
@@ -123,7 +125,7 @@ def _planned_shape(conv: Contraction, target: Target) -> Shape:
     """Weights that serve any shape are transformed for the image that a usual network has at this depth."""
     if not target.any_shape:
         return conv.shape
-    pixels = max(TYPICAL_SIDE_BY_DEPTH / max(conv.depth, 32), MIN_TYPICAL_SIDE) ** 2
+    pixels = max(TYPICAL_SIDE_BY_DEPTH / max(conv.k_per_tap, 32), MIN_TYPICAL_SIDE) ** 2
     side = round(pixels ** (1 / max(1, sum(taps > 1 for taps in conv.taps))))
     return *[1] * conv.batch_rank, *(side if taps > 1 else 1 for taps in conv.taps), conv.shape[-1]
 

@@ -34,8 +34,8 @@ from neurun.ir.view import View
 def problem_of(contraction: Contraction, target: OpenclTarget) -> Problem:
     shape, source = contraction.shape, contraction.source
     groups, rows = (math.prod(shape[axis] for axis in axes) for axes in matrix_axes(contraction))
-    k = math.prod(contraction.taps) * contraction.depth
-    gathered = source.strides[-1] != 1 or contraction.depth % QUAD != 0
+    k = math.prod(contraction.taps) * contraction.k_per_tap
+    gathered = source.strides[-1] != 1 or contraction.k_per_tap % QUAD != 0
     padded = any(geometry.leading_pad > 0 for geometry in contraction.geometries)
     engine, dtype = engine_for(contraction, target), contraction.dtype
     return Problem(engine.name, groups, rows, shape[-1], k, dtype.itemsize, gathered, padded, dtype == F32)

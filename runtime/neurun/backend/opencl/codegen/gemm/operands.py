@@ -98,7 +98,7 @@ class WeightLoader(OperandLoader):
             return widened
         blocks, values = scales.shape[0], []
         for value, (k, _) in zip(widened.values, self._along_k(iteration, k_lane), strict=True):
-            block = divmod(divmod(k, tile.contraction.depth // blocks)[0], blocks)[1]
+            block = divmod(divmod(k, tile.contraction.k_per_tap // blocks)[0], blocks)[1]
             address = tile.start(scales) + tile.dot((block, self._channel(column)), scales.strides)
             values.append(tile.let("float", f"{value} * {tile.load(scales, address)}"))
         return Quad(values)
