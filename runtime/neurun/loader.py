@@ -52,7 +52,7 @@ class Source:
         for name, contents in self._files:
             try:
                 format_of(contents.head)  # Before a large file of another kind is read.
-                models.append(read_model(contents.read(self.scratch_folder), self._lenient))
+                models.append(read_model(memoryview(contents.read(self.scratch_folder)), self._lenient))
             except OverwrittenError:
                 raise
             except ModelError as error:

@@ -173,7 +173,7 @@ class WeightStore:
     @cached_property
     def known(self) -> dict[bytes, Any]:
         """By fingerprint: a fact, or the pack and the offset of a constant."""
-        folder, known = self.cache.folder, {}
+        folder, known = self.cache.folder, dict[bytes, Any]()
         names = {name for place, name in _OPEN_PACKS.copy() if place == folder} | set(self.cache.names())
         for name in sorted(names):
             if name.startswith(self._prefix) and (pack := self._open(name)) is not None:
