@@ -12,7 +12,7 @@ import numpy as np
 import neurun
 from benchmarks.tables import milliseconds, print_head, print_row
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.assembly import lay_out
+from neurun.backend.cpu.assembly import lay_out, pack_weights
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.compiler import LOWERING_PASSES, SHAPING_PASSES, kernel_of, rewritten
 from neurun.backend.cpu.primitives import Gemm, TileCheck
@@ -30,9 +30,10 @@ def trips(graph: Graph, samples: np.ndarray) -> dict[str, list[np.ndarray]]:
     paired = [each for each in primitives if isinstance(each, Gemm) and not each.transformed]
     terms = [each.row_terms for each in paired if each.row_terms]
     graph = replace(graph, outputs=[view.tensor for view in verdicts + terms])
-    steps = [single_step(kernel_of(each, backend.target), ThreadGrid(0, 1, 1)) for each in primitives]
+    kernels, weights, offsets = pack_weights(kernel_of(each, backend.target) for each in primitives)
+    steps = [single_step(kernel, ThreadGrid(0, 1, 1)) for kernel in kernels]
     with MachineCode(backend.target) as code:
-        runner = lay_out(graph, steps, 1, backend.target, code, None).load(Control())
+        runner = lay_out(graph, steps, weights, offsets, 1, backend.target, code, None).load(Control())
     runs = []
     for sample in samples:
         runner.inputs[0][...] = sample
