@@ -15,7 +15,6 @@ from nnpackage_run.flags import FROM_FILE
 from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 from nnpackage_run.plugins import load_plugins
 from nnpackage_run.process import in_child, program_name, scratch_folder
-from nnpackage_run.reports.placement import operator_kinds, plan_lines
 from nnpackage_run.reports.timings import csv_report, run_lines, table_lines
 from nnpackage_run.run.options import Options
 from nnpackage_run.tensors.files import check_capacity, read_tensors, write_tensors
@@ -196,6 +195,8 @@ def _dump(arrays: list[np.ndarray], path: str | None, raw_prefix: str | None) ->
 
 
 def _dump_intermediates(session: Session, inputs: list[np.ndarray], path: str) -> None:
+    from nnpackage_run.reports.placement import operator_kinds
+
     kinds = operator_kinds(session)
     tensors = session.intermediates(inputs)
     names = [f"@{tensor.operator} {kinds[tensor.operator]} {tensor.name}" for tensor in tensors]
@@ -222,6 +223,8 @@ def _report(
 
     lines = [*(run_lines(measured) if options.verbose_level else ()), *table_lines(measured)]
     if options.plan:
+        from nnpackage_run.reports.placement import plan_lines
+
         lines += plan_lines(session)
     if profile and options.profile:
         lines += profile.lines()

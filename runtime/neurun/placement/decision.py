@@ -17,15 +17,6 @@ class Policy(Enum):
     FALLBACK = ""  # The rejections say it all.
 
 
-class Undecided(Enum):
-    """Why an operator has no decision when its model is prepared, in the words that users see."""
-
-    CONTROL_FLOW = "control flow, which the runtime performs"
-    STATE = "state, which the runtime keeps"
-    DEFERRED = "its shapes depend on data, so the run may place it elsewhere"
-    FOLDED = "folded into a constant, or unused"
-
-
 class Rejection(NamedTuple):
     backend: str
     cause: Policy | Demand  # Why the backend was tried.

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from enum import Enum
 
 from neurun.config import OP_PREFIX
 from neurun.errors import ConfigError
 from neurun.ir.graph import GLUE, Node
 from neurun.placement.backends import REFERENCE
-from neurun.placement.decision import Decision, Policy, Rejection, Undecided
+from neurun.placement.decision import Decision, Policy, Rejection
 from neurun.placement.keys import demands_by_operator
 from neurun.placement.requests import Demand, Requests
 from neurun.plan.backend import Backend
 from neurun.records import Placed
+
+
+class Undecided(Enum):
+    """Why an operator has no decision when its model is prepared, in the words that users see."""
+
+    CONTROL_FLOW = "control flow, which the runtime performs"
+    STATE = "state, which the runtime keeps"
+    DEFERRED = "its shapes depend on data, so the run may place it elsewhere"
+    FOLDED = "folded into a constant, or unused"
 
 
 def refusal_of(backend: Backend, node: Node) -> str | None:
