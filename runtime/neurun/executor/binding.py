@@ -41,13 +41,12 @@ def bound_entry(executable: Executable, input_count: int, output_count: int, sta
     new_state = [repeat(old).__next__ if old is new else _allocator(new) for old, new in carried]
 
     def run(inputs: Any, out: Any) -> Values | None:
-        if type(inputs) is not list or len(inputs) != input_count:
+        if type(inputs) is not list:
             return None
         if out is None:
-            outputs = []
-            for new in new_outputs:  # A comprehension would be a tenth of a tiny model's time.
-                outputs.append(new())
-        elif type(out) is list or type(out) is tuple:
+            # A loop over one output would be a tenth of a tiny model's time.
+            outputs = [new_outputs[0]()] if output_count == 1 else [new() for new in new_outputs]
+        elif (type(out) is list or type(out) is tuple) and len(out) == output_count:
             outputs = [*out]
         else:
             return None
