@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from neurun.backend.cpu.primitives import Traits
 from neurun.compiler.primitives.copies import move_tensor
 from neurun.compiler.primitives.program import Program
 from neurun.compiler.primitives.reindex import NotAffineError
@@ -17,7 +18,7 @@ from neurun.ir.view import View
 NCHW = [0, 3, 1, 2]
 
 
-class Permute(Map):
+class Permute(Map, Traits):
     label = "Permute"
 
 
