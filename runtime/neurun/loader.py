@@ -123,12 +123,14 @@ class Loader:
         entry = self._cache.load((self._key, part)) if self._keeps_plans and not afresh else None
         if entry and (value := WeightStore(self._cache, self._model).attach(entry)):
             return value
+        from neurun.plan.packer import detach
+
         driver = self.driver
         with self._weight_store(any_shape=bool(shapes) and not driver.is_only_shape(shapes)) as store:
             value = make()
             if not (self._keeps_plans and driver.cacheable):
                 return value
-            entry = store.detach(value)
+            entry = detach(store, value)
             if store.are_cached(entry.packs):
                 self._cache.store((self._key, part), entry)
             # As a warm start has it: its constants are those that other plans share.

@@ -10,12 +10,14 @@ import pytest
 
 import neurun
 from neurun import Session
-from neurun.backend.cpu.codegen.gemm import kernel
-from neurun.backend.cpu.passes import scaling
-from neurun.backend.cpu.passes.winograd import convolution, guard
+from neurun.backend.cpu.codegen.gemm import weights as gemm_weights
+from neurun.backend.cpu.passes import scaled_weights
+from neurun.backend.cpu.passes.winograd import guard, transforms
 from neurun.frontend.circle import write_model
-from neurun.ir.tensor import I32
+from neurun.ir.tensor import I32, Tensor
 from neurun.plan import spool, weights
+from neurun.plan.cache import Cache
+from neurun.plan.packer import Packer
 from tests.support.models import assert_same
 from tests.support.networks import SAME, Net, normal
 
@@ -104,10 +106,10 @@ def test_a_later_shape_computes_no_weights_and_gives_the_bytes_of_a_first(monkey
         session.run([first])
     gc.collect()
     for module, name in (
-        (kernel, "pack"),
-        (scaling, "balance"),
+        (gemm_weights, "pack"),
+        (scaled_weights, "balance"),
         (guard, "balance"),
-        (convolution, "distinct_weights"),
+        (transforms, "distinct_weights"),
     ):
         monkeypatch.delattr(module, name)
     assert_same(Session(content).run([last]), expected)
@@ -158,10 +160,10 @@ def test_a_spool_keeps_zeros_as_holes(tmp_path):
 
 
 def test_the_blob_holds_each_constant_at_its_offset_whichever_block_it_lies_in():
-    old, new = ([weights.Tensor.constant(normal(n, 300, seed=seed)) for n in (300, 1, 5)] for seed in (0, 1))
-    with weights.WeightStore(weights.Cache(None)):
+    old, new = ([Tensor.constant(normal(n, 300, seed=seed)) for n in (300, 1, 5)] for seed in (0, 1))
+    with weights.WeightStore(Cache(None)):
         for tensors in old, [new[0], old[2], old[0], new[1]]:
-            with weights.Packer() as packer:
+            with Packer() as packer:
                 offsets = [packer.add(each) for each in tensors]
                 packed = packer.finish()
     assert len(packed.blocks) == 2

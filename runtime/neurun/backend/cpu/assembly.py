@@ -20,7 +20,8 @@ from neurun.ir.graph import Graph
 from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.plan.backend import LARGE_ARRAY, Progress
-from neurun.plan.weights import PackedWeights, Packer
+from neurun.plan.packer import Packer
+from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
 SPARE_BYTES = 24 << 20

@@ -13,7 +13,7 @@ from neurun.ir.expr import Expr
 from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, Store, Window, store
 from neurun.ir.tensor import Shape
 from neurun.ir.view import View
-from neurun.plan.weights import fingerprint
+from neurun.plan.packer import fingerprint
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from neurun.backend.cpu.passes.conditioning import (
 from neurun.backend.cpu.passes.pairing import in_pairs
 from neurun.backend.cpu.primitives import Gemm
 from neurun.ir.tensor import F32, I16, Shape, Tensor
-from neurun.plan.weights import Derived, remembered
+from neurun.plan.packer import Derived, remembered
 
 ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over K, for operands of size 1.
 ROUNDED_LENGTH = 32000  # Of each row and column as a vector, so that no sum can leave int32.

@@ -10,7 +10,8 @@ from neurun.compiler.memory import plan_arena
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
-from neurun.plan.weights import PackedWeights, Packer
+from neurun.plan.packer import Packer
+from neurun.plan.weights import PackedWeights
 
 
 def _padded(nbytes: int) -> int:

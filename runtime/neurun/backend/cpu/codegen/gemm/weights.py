@@ -15,7 +15,7 @@ from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import F16, I8, I32, Tensor
 from neurun.ir.view import View, ceil_div
-from neurun.plan.weights import Derived, remembered
+from neurun.plan.packer import Derived, remembered
 
 PACKED_AT_ONCE = 1 << 20  # Weights.
 

@@ -20,7 +20,7 @@ from neurun.ir.expr import load
 from neurun.ir.primitives import Contraction, Primitive
 from neurun.ir.tensor import F32, I32
 from neurun.ir.view import ceil_div
-from neurun.plan.weights import remembered
+from neurun.plan.packer import remembered
 
 
 def _is_exact(conv: Contraction) -> bool:

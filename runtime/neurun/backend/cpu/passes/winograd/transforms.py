@@ -19,7 +19,7 @@ from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
-from neurun.plan.weights import Derived, fingerprint
+from neurun.plan.packer import Derived, fingerprint
 
 
 def _along_each_axis(
