@@ -102,18 +102,24 @@ def weight_families(rng, shape):
     return {name: (weights.astype(F32), bias.astype(F32)) for name, (weights, bias) in families.items()}
 
 
+def _alternating(shape):
+    return (-1.0) ** np.arange(shape[-1])
+
+
 def drifting_data(rng, shape):
     """Rounding errors add up, and do not cancel, where terms are equal or each too small to count."""
     swamped = np.ones(shape)
     swamped.flat[0] = 2**24
     flat = {f"all {value:.3f}": np.full(shape, value) for value in rng.random(4)}
     families = flat | {"uniform": rng.random(shape), "swamped": 0.9 * swamped}
+    families["swamped, of both signs"] = 0.9 * swamped * _alternating(shape)
     return {name: values.astype(F32) for name, values in families.items()}
 
 
 def drifting_weights(rng, shape):
     by_channel = rng.random((shape[0], *[1] * (len(shape) - 1)))
     families = {"equal": (np.broadcast_to(by_channel, shape), 0), "one-signed": (rng.random(shape), 1e7)}
+    families["equal, of both signs"] = (by_channel * _alternating(shape), 0)
     return {name: (w.astype(F32), np.full(shape[0], bias, F32)) for name, (w, bias) in families.items()}
 
 

@@ -137,6 +137,8 @@ LONG_LAYERS = {
     "fully connected": fully_connected(9, 6000, 17),
     "fully connected, of a prime depth": fully_connected(2, 700_001, 2),
     "batch matmul of two inputs": batch_matmul((2, 5, 10_007), 16, fed=True),
+    "fully connected, of many rows": fully_connected(36, 4099, 96),
+    "batch matmul of two inputs, not so long": batch_matmul((1, 5, 2000), 16, fed=True),
     "recurrent": recurrent(3, 9000, 16),
     "3x3": convolution(5, (3, 3), 1024, 16),
     "3x3 grouped": convolution(4, (3, 3), 2000, 32, groups=2),

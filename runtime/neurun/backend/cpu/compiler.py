@@ -107,7 +107,9 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Cp
 def compile_primitives(
     primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
 ) -> CpuSegment:
-    primitives = split_long_sums([part for each in primitives for part in split_borders(each)])
+    primitives = [
+        part for each in primitives for side in split_borders(each) for part in split_long_sums(side)
+    ]
     program = Program(primitives, graph.inputs + graph.outputs)
     # Elements of these are written more than once, so they must stay where they are and in their order.
     changing = {

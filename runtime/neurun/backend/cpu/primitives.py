@@ -15,6 +15,8 @@ from neurun.ir.tensor import Shape
 from neurun.ir.view import View
 from neurun.plan.packer import fingerprint
 
+SUM_BLOCK = 720  # A `Gemm` adds a longer float sum in blocks of so many terms, then adds the blocks.
+
 
 @dataclass(frozen=True, eq=False)
 class Stencil(Window):

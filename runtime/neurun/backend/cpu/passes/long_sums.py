@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache
-
-import numpy as np
 
 from neurun.backend.cpu.passes.operands import real_weights
+from neurun.backend.cpu.primitives import SUM_BLOCK
 from neurun.compiler.primitives.program import with_provenance
 from neurun.compiler.primitives.unfolding import as_reduction, padded, reduced_into
 from neurun.ir.expr import accumulator, load
@@ -16,54 +14,32 @@ from neurun.ir.primitives import LONGEST_SUM, Contraction, Primitive, Window, st
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View, ceil_div
 
-# Losses add up only while the terms have one sign, so other sums may be longer.
-LONGEST_UNKNOWN_SUM = 2048
-LONGEST_MIXED_SUM = 1 << 15
 
-
-def split_long_sums(primitives: list[Primitive]) -> list[Primitive]:
-    like_signed = cache(_like_signed_terms)  # The steps of a recurrent layer share their weights.
-
-    def is_long(product: Contraction) -> bool:
-        length, weights = _length(product), product.weights
-        if length <= LONGEST_SUM or product.source.dtype.kind != "f":
-            return False
-        if weights.tensor.data is None:
-            return length > LONGEST_UNKNOWN_SUM
-        if length > LONGEST_MIXED_SUM:
-            return True
-        # Trained filters lean to one sign too: by up to a quarter of the length, in a ResNet-50.
-        return like_signed(weights, product.batch_rank) > max(LONGEST_SUM, length / 3)
-
-    def split(primitive: Primitive) -> list[Primitive]:
-        if isinstance(primitive, Contraction) and primitive.dtype == F32 and is_long(primitive):
-            parts = _in_parts(replace(primitive, weights=real_weights(primitive), scales=None))
-        elif isinstance(primitive, Window) and _is_long_window(primitive):
-            before, window = padded(primitive, 0)
-            parts = [*before, as_reduction(window)]  # `split_reduction` sums it in parts.
-        else:
-            return [primitive]
-        return [with_provenance(part, primitive) for part in parts]
-
-    return [part for primitive in primitives for part in split(primitive)]
+def split_long_sums(primitive: Primitive) -> list[Primitive]:
+    if isinstance(primitive, Contraction) and _is_long_product(primitive):
+        parts = _in_parts(replace(primitive, weights=real_weights(primitive), scales=None))
+    elif isinstance(primitive, Window) and _is_long_window(primitive):
+        before, window = padded(primitive, 0)
+        parts = [*before, as_reduction(window)]  # `split_reduction` sums it in parts.
+    else:
+        return [primitive]
+    return [with_provenance(part, primitive) for part in parts]
 
 
 def _length(product: Contraction) -> int:
     return math.prod(product.taps) * product.k_per_tap
 
 
+def _is_long_product(product: Contraction) -> bool:
+    """Whether it has too many blocks for the microkernel to add them in a row."""
+    extent = product.k_per_tap // (product.scales.shape[0] if product.scales else 1)
+    blocks = _length(product) // extent * ceil_div(extent, SUM_BLOCK)
+    is_float = product.dtype == F32 and product.source.dtype.kind == "f"
+    return is_float and _length(product) > LONGEST_SUM and min(extent, SUM_BLOCK) + blocks > LONGEST_SUM
+
+
 def _is_long_window(window: Window) -> bool:
     return window.dtype == F32 and window.combine == "add" and math.prod(window.taps) > LONGEST_SUM
-
-
-def _like_signed_terms(weights: View, batch_rank: int) -> float:
-    """sum(w)^2 / sum(w^2) of the worst channel: the length if weights are equal, about 1 if they cancel."""
-    values = weights.compact(batch_rank).array()
-    axes, kept = list(range(values.ndim)), [*range(batch_rank), values.ndim - 1]
-    with np.errstate(all="ignore"):
-        sums = np.einsum(values, axes, kept, dtype=F32)
-        squares = np.einsum(values, axes, values, axes, kept, dtype=F32)
-        return float(np.fmax.reduce(sums * sums / squares, None, initial=0))
 
 
 def _in_parts(product: Contraction) -> list[Primitive]:

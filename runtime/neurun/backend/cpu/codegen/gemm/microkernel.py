@@ -21,10 +21,11 @@ from neurun.backend.cpu.codegen.epilogue import finish_tile
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, load_strided, locate
 from neurun.backend.cpu.codegen.gemm.packing import last_iteration_start
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.codegen.loops import nest
+from neurun.backend.cpu.codegen.loops import even_step, nest
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
-from neurun.backend.cpu.primitives import Gemm
+from neurun.backend.cpu.primitives import SUM_BLOCK, Gemm
+from neurun.ir.primitives import LONGEST_SUM
 from neurun.ir.tensor import BOOL, F32, I32, Shape
 from neurun.ir.view import View, ceil_div
 
@@ -137,13 +138,14 @@ class Microkernel:
         extent, (source, weights) = self.extent_number(taps), self._operands(taps)
         iterations, size = self.iterations_per_body, self.blocking.k_per_iteration
         bodies, rest = divmod(self.blocking.k_shape[-1], iterations * size)
-        for index, copy in self._unrolled(bodies, sums):
-            prefetch(extent * self.blocking.extent_iterations + (index + copy) * iterations)
-            self.body(
-                sums,
-                locate(source, [self.source_per_body] * 2, (index, copy)),
-                locate(weights, [iterations * self.weights_per_iteration] * 2, (index, copy)),
-            )
+        for first, count in self._blocks(bodies, sums):
+            for index, copy in self._unrolled(first, count, sums):
+                prefetch(extent * self.blocking.extent_iterations + (index + copy) * iterations)
+                self.body(
+                    sums,
+                    locate(source, [self.source_per_body] * 2, (index, copy)),
+                    locate(weights, [iterations * self.weights_per_iteration] * 2, (index, copy)),
+                )
         if rest:  # The last iteration steps back, rather than read past the end.
             start = last_iteration_start(self.blocking.k_shape[-1], size)
             last = self.weight_vectors(weights.at(bodies * self.weights_per_iteration))
@@ -161,7 +163,29 @@ class Microkernel:
             scales = panel.at(place % self.vectors * lanes).load(lanes)
             sums[place] = self.f.generic("fmuladd", total.cast(F32), scales.cast(F32), sums[place])
 
-    def _unrolled(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
+    def _blocks(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
+        """The first body of each block, and its count. A long float sum starts each block from zero."""
+        is_long = self.blocking.k_iterations > LONGEST_SUM and not self.gemm.transformed
+        if not (is_long and bodies and sums[0].dtype == F32):
+            yield 0, bodies
+            return
+        size, lanes = even_step(bodies, SUM_BLOCK // self.iterations_per_body), self.blocking.lanes
+        whole, memory = bodies - bodies % size, self.f.local(F32, len(sums) * lanes)
+        totals = [memory.at(place * lanes) for place in range(len(sums))]
+
+        def block(first: Index, count: int) -> Iterator[tuple[Index, int]]:
+            for total, value in zip(totals, sums, strict=True):
+                total.store(value)
+            sums[:] = [self.zeros] * len(sums)
+            yield first, count
+            sums[:] = [total.load(lanes) + value for total, value in zip(totals, sums, strict=True)]
+
+        for first in self.f.loop(whole, step=size, carry=sums):
+            yield from block(first, size)
+        if whole < bodies:
+            yield from block(whole, bodies - whole)
+
+    def _unrolled(self, first: Index, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
         """Each body's number, as the loop's index and a constant. A short loop is written out whole."""
         limits = self.frame.target.unrolling
         if bodies * self.iterations_per_body * len(sums) <= limits.whole_k_multiply_adds:
@@ -169,9 +193,9 @@ class Microkernel:
         else:
             copies = max(1, min(limits.k_loop_bodies, limits.k_loop_multiply_adds // len(sums)))
         looped = bodies - bodies % copies
-        for index in self.f.loop(looped, step=copies, carry=sums):
+        for index in self.f.loop(first + looped, first, copies, sums) if looped else ():
             yield from ((index, copy) for copy in range(copies))
-        yield from ((0, copy) for copy in range(looped, bodies))
+        yield from ((first, copy) for copy in range(looped, bodies))
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
         self.multiply(sums, source, self.weight_vectors(weights))
