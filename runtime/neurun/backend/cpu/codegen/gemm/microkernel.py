@@ -165,8 +165,7 @@ class Microkernel:
 
     def _blocks(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
         """The first body of each block, and its count. A long float sum starts each block from zero."""
-        is_long = self.blocking.k_iterations > LONGEST_SUM and not self.gemm.transformed
-        if not (is_long and bodies and sums[0].dtype == F32):
+        if self.blocking.k_iterations <= LONGEST_SUM or not bodies or sums[0].dtype != F32:
             yield 0, bodies
             return
         size, lanes = even_step(bodies, SUM_BLOCK // self.iterations_per_body), self.blocking.lanes

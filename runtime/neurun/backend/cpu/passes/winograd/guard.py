@@ -27,6 +27,8 @@ from neurun.ir.view import View, ceil_div
 ERROR_SPREAD = 3.3  # The largest rounding error met, over amplification * sqrt(K) * the tile's size.
 TRANSFORM_TERMS = 8  # The transforms round as much as so many more terms of K.
 RANDOM_LEAN = 6  # What the sum of a tap's weights can reach by chance, over sqrt(depth).
+ONE_SIGNED = 0.9  # A filter's mean over its root mean square. Such nearly equal terms all round one way.
+MIN_DRIFTING_K = 64
 MAX_INLINE_TAPS = 9  # A larger window is summed along its last axis first.
 _LEAST_SCALE = 1e-15  # An input with no weight still counts, if it could overflow a transform.
 
@@ -41,13 +43,14 @@ class Filters(NamedTuple):
         weights, batch = distinct_weights(conv), conv.batch_rank
         weights = np.moveaxis(weights, -1, batch)
         weights = weights.reshape(*weights.shape[: batch + 1], -1, conv.k_per_tap)
-        if (balanced := balance(weights)) is None or has_whole_column(
-            weights.reshape(-1, math.prod(conv.taps) * conv.k_per_tap)
-        ):
+        rows = weights.reshape(-1, math.prod(conv.taps) * conv.k_per_tap)
+        if (balanced := balance(weights)) is None or has_whole_column(rows):
             return None
-        conditioning = Conditioning.of(balanced)
-        # Where a tap's weights lean to one sign, partial sums, and so their errors, grow with the depth.
-        lean = float(np.abs(np.einsum("...k->...", balanced.weights)).max()) / math.sqrt(conv.k_per_tap)
+        # Where weights lean to one sign, partial sums, and so their errors, grow with K.
+        sums, k = np.einsum("...k->...", balanced.weights), rows.shape[-1]
+        if k >= MIN_DRIFTING_K and np.abs(sums.sum(-1)).max() > ONE_SIGNED * k:
+            return None
+        conditioning, lean = Conditioning.of(balanced), float(np.abs(sums).max()) / math.sqrt(conv.k_per_tap)
         typical = conditioning.typical / max(1, lean / RANDOM_LEAN)
         return Filters(conditioning._replace(typical=typical), balanced.depth_scales)
 
