@@ -27,7 +27,7 @@ from neurun.ir.tensor import F32, Shape
 from neurun.ir.view import ceil_div
 
 MAX_AMPLIFICATION = (36, 9)  # More would often trip the guard; or, if reduced, err by 5e-3 of the largest.
-TYPICAL_SIDE_BY_DEPTH, MIN_TYPICAL_SIDE = 56 * 64, 12
+TYPICAL_SIDE_BY_DEPTH, MIN_TYPICAL_SIDE = 56 * 64, 7
 MAX_PRODUCTS = 64
 
 
