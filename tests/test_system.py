@@ -84,6 +84,18 @@ def test_the_least_limit_of_any_enclosing_cgroup_holds(name, tmp_path, monkeypat
     assert "cgroup" in system.memory_limit().remedy
 
 
+@pytest.mark.parametrize(("allowed", "count"), [(range(8), 4), (range(3), 3), (range(2, 5), 1), ((8, 9), 2)])
+def test_little_cores_are_used_only_where_there_are_no_others(allowed, count, tmp_path, monkeypatch):
+    for number, capacity in enumerate([414] * 4 + [1002, 1002, 1024, 1024]):
+        (tmp_path / f"cpu{number}").mkdir()
+        (tmp_path / f"cpu{number}" / "cpu_capacity").write_text(f"{capacity}\n")
+    monkeypatch.setattr(system, "_CORES", str(tmp_path))
+    monkeypatch.setattr(system, "_PROCESS", str(tmp_path))
+    monkeypatch.setattr(system, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed, raising=False)
+    assert system.usable_cores() == count
+
+
 @on_x86
 def test_the_processor_agrees_with_llvm():
     import llvmlite.binding as llvm

@@ -110,6 +110,7 @@ class Processor(NamedTuple):
     features: frozenset[str]  # By their LLVM names; only those whose registers the system saves.
     vendor: str = ""
     family: int = 0
+    parts: frozenset[tuple[int, int]] = frozenset()  # The implementer and number of each kind of Arm core.
 
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -137,7 +138,16 @@ _CPUID = bytes.fromhex(
     "5b c3"  # pop rbx; ret
 )
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+# Where Linux gives each feature's bit, and what macOS calls it.
+_ARM_FEATURES = {
+    "lse": (_AT_HWCAP, 8, "LSE"),
+    "fullfp16": (_AT_HWCAP, 10, "FP16"),
+    "rdm": (_AT_HWCAP, 12, "RDM"),
+    "dotprod": (_AT_HWCAP, 20, "DotProd"),
+    "i8mm": (_AT_HWCAP2, 13, "I8MM"),
+}
+_CPUINFO = "/proc/cpuinfo"
 
 
 @cache
@@ -145,13 +155,29 @@ def processor() -> Processor:
     """The one that runs this process. Under valgrind or an emulator, /proc/cpuinfo describes another."""
     if architecture() == "x86_64":
         return _x86_processor()
-    name, has_dot_product = architecture(), False
-    if (name, sys.platform) == ("aarch64", "darwin"):
-        name = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
-        has_dot_product = any(_sysctl("hw.optional.arm.FEAT_DotProd"))
-    elif (name, sys.platform) == ("aarch64", "linux"):
-        has_dot_product = bool(libc().getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
-    return Processor(name, frozenset({"dotprod"} if has_dot_product else ()))
+    if (architecture(), sys.platform) == ("aarch64", "darwin"):
+        return _apple_processor()
+    if (architecture(), sys.platform) == ("aarch64", "linux"):
+        return _arm_processor()
+    return Processor(architecture(), frozenset())
+
+
+def _apple_processor() -> Processor:
+    features = (
+        name for name, (*_, own) in _ARM_FEATURES.items() if any(_sysctl(f"hw.optional.arm.FEAT_{own}"))
+    )
+    return Processor(_sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(), frozenset(features), "Apple")
+
+
+def _arm_processor() -> Processor:
+    features = (
+        name
+        for name, (entry, bit, _) in _ARM_FEATURES.items()
+        if libc().getauxval(ctypes.c_ulong(entry)) >> bit & 1
+    )
+    cores = re.findall(r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)", _read(_CPUINFO), re.DOTALL)
+    parts = frozenset((int(implementer, 16), int(part, 16)) for implementer, part in cores)
+    return Processor("aarch64", frozenset(features), parts=parts)
 
 
 def _x86_processor() -> Processor:
@@ -200,6 +226,10 @@ def request_amx() -> bool:
 # Limits on cores and memory
 
 _PROCESS = "/proc/self"
+_CORES = "/sys/devices/system/cpu"
+_LARGE_CORE_SHARE = (
+    0.6  # Of the fastest core's capacity. Below it, a core's last task would hold up each step.
+)
 
 
 def _read(path: str) -> str:
@@ -233,9 +263,21 @@ def _unescaped(field: str) -> str:
     return re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), field) if "\\" in field else field
 
 
+def _large_cores() -> int:
+    """Of those that this process may run on. Linux moves busy threads to them by itself."""
+    if not hasattr(os, "sched_getaffinity"):
+        return int.from_bytes(_sysctl("hw.perflevel0.logicalcpu"), "little") or os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0)
+    if architecture() == "x86_64":
+        return len(allowed)
+    capacities = [int(_read(f"{_CORES}/cpu{number}/cpu_capacity") or 0) for number in allowed]
+    least = _LARGE_CORE_SHARE * max(capacities)
+    return sum(capacity >= least for capacity in capacities)
+
+
 def usable_cores() -> int:
-    """The cores that this process may run on, or its cgroups' quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, less any little ones, or its cgroups' quota if that is less."""
+    cores = _large_cores()
     for folder in _cgroup_folders("cpu"):
         limit = _read(f"{folder}/cpu.max") or _read(f"{folder}/cpu.cfs_quota_us")
         if limit[:1].isdecimal():  # Neither "max" nor -1.

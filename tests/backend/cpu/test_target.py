@@ -8,10 +8,11 @@ import pytest
 from benchmarks.zoo import inflate
 from neurun import Session
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.host import host_target
+from neurun.backend.cpu.host import host_target, nearest_arm_core
 from neurun.backend.cpu.target import AVX512, NEON, Core, Unrolling
 from neurun.config import Tuning
 from neurun.ir.tensor import F32, Tensor
+from neurun.system import Processor
 from tests.support.primitives import convolution, graph_of
 from tests.test_zoo import SKELETONS
 
@@ -35,6 +36,23 @@ def test_the_costs_choose_the_algorithm(spare_adders, kernel):
     graph = graph_of([convolution(Tensor((1, 16, 16, 256), F32), weights, 1)])
     segment = CpuBackend(Tuning(), AVX512._replace(core=Core(spare_adders=spare_adders))).compile(graph)
     assert segment.kernels[-1].name == kernel
+
+
+@pytest.mark.parametrize(
+    ("parts", "features", "name"),
+    [
+        ([0xD03], [], "cortex-a53"),
+        ([0xD03, 0xD08], [], "cortex-a72"),  # RK3399
+        ([0xD05], ["dotprod"], "cortex-a55"),
+        ([0xD05, 0xD0B], ["dotprod"], "cortex-a76"),  # RK3588
+        ([0xD42], ["dotprod"], "cortex-a76"),  # Jetson Orin's Cortex-A78AE
+        ([0xD46, 0xD47, 0xD48], ["dotprod", "i8mm"], "neoverse-v2"),
+        ([], ["dotprod"], "cortex-a76"),
+    ],
+)
+def test_a_board_gets_the_target_of_its_fastest_core(parts, features, name):
+    processor = Processor("aarch64", frozenset(features), parts=frozenset((0x41, part) for part in parts))
+    assert nearest_arm_core(processor) == name
 
 
 def test_the_cache_tells_targets_apart():

@@ -39,6 +39,8 @@ class CpuBackend(Backend):
         features = [self.target.isa, *sorted(self.target.features)]
         if self.target.core.spare_adders:
             features.append("spare adders")
+        if self.target.schedule != "generic":
+            features.append(f"scheduled for {self.target.schedule}")
         return f"{system.processor().name} ({', '.join(features)})"
 
     @property

@@ -117,6 +117,7 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     features: frozenset[str] = frozenset()  # ...and for any further ones.
+    schedule: str = "generic"  # LLVM's name for the core that instructions are chosen and ordered for.
     pointer_bytes: int = 8
     core: Core = Core()
     overheads: Overheads = Overheads()

@@ -27,8 +27,7 @@ def _target_machine(target: Target) -> llvm.TargetMachine:
 def module_text(functions: Sequence[Function], target: Target) -> str:
     # Left to itself, LLVM would halve 512-bit vectors.
     attributes = [f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("min-legal", "prefer")]
-    if target.is_x86:
-        attributes.append('"tune-cpu"="generic"')
+    attributes.append(f'"tune-cpu"="{target.schedule}"')
     return "\n".join(
         [
             f'target triple = "{target.triple}"',
