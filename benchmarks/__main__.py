@@ -8,6 +8,8 @@ from pathlib import Path
 import click
 
 import neurun
+from benchmarks.arm.cycles import compare_cycles
+from benchmarks.arm.machine import CORES
 from benchmarks.cases import Case
 from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
@@ -55,7 +57,7 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 @click.argument("models", nargs=-1)
 @click.option(
     "--mode",
-    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "write-wide"]),
+    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "arm", "write-wide"]),
     default="f32",
     help="What to measure.",
 )
@@ -64,6 +66,12 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 )
 @click.option("--match", "-k", default="", metavar="TEXT", help="Only the models whose path holds this.")
 @click.option("--peer", "peers", type=click.Choice(["litert", "openvino", "onert"]), multiple=True)
+@click.option(
+    "--core", "arm_cores", type=click.Choice(list(CORES)), multiple=True, help="For arm. Default: all."
+)
+@click.option(
+    "--hot", type=click.IntRange(0), help="For arm: cycles by kernel, and so many of the dearest blocks."
+)
 @click.option("--rounds", type=click.IntRange(1), default=Pace.rounds)
 @click.option(
     "--seconds", type=click.FloatRange(1e-3), default=Pace.seconds, help="For each turn in a round."
@@ -74,6 +82,8 @@ def main(
     threads: tuple[int, ...],
     match: str,
     peers: tuple[str, ...],
+    arm_cores: tuple[str, ...],
+    hot: int | None,
     rounds: int,
     seconds: float,
 ) -> None:
@@ -89,6 +99,7 @@ def main(
     crowd       four processes on two cores
     sharing     threads that call one session, with one core each
     scaling     each power of two of threads, up to all
+    arm         modelled cycles on emulated Arm cores, beside LiteRT
     write-wide  measure nothing: write a set of untuned models into the folder MODELS
     """
     if mode == "write-wide":
@@ -107,6 +118,8 @@ def main(
             passed = [compare_startup(cases, count, rounds) for count in threads or [cores]]
         elif mode == "sharing":
             passed = [compare_sharing(cases, count, pace) for count in threads or [cores]]
+        elif mode == "arm":
+            passed = [compare_cycles(cases, core, hot) for core in arm_cores or CORES]
         elif mode == "crowd":
             passed = [compare_crowded(cases, _installed([LITERT], peers), pace)]
         else:

@@ -1,0 +1,1 @@
+"""Arm without a board: an emulated machine, and a model of the cycles that its cores take."""
