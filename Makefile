@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 COMPILE := $(BIN)/python -m compileall -q nnpackage_run runtime
 SAMPLE := samples/eight_ops
 
-.PHONY: run test test-opencl lint format fuzz nnapi bench wheel samples clean
+.PHONY: run test test-opencl lint format arm arm-machine fuzz nnapi bench wheel samples clean
 
 run: $(VENV)/.installed
 	$(BIN)/nnpackage_run $(or $(ARGS),$(SAMPLE) -w 3 -r 100 --load $(SAMPLE)/metadata/tc/input.h5 --expect $(SAMPLE)/metadata/tc/expected.h5)
@@ -21,6 +21,18 @@ test-opencl: $(VENV)/.installed-dev
 	$(COMPILE)
 	CORPUS_BACKENDS=opencl RANDOM_BACKENDS=opencl \
 		$(BIN)/pytest -n 2 -k opencl tests/test_corpus.py tests/ops/test_random_models.py $(ARGS)
+
+# Generated code and its threads on emulated Arm cores, against the same oracles as on this machine.
+ARM_CORES ?= cortex-a53 cortex-a55 cortex-a76 neoverse-v2
+ARM_TESTS ?= tests/test_corpus.py tests/test_zoo.py tests/ops tests/backend/cpu/codegen tests/backend/cpu/passes
+arm: arm-machine
+	$(COMPILE)
+	for core in $(ARM_CORES); do \
+		CORPUS_BACKENDS=cpu RANDOM_BACKENDS=cpu $(BIN)/pytest -n 2 --arm=$$core -k "not opencl" $(ARM_TESTS) $(ARGS) || exit; \
+	done
+
+arm-machine: $(VENV)/.installed-dev
+	$(BIN)/python -c "from benchmarks.arm.machine import build; build()"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -1,10 +1,25 @@
-"""Keeps the user's cache and settings out of every test."""
+"""Keeps the user's cache and settings out of every test, and may move `cpu` to an emulated Arm core."""
+
+from contextlib import ExitStack
 
 import pytest
 
 import neurun
+from benchmarks.arm.emulation import emulated
+from benchmarks.arm.machine import CORES
 
 KEPT = {"NEURUN_ISA", "NEURUN_SHARED"}  # These choose what the suite itself covers.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arm", choices=CORES, help="run this process's generated code on that emulated core")
+
+
+def pytest_configure(config):
+    if core := config.getoption("arm"):
+        stack = ExitStack()
+        stack.enter_context(emulated(core))
+        config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,106 +1,87 @@
-"""Runs the aarch64 kernels and driver under qemu-user, in a program that holds a model and a context."""
+"""The aarch64 kernels, driver and thread pool, on emulated cores. `make arm` runs far more on them."""
 
 import os
-import shutil
-import struct
-import subprocess
+from subprocess import PIPE
 
 import numpy as np
 import pytest
 
+from benchmarks.arm import machine
+from benchmarks.arm.emulation import emulated
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.runtime import abi
-from neurun.backend.cpu.runtime.pool import executable, pages
-from neurun.backend.cpu.target import NEON
+from neurun.backend.cpu.named_targets import TARGETS
 from neurun.config import Tuning
+from neurun.formulas.fixed_point import Multiplier, requantize, requantize_once, tabulated
+from neurun.ir.expr import load
+from neurun.ir.primitives import assign
+from neurun.ir.tensor import F32, I8, I32, U8, Tensor
 from tests.backend.cpu.chains import random_chain
-from tests.support.primitives import GENERATORS, check
+from tests.support.primitives import GENERATORS, check, convolution
 
-QEMU = shutil.which("qemu-aarch64")
-pytestmark = pytest.mark.skipif(not QEMU and not os.environ.get("CI"), reason="needs qemu-user")
-PAGE = 4096
-
-
-def start_code(initialize, run, context, model):
-    """Calls initialize(context, model, 0, 0, 0, 0) and run(context), prints the context, and exits."""
-
-    def load(register, place, constant):  # ldr, from the constants after the 18 words.
-        return 0x58000000 | (18 - place + 2 * constant) << 5 | register
-
-    words = [
-        load(0, 0, 0),
-        load(1, 1, 1),
-        *(0xD2800000 | register for register in range(2, 6)),  # mov xN, 0
-        load(8, 6, 2),
-        0xD63F0100,  # blr x8
-        load(0, 8, 0),
-        load(8, 9, 3),
-        0xD63F0100,  # blr x8
-        0xD2800020,  # mov x0, 1
-        load(1, 12, 0),
-        load(2, 13, 4),
-        0xD2800808,  # mov x8, 64 (write)
-        0xD4000001,  # svc 0
-        0xD2800BA8,  # mov x8, 93 (exit)
-        0xD4000001,  # svc 0
-    ]
-    return struct.pack(
-        "<18I5Q", *words, context.ctypes.data, model.ctypes.data, initialize, run, context.size
-    )
+pytestmark = pytest.mark.skipif(
+    not machine.is_built() and not os.environ.get("CI"), reason="needs `make arm-machine`"
+)
 
 
-def elf(*arrays):
-    """An executable that has each array at its present address, and starts with the first."""
-    blocks = sorted(
-        (each.ctypes.data, each.tobytes() + bytes(-each.nbytes % PAGE)) for each in arrays if each.size
-    )
-    header = b"\x7fELF\2\1\1".ljust(16, b"\0")
-    header += struct.pack(
-        "<HHIQQQIHHHHHH", 2, 183, 1, arrays[0].ctypes.data, 64, 0, 0, 64, 56, len(blocks), 0, 0, 0
-    )
-    offset = PAGE
-    for address, data in blocks:
-        header += struct.pack("<IIQQQQQQ", 1, 7, offset, address, address, len(data), len(data), PAGE)
-        offset += len(data)
-    return header.ljust(PAGE, b"\0") + b"".join(data for _, data in blocks)
+@pytest.fixture(scope="module", params=machine.CORES)
+def core(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def emulator(core):
+    with emulated(core) as running:
+        yield running
+
+
+@pytest.fixture
+def backend(emulator):
+    return CpuBackend(Tuning(threads=2))
+
+
+def test_a_core_is_found_to_be_its_named_target(core, backend):
+    assert backend.target == TARGETS[core]
 
 
 @pytest.mark.parametrize("generate", [*GENERATORS, random_chain])
-@pytest.mark.parametrize(("core", "extras"), [("cortex-a53", ()), ("cortex-a76", ("dotprod",))])
-def test_random_primitives(core, extras, generate, tmp_path):
-    backend = CpuBackend(Tuning(), NEON._replace(features=frozenset(extras)))
+def test_random_primitives(core, backend, generate):
+    for seed in range(1 if generate is random_chain else 12):
+        rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
+        assert check(backend, generate(rng), rng), f"seed {seed}"
 
-    def emulate(compiled, inputs):
-        # The emulator wants all addresses close together, so nothing may lie on the heap.
-        image, (code, entries) = compiled.image, compiled.image.driver
-        fields = image.model_fields() | {
-            "code": np.frombuffer(image.code, np.uint8),
-            "weights": image.weights.blob(),
-        }
-        fields = {
-            name: value if isinstance(value, int) else executable(value.tobytes())
-            for name, value in fields.items()
-        }
-        model, driver = executable(abi.MODEL.new(version=abi.VERSION, **fields).tobytes()), executable(code)
-        context = pages(image.context_bytes(1))
-        ports = [
-            np.ndarray(shape, dtype, context, image.arena_start + offset)
-            for (shape, dtype), offset in zip(image.port_types, image.tables.ports["offset"], strict=True)
-        ]
-        for port, array in zip(ports, inputs, strict=False):
-            port[...] = array
-        functions = [driver.ctypes.data + entries[name] for name in ("initialize", "run")]
-        blocks = [each for each in fields.values() if not isinstance(each, int)]
-        program = tmp_path / "program"
-        program.write_bytes(
-            elf(executable(start_code(*functions, context, model)), driver, model, context, *blocks)
-        )
-        program.chmod(0o700)
-        with open(tmp_path / "memory", "w+b") as memory:
-            subprocess.run([QEMU, "-cpu", core, program], stdout=memory, timeout=120)
-        context[:] = np.fromfile(tmp_path / "memory", np.uint8)
-        return ports[len(inputs) :]
 
-    for seed in range(1 if generate is random_chain else 20):
-        rng = np.random.default_rng(seed + 100 * len(extras))
-        assert check(backend, generate(rng), rng, emulate), f"seed {seed}"
+def test_a_worker_thread_takes_part(emulator, backend):
+    rng = np.random.default_rng(0)
+    layer = convolution(Tensor((1, 32, 32, 64), F32), rng.standard_normal((1, 1, 64, 128), F32), 1)
+    check(backend, [layer], rng)
+    assert len(emulator.call(os.listdir, "/proc/self/task")) > 2  # One is qemu's own.
+
+
+@pytest.mark.parametrize(("dtype", "zero", "bounds"), [(I8, 3, (-128, 127)), (U8, 9, (9, 200))])
+@pytest.mark.parametrize("rounds_once", [False, True])
+@pytest.mark.parametrize("steepest", [0.25, 3])
+def test_requantising_is_exact_beside_every_step(backend, dtype, zero, bounds, rounds_once, steepest):
+    rng = np.random.default_rng(0)
+    slopes = np.array([steepest, 2.0**-9, 3 * 2.0**-7, *2.0 ** rng.uniform(-16, -2, 18)])
+    halves = np.rint((np.arange(-260, 260)[:, None] + 0.5) / slopes)
+    extremes = np.tile([[-(2**28)], [2**28]], len(slopes))
+    sums = np.concatenate([*(halves + step for step in range(-2, 3)), extremes]).astype(I32)
+    source = Tensor(sums.shape, I32)
+    formula, factor = (requantize_once, slopes) if rounds_once else (requantize, Multiplier.of(slopes))
+    value = formula(load(source), factor, zero, bounds, dtype)
+    assert check(backend, [assign(Tensor(sums.shape, dtype), value)], rng, inputs=[sums], tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [I8, U8])
+def test_every_entry_of_a_table_is_found(backend, dtype):
+    rng, source = np.random.default_rng(0), Tensor((259,), dtype)
+    value = tabulated(load(source), rng.permutation(256).astype(dtype))
+    assert check(backend, [assign(Tensor((259,), dtype), value)], rng, inputs=[np.arange(259).astype(dtype)])
+
+
+def test_the_whole_command_compiles_and_runs_there():
+    case = machine.CHECKOUT / "samples/eight_ops/metadata/tc"
+    arguments = [case.parent.parent, "--load", case / "input.h5", "--expect", case / "expected.h5"]
+    with machine.python("cortex-a76", "-m", "nnpackage_run", *arguments, stdout=PIPE, text=True) as command:
+        assert "EXECUTE" in command.stdout.read()
+    assert command.returncode == 0

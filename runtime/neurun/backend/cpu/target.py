@@ -142,6 +142,10 @@ class Target(NamedTuple):
         return self.isa != "neon"
 
     @property
+    def is_aarch64(self) -> bool:
+        return self.architecture == "aarch64"
+
+    @property
     def has_masks(self) -> bool:
         return self.isa == "avx512"
 

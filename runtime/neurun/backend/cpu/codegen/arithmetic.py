@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from neurun.backend.cpu.codegen import neon
 from neurun.backend.cpu.codegen.angles import near_angle
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Value, joined
@@ -31,6 +32,7 @@ DIRECT: dict[Operation, Callable[..., Value]] = {
     Op.MAX: Value.maximum,
     Op.MIN: Value.minimum,
     Op.SELECT: Value.choose,
+    CpuOp.ROUNDING_SHIFT_LEFT: neon.rounding_shift_left,
 }
 _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
 _INTRINSICS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven", Op.SQRT: "sqrt"}
@@ -79,7 +81,10 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
         case Op.MULTIPLY_HIGH:
             return _multiply_high(target, expr.value, *args)
         case Op.ROUND_PRODUCT:
-            product = (first.cast(F64) * args[1]).maximum(-(2.0**30)).minimum(2.0**30)
+            product = first.cast(F64) * args[1]
+            if target.is_aarch64:
+                return neon.round_half_away(product).maximum(-(2**30)).minimum(2**30)
+            product = product.maximum(-(2.0**30)).minimum(2.0**30)
             return (product + f.generic("copysign", float(np.nextafter(0.5, 0)), product)).cast(I32)
     raise NotImplementedError(expr.op)
 
@@ -112,6 +117,11 @@ def convert(value: Value, dtype: np.dtype) -> Value:
 
 def has_byte_permute(target: Target) -> bool:
     return "avx512vbmi" in target.features
+
+
+def has_byte_tables(target: Target) -> bool:
+    """Whether a table of 256 bytes can be looked up in registers."""
+    return has_byte_permute(target) or target.is_aarch64
 
 
 def permute_bytes(low: Value, high: Value, indices: Value) -> Value:
@@ -153,7 +163,9 @@ def _ldexp(target: Target, value: Value, exponent: Value) -> Value:
 def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend: Value) -> Value:
     f = left.function
     lanes = max(left.lanes, right.lanes, addend.lanes)
-    if lanes < 4:
+    if target.is_aarch64 and bits == 31 and addend.number in (0, 1 << 30):
+        return neon.doubling_multiply_high(left, right, rounds=bool(addend.number))
+    if lanes < 4 or target.is_aarch64:
         return ((left.cast(I64) * right.cast(I64) + addend) >> bits).cast(I32)
     if lanes > target.lanes:  # LLVM finds its widening multiplication only in whole registers.
         parts = zip(*(each.spread(lanes).pieces(target.lanes) for each in (left, right, addend)), strict=True)
@@ -178,6 +190,8 @@ def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend:
 def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Value:
     """Adds an offset to int32, and narrows to bytes. Several vectors at once are packed together."""
     limits, f = np.iinfo(dtype), value.function
+    if target.is_aarch64 and value.lanes > 1:
+        return neon.saturate(value, offset, dtype)
     if not target.has_masks or value.lanes < 2 * target.lanes:
         return (value + offset).maximum(int(limits.min)).minimum(int(limits.max)).cast(dtype)
     vectors = value.pieces(16)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from neurun.backend.cpu.codegen.arithmetic import has_byte_permute, permute_bytes, render
+from neurun.backend.cpu.codegen import neon
+from neurun.backend.cpu.codegen.arithmetic import has_byte_tables, permute_bytes, render
 from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined, mangled
@@ -185,14 +186,15 @@ class VectorPoint:
         if distance.lanes == 1 and stride in (0, 1):
             return pointer.at(distance.cast(I64)).load(*((self.lanes, self.active) if stride else ()))
         is_table = view.tensor.size == 256 and not (any(view.strides) or view.offset)
-        if is_table and view.dtype.itemsize == 1 and has_byte_permute(self.frame.target):
+        if is_table and view.dtype.itemsize == 1 and has_byte_tables(self.frame.target):
             return self._from_registers(pointer, distance.cast(U8))
         if is_table and view.dtype.itemsize == 4 and self.frame.target.has_masks and distance.lanes >= 16:
             return joined([_words_from_registers(pointer, part) for part in distance.pieces(16)])
         return gather(pointer, distance + _steps(pointer, stride, self.lanes), self.active)
 
     def _from_registers(self, table: Pointer, indices: Value) -> Value:
-        """A table of 256 bytes fits in four registers."""
+        if self.frame.target.is_aarch64:
+            return neon.look_up_bytes(table, indices.spread(self.lanes)).cast(table.dtype)
         quarters = [table.of(U8).at(64 * n).load(64) for n in range(4)]
         parts = []
         for part in indices.resized(max(64, self.lanes)).pieces(64):

@@ -1,8 +1,9 @@
-"""Exact requantisation in four float32 operations, where a fused multiply-add can round toward zero.
+"""Exact requantisation in few instructions. Each form gives an int32 that equals it less its zero point,
+wherever that is not clamped.
 
-Both of TFLite's rules give sign(x) * floor(|x| * slope + offset). The slope is split into two float32
-parts, so the result can be wrong only for the integer nearest to each step. Those are all tried when
-compiling, and a layer for which any fails keeps its integer formula.
+Both of TFLite's rules give sign(x) * floor(|x| * slope + offset). A form with nearly that slope can be wrong
+only for the integer nearest to each step. Those are all tried when compiling, and a layer for which any fails
+keeps its definition.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.operations import CpuOp
-from neurun.ir.expr import Expr, apply, fma, load, scalar
+from neurun.ir.expr import Expr, apply, fma, load, multiply_high, scalar
 from neurun.ir.operations import Op
 from neurun.ir.tensor import F32, F64, I32, I64, Tensor
 from neurun.ir.view import View
 
 LEAST_SLOPE = 2.0**-15  # Below it, sums that do not saturate may not be exact in float32.
-NUDGES = (0, 1, -1, 2, -2)  # Of the offset, in units of its last place.
+NUDGES = (0, 1, -1, 2, -2)  # Of a parameter, in units of its last place.
 
 
 class Rule(NamedTuple):
@@ -67,8 +68,52 @@ def _rule(expr: Expr) -> Rule | None:
     return Rule(mantissa / 2.0**bits, addend / 2.0**bits, twice, layout)
 
 
+def _parameter(values: np.ndarray, layout: View | None) -> Expr:
+    if layout is None or not np.ptp(values):
+        return scalar(values.flat[0], values.dtype)
+    return load(layout._replace(tensor=Tensor.constant(values)))
+
+
+def _sums_at_steps(rule: Rule, levels: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    """Magnitudes: a negative level is left when one reaches it, so both signs share the steps."""
+    return np.rint((np.abs(levels) + (levels == 0) - rule.offset[channels]) / rule.slope[channels])
+
+
+def by_rounding_instructions(expr: Expr) -> Expr | None:
+    """Arm's multiplication and shift are TFLite's two roundings, but for negative halves."""
+    if expr.op is Op.REQUANTIZE_ONCE:
+        return _by_one_rounding(expr)
+    value, mantissa, _, shift = expr.args
+    if not (found := _parameters(shift)):
+        return None
+    (counts,), layout = found
+    product = multiply_high(value, mantissa, 1 << 30, 31)
+    nudged, counts = (product + (product >> 31), counts) if expr.value.signed else (product, counts + 1)
+    return apply(CpuOp.ROUNDING_SHIFT_LEFT, nudged, _parameter(-counts.astype(I32), layout))
+
+
+def _by_one_rounding(expr: Expr) -> Expr | None:
+    """The multiplication rounds down instead, and the slope is cut to 31 bits."""
+    rule, (zero_point, low, high) = _rule(expr), expr.value
+    if rule is None or rule.slope.min() < 2.0**-22 or rule.slope.max() >= 0.49:
+        return None
+    levels = np.arange(low - zero_point, high - zero_point + 1)
+    fraction, exponent = np.frexp(rule.slope)
+    nearest, bits = np.rint(fraction * 2**31).astype(I64), 31 - exponent.astype(I64)
+    mantissa, unsolved = nearest.copy(), np.arange(len(nearest))
+    for nudge in NUDGES:
+        mantissa[unsolved] = np.minimum(nearest[unsolved] + nudge, 2**31 - 1)
+        sums = _sums_at_steps(rule, levels, unsolved).astype(I64) * np.where(levels < 0, -1, 1)
+        results = (sums * mantissa[unsolved] + (1 << bits[unsolved] - 1)) >> bits[unsolved]
+        unsolved = unsolved[(results != rule.exact(sums, unsolved)).any(1)]
+        if not unsolved.size:
+            product = multiply_high(expr.args[0], _parameter(mantissa.astype(I32), rule.layout), 0, 31)
+            return apply(CpuOp.ROUNDING_SHIFT_LEFT, product, _parameter(exponent.astype(I32), rule.layout))
+    return None
+
+
 def in_floats(expr: Expr) -> Expr | None:
-    """An int32 that equals a requantisation less its zero point, wherever that is not clamped."""
+    """Four operations, with the slope in two float32 parts, where a multiply-add can round toward zero."""
     rule, (zero_point, low, high) = _rule(expr), expr.value
     if (
         rule is None
@@ -83,8 +128,7 @@ def in_floats(expr: Expr) -> Expr | None:
     unsolved = np.arange(len(coarse))
     for nudge in NUDGES:
         offset[unsolved] = rule.offset[unsolved].astype(F32) + F32.type(nudge * 2.0**-24)
-        # A negative level is left when the magnitude reaches it, so both signs share the steps.
-        sizes = np.rint((np.abs(levels) + (levels == 0) - rule.offset[unsolved]) / rule.slope[unsolved])
+        sizes = _sums_at_steps(rule, levels, unsolved)
         small = (sizes * fine[unsolved].astype(F64) + offset[unsolved]).astype(F32)
         signs = np.where(levels < 0, -1, 1)
         wrong = np.trunc(sizes * coarse[unsolved] + small) * signs != rule.exact(sizes * signs, unsolved)
@@ -93,14 +137,8 @@ def in_floats(expr: Expr) -> Expr | None:
             break
     else:
         return None
-
-    def parameter(values: np.ndarray) -> Expr:
-        if rule.layout is None or not np.ptp(values):
-            return scalar(values.flat[0], F32)
-        return load(rule.layout._replace(tensor=Tensor.constant(values)))
-
-    value, start = expr.args[0].cast(F32), parameter(offset)
+    value, start = expr.args[0].cast(F32), _parameter(offset, rule.layout)
     start = apply(CpuOp.COPYSIGN, start, value) if levels[0] < 0 else start
-    small_part = fma(value, parameter(fine), start) if fine.any() else start
-    total = apply(CpuOp.FMA_TOWARD_ZERO, value, parameter(coarse), small_part)
+    small_part = fma(value, _parameter(fine, rule.layout), start) if fine.any() else start
+    total = apply(CpuOp.FMA_TOWARD_ZERO, value, _parameter(coarse, rule.layout), small_part)
     return total.cast(I32)

@@ -26,7 +26,7 @@ COSTLY_OPERATIONS = 8
 def _combine(reduction: Expr) -> Callable[[Value, Value], Value]:
     if reduction.dtype.kind == "b":
         return Value.__or__ if reduction.value in ("add", "max") else Value.__and__
-    return DIRECT[COMBINING[reduction.value]]
+    return Value.running_maximum if reduction.value == "max" else DIRECT[COMBINING[reduction.value]]
 
 
 def _identity(reduction: Expr) -> float:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from neurun.backend.cpu.codegen.elementary import approximate, fuse_silu
-from neurun.backend.cpu.codegen.requantize import in_floats
+from neurun.backend.cpu.codegen.requantize import by_rounding_instructions, in_floats
 from neurun.backend.cpu.codegen.signs import fold_flips, shifted
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.target import Target
@@ -33,7 +33,8 @@ def _requantization(expr: Expr, target: Target) -> Expr:
     if expr.op not in (Op.REQUANTIZE, Op.REQUANTIZE_ONCE):
         return expr
     zero_point, low, high = expr.value
-    if target.has_masks and _fits_a_byte(low, high, expr.dtype) and (scaled := in_floats(expr)) is not None:
+    shorter = in_floats if target.has_masks else by_rounding_instructions if target.is_aarch64 else None
+    if shorter and _fits_a_byte(low, high, expr.dtype) and (scaled := shorter(expr)) is not None:
         return _saturated(scaled, zero_point, low, high, expr.dtype)
     return expand(expr)
 

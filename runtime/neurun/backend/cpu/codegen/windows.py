@@ -188,5 +188,5 @@ class WindowKernel(CpuKernel[Stencil]):
 
     def _accumulate(self, total: Value, pixel: Value, weight: Value | None) -> Value:
         if weight is None:
-            return total.maximum(pixel) if self.primitive.combine == "max" else total + pixel
+            return total.running_maximum(pixel) if self.primitive.combine == "max" else total + pixel
         return (multiply_pairs if self._pairs else DOTS["plain"].apply)(self.target, total, pixel, weight)

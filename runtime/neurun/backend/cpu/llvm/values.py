@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -119,13 +120,29 @@ class Value:
     def minimum(self, other: Index | float) -> Value:
         """This value if either is NaN; so also `maximum`."""
         if self.dtype.kind == "f":
-            return (self.function.alike(self, other)[1] < self).choose(other, self)
+            _, bound = self.function.alike(self, other)
+            if self._bounded_at_once(bound):
+                return self.function.generic("minimum", self, bound)
+            return (bound < self).choose(bound, self)
         return self.function.generic(self._by_kind("", "smin", "umin"), self, other)
 
     def maximum(self, other: Index | float) -> Value:
         if self.dtype.kind == "f":
-            return (self < other).choose(other, self)
+            _, bound = self.function.alike(self, other)
+            if self._bounded_at_once(bound):
+                return self.function.generic("maximum", self, bound)
+            return (self < bound).choose(bound, self)
         return self.function.generic(self._by_kind("", "smax", "umax"), self, other)
+
+    def _bounded_at_once(self, bound: Value) -> bool:
+        """The one instruction differs from a comparison only in taking -0 for less than 0."""
+        return self.function.float_extremes and bound.number is not None and not math.isnan(bound.number)
+
+    def running_maximum(self, term: Value) -> Value:
+        """`maximum`, of a value that is not NaN."""
+        if self.dtype.kind == "f" and self.function.float_extremes:
+            return self.function.generic("maximumnum", self, term)
+        return self.maximum(term)
 
     def cast(self, dtype: np.dtype) -> Value:
         if dtype == self.dtype:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from neurun.backend.cpu.codegen.arithmetic import has_byte_permute
+from neurun.backend.cpu.codegen.arithmetic import has_byte_tables
 from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.simplify import with_tables
 from neurun.ir.primitives import Primitive
@@ -13,6 +13,6 @@ def tabulate_bytes(primitive: Primitive, target: Target) -> list[Primitive]:
     has_bytes = any(expr.dtype in (I8, U8) for expr in primitive.expressions())
     return [
         with_tables(primitive, target.core.table_operations)
-        if has_bytes and has_byte_permute(target)
+        if has_bytes and has_byte_tables(target)
         else primitive
     ]

@@ -1,0 +1,54 @@
+"""Instructions of aarch64 that LLVM does not find by itself, for any count of lanes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neurun.backend.cpu.llvm.values import Pointer, Value, joined, mangled
+from neurun.ir.tensor import I16, I32, I64, U8
+
+_REGISTER_BYTES = 16
+
+
+def _by_register(name: str, dtype: np.dtype, *operands: Value) -> Value:
+    """An instruction that works lane by lane, and gives this type."""
+    f = operands[0].function
+    alike = f.alike(*operands)
+    lanes, whole = alike[0].lanes, _REGISTER_BYTES // alike[0].dtype.itemsize
+    name = f"llvm.aarch64.neon.{name}.{mangled(f.constant(0, dtype, whole))}"
+    registers = [each.resized(max(whole, lanes)).pieces(whole) for each in alike]
+    return joined([f.call(name, dtype, whole, *each) for each in zip(*registers, strict=True)]).resized(lanes)
+
+
+def doubling_multiply_high(left: Value, right: Value, rounds: bool) -> Value:
+    return _by_register("sqrdmulh" if rounds else "sqdmulh", I32, left, right)
+
+
+def rounding_shift_left(value: Value, count: Value) -> Value:
+    """A negative count shifts right, halves upward."""
+    return _by_register("srshl", I32, value, count)
+
+
+def round_half_away(value: Value) -> Value:
+    """From float64 to int32, saturating."""
+    return _by_register("sqxtn", I32, _by_register("fcvtas", I64, value))
+
+
+def saturate(value: Value, offset: int, dtype: np.dtype) -> Value:
+    words = _by_register("sqxtn", I16, value)
+    words = value.function.generic("sadd.sat", words, offset) if offset else words
+    return _by_register("sqxtun" if dtype == U8 else "sqxtn", dtype, words)
+
+
+def look_up_bytes(table: Pointer, indices: Value) -> Value:
+    """Among 256. An instruction looks among 64, and leaves alone the lanes whose index lies past them."""
+    f, parts = indices.function, []
+    registers = [table.of(U8).at(start).load(16) for start in range(0, 256, 16)]
+    for part in indices.resized(max(16, indices.lanes)).pieces(16):
+        found = f.call("llvm.aarch64.neon.tbl4.v16i8", U8, 16, *registers[:4], part)
+        for n in (4, 8, 12):
+            found = f.call(
+                "llvm.aarch64.neon.tbx4.v16i8", U8, 16, found, *registers[n : n + 4], part - 16 * n
+            )
+        parts.append(found)
+    return joined(parts).resized(indices.lanes)
