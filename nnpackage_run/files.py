@@ -44,19 +44,22 @@ def check_destinations(destinations: Iterable[str | None], sources: Iterable[str
             raise UsageError(f"cannot write {path}: {error.strerror}", "choose another path") from error
 
 
-def write_file(path: str, contents: bytes | memoryview) -> None:
+def write_file(path: str, *contents: bytes | memoryview, executable: bool = False) -> None:
     try:
         if _is_stream(path):
             sys.stdout.flush()
             with open(path, "ab") as stream:
-                stream.write(contents)
+                stream.writelines(contents)
             return
         temporary = _create_beside(path)
         try:
             with open(temporary, "r+b") as file:
-                file.write(contents)
+                file.writelines(contents)
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
+            if executable:  # For whoever may read it.
+                mode = stat.S_IMODE(os.stat(temporary).st_mode)
+                os.chmod(temporary, mode | (mode & 0o444) >> 2)
             os.replace(temporary, os.path.realpath(path))
         finally:
             _discard(temporary)

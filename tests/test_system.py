@@ -100,7 +100,7 @@ def test_little_cores_are_used_only_where_there_are_no_others(allowed, count, tm
 def test_the_processor_agrees_with_llvm():
     import llvmlite.binding as llvm
 
-    known = {name for *_, bits in system._X86_FEATURES for name in bits}
+    known = {name for *_, bits in system.X86_FEATURES for name in bits}
     host = llvm.get_host_cpu_features()
     assert system.processor().features == {name for name in known if host[name]}
 

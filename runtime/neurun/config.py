@@ -92,10 +92,15 @@ class Settings:
 
     @property
     def threads(self) -> int:
+        return self.asked_threads or usable_cores()
+
+    @property
+    def asked_threads(self) -> int:
+        """Zero if no setting says."""
         count = self.integer("NUM_THREADS", "RUY_THREADS", "XNNPACK_THREADS")
         if count > MAX_THREADS:
             raise ConfigError(f"{count} threads were asked for", f"NUM_THREADS is at most {MAX_THREADS}")
-        return count if count > 0 else usable_cores()
+        return max(count, 0)
 
     @property
     def executor(self) -> str:

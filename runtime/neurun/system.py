@@ -66,7 +66,7 @@ def restore_default_action(signal: int) -> None:
 
 # Pages
 
-_HUGE_PAGE = 2 * MIB
+HUGE_PAGE = 2 * MIB
 Mapping = TypeVar("Mapping", bound=mmap.mmap)
 
 
@@ -77,12 +77,12 @@ def private_memory(kind: type[Mapping], size: int) -> Mapping:
 
 def map_pages(size: int) -> tuple[mmap.mmap, int]:
     """A mapping, and where in it these bytes start: on a page, and on huge pages if they are many."""
-    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return private_memory(mmap.mmap, size), 0
-    mapping = private_memory(mmap.mmap, size + 2 * _HUGE_PAGE)
+    mapping = private_memory(mmap.mmap, size + 2 * HUGE_PAGE)
     with suppress(OSError):  # The kernel may have been built without them.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping, -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
+    return mapping, -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
 
 
 def drop_pages(data: object, start: int = 0, size: int | None = None) -> None:
@@ -114,10 +114,10 @@ class Processor(NamedTuple):
 
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_EXTENDED = 0x80000000
+EXTENDED_LEAVES = 0x80000000
 _YMM, _ZMM, _TILES = 0x6, 0xE6, 0x60000  # Bits of XCR0.
 # The leaf, subleaf and register of CPUID, the state that must be enabled, and each feature's bit.
-_X86_FEATURES = (
+X86_FEATURES = (
     (1, 0, _ECX, 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20}),
     (1, 0, _ECX, 0, {"movbe": 22, "popcnt": 23}),
     (1, 0, _ECX, _YMM, {"fma": 12, "avx": 28, "f16c": 29}),
@@ -127,24 +127,25 @@ _X86_FEATURES = (
     (7, 0, _ECX, _ZMM, {"avx512vbmi": 1, "avx512vnni": 11}),
     (7, 0, _EDX, _TILES, {"amx-int8": 25}),
     (7, 1, _EAX, _YMM, {"avxvnni": 4}),
-    (_EXTENDED + 1, 0, _ECX, 0, {"sahf": 0, "lzcnt": 5}),
+    (EXTENDED_LEAVES + 1, 0, _ECX, 0, {"sahf": 0, "lzcnt": 5}),
 )
-_OSXSAVE = 1 << 27
+OSXSAVE = 1 << 27
 # void cpuid(leaf, subleaf, uint32_t registers[4])
-_CPUID = bytes.fromhex(
+CPUID = bytes.fromhex(
     "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
     "0fa2"  # cpuid
     "418900 41895804 41894808 4189500c"  # Stores eax, ebx, ecx and edx at r8.
     "5b c3"  # pop rbx; ret
 )
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
+XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
+AMX_REQUEST = 158, 0x1023, 18  # The system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+AT_HWCAP, _AT_HWCAP2 = 16, 26
 # Where Linux gives each feature's bit, and what macOS calls it.
-_ARM_FEATURES = {
-    "lse": (_AT_HWCAP, 8, "LSE"),
-    "fullfp16": (_AT_HWCAP, 10, "FP16"),
-    "rdm": (_AT_HWCAP, 12, "RDM"),
-    "dotprod": (_AT_HWCAP, 20, "DotProd"),
+ARM_FEATURES = {
+    "lse": (AT_HWCAP, 8, "LSE"),
+    "fullfp16": (AT_HWCAP, 10, "FP16"),
+    "rdm": (AT_HWCAP, 12, "RDM"),
+    "dotprod": (AT_HWCAP, 20, "DotProd"),
     "i8mm": (_AT_HWCAP2, 13, "I8MM"),
 }
 _CPUINFO = "/proc/cpuinfo"
@@ -164,7 +165,7 @@ def processor() -> Processor:
 
 def _apple_processor() -> Processor:
     features = (
-        name for name, (*_, own) in _ARM_FEATURES.items() if any(_sysctl(f"hw.optional.arm.FEAT_{own}"))
+        name for name, (*_, own) in ARM_FEATURES.items() if any(_sysctl(f"hw.optional.arm.FEAT_{own}"))
     )
     return Processor(_sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(), frozenset(features), "Apple")
 
@@ -172,7 +173,7 @@ def _apple_processor() -> Processor:
 def _arm_processor() -> Processor:
     features = (
         name
-        for name, (entry, bit, _) in _ARM_FEATURES.items()
+        for name, (entry, bit, _) in ARM_FEATURES.items()
         if libc().getauxval(ctypes.c_ulong(entry)) >> bit & 1
     )
     cores = re.findall(r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)", _read(_CPUINFO), re.DOTALL)
@@ -182,28 +183,28 @@ def _arm_processor() -> Processor:
 
 def _x86_processor() -> Processor:
     with private_memory(mmap.mmap, mmap.PAGESIZE) as page:
-        page.write(_CPUID + _XGETBV)
+        page.write(CPUID + XGETBV)
         address = ctypes.addressof(ctypes.c_char.from_buffer(page))
         make_executable(address, len(page))
         native_cpuid = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)(address)
-        xgetbv = ctypes.CFUNCTYPE(ctypes.c_uint32)(address + len(_CPUID))
+        xgetbv = ctypes.CFUNCTYPE(ctypes.c_uint32)(address + len(CPUID))
 
         @cache  # In a virtual machine, each one traps.
         def cpuid(leaf: int, subleaf: int) -> list[int]:
-            registers, first = (ctypes.c_uint32 * 4)(), leaf & _EXTENDED
+            registers, first = (ctypes.c_uint32 * 4)(), leaf & EXTENDED_LEAVES
             # Past its last leaf, a processor answers with the contents of another.
             if leaf == first or leaf <= cpuid(first, 0)[_EAX]:
                 native_cpuid(leaf, subleaf, registers)
             return list(registers)
 
-        enabled = xgetbv() if cpuid(1, 0)[_ECX] & _OSXSAVE else 0
+        enabled = xgetbv() if cpuid(1, 0)[_ECX] & OSXSAVE else 0
         features = frozenset(
             name
-            for leaf, subleaf, register, state, bits in _X86_FEATURES
+            for leaf, subleaf, register, state, bits in X86_FEATURES
             for name, bit in bits.items()
             if enabled & state == state and cpuid(leaf, subleaf)[register] >> bit & 1
         )
-        brand = b"".join(struct.pack("<4I", *cpuid(_EXTENDED + part, 0)) for part in (2, 3, 4))
+        brand = b"".join(struct.pack("<4I", *cpuid(EXTENDED_LEAVES + part, 0)) for part in (2, 3, 4))
         vendor = struct.pack("<3I", *(cpuid(0, 0)[register] for register in (_EBX, _EDX, _ECX)))
         version = cpuid(1, 0)[_EAX]
     name = brand.decode("latin-1").strip("\0 ") or "x86_64"
@@ -219,8 +220,7 @@ def _sysctl(name: str) -> bytes:
 
 def request_amx() -> bool:
     """Asks Linux to make room for AMX's registers in this process's threads."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+    return libc().syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
 
 
 # Limits on cores and memory

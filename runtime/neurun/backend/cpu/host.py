@@ -25,6 +25,13 @@ _FOUR_PIPES = {(_ARM, p) for p in (0xD44, 0xD4C, 0xD48, 0xD4E, 0xD82, 0xD85, 0xD
 _FOUR_PIPES |= {(_QUALCOMM, 0x001)}
 
 
+def required_features(target: Target) -> frozenset[str]:
+    """All that a processor must have to run its code."""
+    return target.features.union(
+        *(needed for each, (needed, _) in _FEATURES.items() if each.cpu == target.cpu)
+    )
+
+
 def nearest_arm_core(processor: system.Processor) -> str:
     """The named target most like its fastest core. Affinity plays no part, so that it changes no result."""
     parts, has_dot_product = processor.parts, "dotprod" in processor.features

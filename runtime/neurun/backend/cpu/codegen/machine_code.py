@@ -9,13 +9,13 @@ from typing import Self
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.linker import LinkedCode
-from neurun.backend.cpu.runtime.records import PAGE
+from neurun.backend.cpu.llvm.linker import LinkedCode, combined
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.plan.backend import Progress
 
 FUNCTIONS_AT_ONCE = 12
+KERNEL = "kernel"  # What their functions' names start with.
 
 
 class MachineCode:
@@ -36,7 +36,7 @@ class MachineCode:
     def add(self, kernel: CpuKernel) -> None:
         check_cancelled()
         if kernel.key not in self._names:
-            self._names[kernel.key] = name = f"kernel{len(self._names)}"
+            self._names[kernel.key] = name = f"{KERNEL}{len(self._names)}"
             self._waiting.append(kernel.function(name))
         if len(self._waiting) == FUNCTIONS_AT_ONCE:
             self.submit()
@@ -51,11 +51,10 @@ class MachineCode:
 
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it."""
-        code, entries = bytearray(), dict[str, int]()
-        for part in (future.result() for future in self._parts):
-            code += bytes(-len(code) % PAGE)
-            entries |= {name: len(code) + offset for name, offset in part.entries.items()}
-            code += part.image
+        done = 0
+        for future in self._parts:
+            done += sum(name.startswith(KERNEL) for name in future.result().entries)
             if progress:
-                progress(len(entries), len(self._names))
-        return bytes(code), {key: entries[name] for key, name in self._names.items()}
+                progress(done, len(self._names))
+        code, entries, _ = combined(future.result() for future in self._parts)
+        return code, {key: entries[name] for key, name in self._names.items()}

@@ -12,13 +12,14 @@ from neurun.backend.cpu.llvm.linker import LinkedCode, link
 from neurun.backend.cpu.target import Target
 from neurun.system import MIB, require_room
 
+_TUNING_FEATURES = {"x86_64": ["fast-dpwssd"], "aarch64": ["reserve-x18"]}  # Apple and Android reserve x18.
+
 
 @cache
 def _target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # Apple's systems reserve x18.
-    features = [*sorted(target.features), *(["fast-dpwssd"] if target.is_x86 else ["reserve-x18"])]
+    features = [*sorted(target.features), *_TUNING_FEATURES.get(target.architecture, ())]
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, ",".join(f"+{name}" for name in features), opt=2, reloc="pic", codemodel="small"
     )
@@ -39,6 +40,14 @@ def module_text(functions: Sequence[Function], target: Target) -> str:
 
 
 def assemble(text: str, target: Target) -> LinkedCode:
+    """Code that refers to nothing outside itself."""
+    code = assemble_part(text, target)
+    if code.unresolved:
+        raise RuntimeError(f"generated code calls {code.unresolved[0].symbol}, which nothing defines")
+    return code
+
+
+def assemble_part(text: str, target: Target) -> LinkedCode:
     require_room(24 * MIB + 64 * len(text))
     with (
         llvm.create_context() as context,

@@ -46,7 +46,10 @@ class Function:
 
     def __str__(self) -> str:
         result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
-        header = f"define {result} @{self.name}({', '.join(map(str, [*self.pointers, *self.indices]))}) #0 {{"
+        return self._definition(result, [*self.pointers, *self.indices], end)
+
+    def _definition(self, result: str, parameters: Sequence[Value | Pointer], end: str) -> str:
+        header = f"define hidden {result} @{self.name}({', '.join(map(str, parameters))}) #0 {{"
         return "\n".join([header, "entry:", *self._entry, *self._lines, end, "}"])
 
     def _name(self) -> str:

@@ -4,11 +4,12 @@
     void   bind(context, data, port)
     status run(context)
     void   release(context)
+    void   dismiss(team)
 
 A model is never written, and serves any number of contexts at once. A context is `Image.context_bytes` of
 the caller's memory, aligned to `CACHE_LINE`. `pool` and `cancel` may be null; with no pool, no thread starts
 and only `memmove` is called. A port that is bound to null lies in the arena. Call `release` before freeing a
-context that had a pool.
+context that had a pool, or else `dismiss` for each of its teams, which ends their threads.
 
 A run is a list of steps, each a list of tasks that threads share, each a list of kernel calls.
 """
@@ -69,6 +70,7 @@ SYSTEM = Struct(
     clock_gettime=FUNCTION,
     sched_yield=FUNCTION,
     pthread_create=FUNCTION,
+    pthread_join=FUNCTION,
     pthread_mutex_lock=FUNCTION,
     pthread_mutex_unlock=FUNCTION,
     pthread_cond_wait=FUNCTION,
@@ -84,10 +86,11 @@ TEAM = Struct(
     busy=Apart(INDEX),
     created=INDEX,
     numbered=INDEX,
-    handle=BYTES,
+    handles=Array(BYTES, MAX_THREADS),  # Null for a worker that could not be started.
     context=Apart(BYTES),
     generation=INDEX,
     sleepers=INDEX,
+    dismissed=INDEX,
     visits=Apart(Array(VISIT, MAX_THREADS)),  # What each worker is reading.
 )
 POOL = Struct(worker=FUNCTION, cores=INDEX, team_count=INDEX, teams=To(TEAM))

@@ -8,7 +8,7 @@ from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
-from neurun.backend.cpu.runtime.abi import ARRAY_CALL, BYTES, CONTEXT, LOOP, MODEL, VERSION, Status
+from neurun.backend.cpu.runtime.abi import ARRAY_CALL, BYTES, CONTEXT, LOOP, MODEL, TEAM, VERSION, Status
 from neurun.backend.cpu.runtime.fields import Fields
 from neurun.backend.cpu.runtime.records import Region
 from neurun.backend.cpu.runtime.structs import INDEX, Struct, To
@@ -23,8 +23,13 @@ _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 
 
 def driver_functions(target: Target) -> list[Function]:
-    """None refers to a symbol. A program in C needs only the first three, and two more for threads."""
+    """Those that Python calls. None refers to a symbol."""
     return [write(target) for write in (_initialize, _bind, _run, _worker, _release, _repeat, _run_arrays)]
+
+
+def exported_driver_functions(target: Target) -> list[Function]:
+    """Those that an exported model calls."""
+    return [write(target) for write in (_initialize, _bind, _run, _worker, _dismiss)]
 
 
 @cache
@@ -117,6 +122,12 @@ def _worker(target: Target) -> Function:
 def _release(target: Target) -> Function:
     f = Function("release", target, 1)
     Teamwork(f, target).wait_for_visitors(Fields(CONTEXT, f.pointers[0]))
+    return f
+
+
+def _dismiss(target: Target) -> Function:
+    f = Function("dismiss", target, 1)
+    Teamwork(f, target).dismiss(Fields(TEAM, f.pointers[0]))
     return f
 
 

@@ -56,6 +56,12 @@ class Image(NamedTuple):
     def context_bytes(self, threads: int) -> int:
         return self.arena_start + self.arena_bytes + threads * self.scratch_bytes
 
+    def arguments_for(self, locate: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`locate` is told where weights lie in this process, and gives their offsets in their region."""
+        arguments, (slots, offsets) = self.tables.arguments.copy(), self.relocations.T
+        arguments[slots] += (locate(self.weights.addresses(offsets)) - offsets) << REGION_BITS
+        return arguments
+
     def model_fields(self) -> dict[str, Any]:
         """Those of its `abi.MODEL` but the code and the weights."""
         sizes = ("threads", "input_count", "arena_start", "arena_bytes", "scratch_bytes")
@@ -77,10 +83,9 @@ class CpuSegment(Segment):
     @cached_property
     def mapped(self) -> tuple[np.ndarray, object]:
         """Its `abi.MODEL` in this process, and what that points to."""
-        image, (slots, offsets) = self.image, self.image.relocations.T
+        image = self.image
         # The weights lie in several blocks, so their region starts at 0 and their offsets become addresses.
-        arguments = image.tables.arguments.copy()
-        arguments[slots] += (image.weights.addresses(offsets) - offsets) << REGION_BITS
+        arguments = image.arguments_for(lambda addresses: addresses)
         fields = image.model_fields() | {"code": executable(image.code), "arguments": arguments}
         return abi.MODEL.new(version=abi.VERSION, **fields), fields
 

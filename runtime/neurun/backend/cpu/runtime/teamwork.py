@@ -50,8 +50,9 @@ class Teamwork:
         f, team = self.f, Fields(TEAM, pointer)
         me = self.update("add", team.place("numbered"), 1) + 1
         visit, current = team.visits.at(me).place("context"), team.place("context")
-        for _ in f.forever():
+        for over in f.forever():
             generation = self.read(team.place("generation"))
+            f.leave(over, self.read(team.place("dismissed")).differs(0))
             context = Fields(CONTEXT, self.read_pointer(current))
             # The owner frees a context only when no worker names it here.
             self.write_pointer(visit, context.pointer)
@@ -77,10 +78,24 @@ class Teamwork:
 
     def summon(self, team: Fields, context: Fields) -> None:
         f, system = self.f, team.system
-        for _ in f.each(context.threads - 1, team.created):
-            f.invoke(system.pthread_create, team.place("handle"), f.null, context.pool.worker, team.pointer)
+        for handle in map(team.handles.at, f.each(context.threads - 1, team.created)):
+            error = f.invoke(system.pthread_create, handle, f.null, context.pool.worker, team.pointer)
+            for _ in f.when(error.differs(0)):
+                handle.store_pointer(f.null)
             team.set(created=team.created + 1)
         self.write_pointer(team.place("context"), context.pointer)
+        self.wake(team)
+
+    def dismiss(self, team: Fields) -> None:
+        f = self.f
+        self.update("xchg", team.place("dismissed"), 1)
+        self.wake(team)
+        for handle in map(team.handles.at, f.each(team.created)):
+            for _ in f.when(handle.load_pointer().differs(f.null)):
+                f.invoke(team.system.pthread_join, handle.load_pointer(), f.null)
+
+    def wake(self, team: Fields) -> None:
+        f, system = self.f, team.system
         self.update("add", team.place("generation"), 1)
         for _ in f.when(self.read(team.place("sleepers")) > 0):
             f.invoke(system.pthread_mutex_lock, team.place("mutex"))
