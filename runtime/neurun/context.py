@@ -87,6 +87,14 @@ class Context:
                 "open a new session, or fork between runs",
             )
 
+    def restore(self, values: Values) -> None:
+        """Uses the state's own memory again where it can, since a cache may be large."""
+        for at, (old, new) in enumerate(zip(self.state, values, strict=True)):
+            if old.shape == new.shape and old.flags.writeable:
+                old[...] = new
+            else:
+                self.state[at] = new.copy()
+
     def prepare(self, shapes: Inputs) -> None:
         declared = self._description.inputs
         given = arrays.in_order(shapes, declared, self._description.input_positions)

@@ -22,6 +22,7 @@ from neurun.plan.weights import WeightStore
 
 if TYPE_CHECKING:
     from neurun.compiler.driver import Driver
+    from neurun.compiler.graph.carry import Carry
     from neurun.compiler.planner import Planner
     from neurun.ir.graph import Graph, Model
 
@@ -101,8 +102,9 @@ class Loader:
         signature: str | None,
         force_float: bool,
         progress: Progress | None,
+        carry: Carry = False,
     ) -> None:
-        self._source = source
+        self._source, self._carry = source, carry
         self._choice = choice
         self._control = control
         self._signature = signature
@@ -114,7 +116,7 @@ class Loader:
         self._identity = source.identity()
         self._model = (self._identity, {name: backend.identity for name, backend in choice.backends.items()})
         compiling = (choice.requests, settings.tuning, self._overlap, choice.recorded_times)
-        self._key = (self._model, signature, force_float, compiling)
+        self._key = (self._model, signature, force_float, carry, compiling)
         self._keeps_plans = bool(self._identity) and not choice.measuring
 
     def _cached(
@@ -153,7 +155,7 @@ class Loader:
             raise ConfigError(
                 "a package of several models has no signatures", "its MANIFEST names its inputs"
             )
-        return Driver(source.models, source.package, self._signature, self._force_float)
+        return Driver(source.models, source.package, self._signature, self._force_float, self._carry)
 
     @cached_property
     def _planner(self) -> Planner:

@@ -42,12 +42,14 @@ class Session:
         strict: bool = False,
         signature: str | None = None,
         force_float: bool = False,
+        carry: bool | Mapping[str, str] = False,
         settings: Mapping[str, object] | None = None,
         progress: Progress | None = None,
         inherit_placement: bool = True,
     ) -> None:
         control = Control()
         self._options: dict[str, Any] = {"strict": strict, "force_float": force_float, "progress": progress}
+        self._options["carry"] = carry = dict(carry) if isinstance(carry, Mapping) else bool(carry)
         try:
             with compiling(control.cancel):
                 self._source = source = model if isinstance(model, Source) else Source(model)
@@ -60,7 +62,7 @@ class Session:
                 self.threads = control.threads = self.settings.threads
                 self._choice = choice = Choice(self.settings, strict)
                 self._loader = Loader(
-                    source, self.settings, choice, control, signature, force_float, progress
+                    source, self.settings, choice, control, signature, force_float, progress, carry
                 )
                 self._store = store = ModelStore(self._loader, self.settings, choice)
         except Exception as error:
@@ -73,7 +75,7 @@ class Session:
         self._context = Context(store, control)  # For every call but a run that overlaps another.
         self._contexts = [self._context]
         self._takes_turns = bool(
-            store.description.state
+            store.description.initial
             or store.diagnostics.watches_runs
             or choice.measuring
             or any(BACKENDS[name].has_own_memory for name in choice.backends)
@@ -190,14 +192,14 @@ class Session:
             return context.intermediates(inputs)
 
     def reset(self) -> None:
-        """Returns variables and tables to their initial values."""
+        """Returns variables, tables and carried inputs to their initial values."""
         self.restore_state(self._description.state)
 
     def save_state(self) -> dict[str, np.ndarray]:
         with (context := self._context).lock:
             context.check_state()
             return {
-                key: each.copy() for key, each in zip(self._description.state, context.state, strict=True)
+                key: each.copy() for key, each in zip(self._description.initial, context.state, strict=True)
             }
 
     def restore_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -206,10 +208,12 @@ class Session:
         with self._context.entered(InputError) as context:
             if state.keys() != initial.keys():
                 raise InputError("this state is not of this model", f"it has {sorted(initial) or 'none'}")
-            context.state[:] = [
-                np.asarray(state[key]).astype(array.dtype, order="C", casting="equiv")
-                for key, array in initial.items()
-            ]
+            context.restore(
+                [
+                    np.asarray(state[key]).astype(array.dtype, casting="equiv", copy=False)
+                    for key, array in initial.items()
+                ]
+            )
 
     def cancel(self) -> None:
         """From any thread: the calls in progress, or else the next one, raise `CancelledError`."""

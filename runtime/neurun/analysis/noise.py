@@ -13,7 +13,7 @@ from neurun.ir.expr import Expr
 from neurun.ir.graph import Node
 from neurun.ir.interpreter import Values, accumulate, perform, terms_of
 from neurun.ir.operations import Op, Operation
-from neurun.ir.primitives import Contraction, Primitive, Sliding
+from neurun.ir.primitives import Contraction, Primitive, Scatter, Sliding
 from neurun.ir.tensor import F32, NotConstantError
 from neurun.ops.base.common import is_quantized
 from neurun.ops.base.operator import NoLoweringError
@@ -41,7 +41,10 @@ def rounding_primitives(node: Node) -> list[Primitive]:
         primitives = list(node.op.lower(node))
     except (NoLoweringError, NotConstantError):
         return []
-    expressions = (expr for primitive in primitives for expr in primitive.expressions())
+    # A scatter combines its terms in one order on every backend.
+    expressions = (
+        expr for each in primitives if not isinstance(each, Scatter) for expr in each.expressions()
+    )
     return primitives if any(_rounds(expr) for expr in expressions) else []
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from neurun.compiler.graph.carry import Carry
 from neurun.compiler.graph.link import entry_outputs, link
 from neurun.compiler.graph.linked import all_nodes, deferred_nodes
 from neurun.compiler.graph.ranges import input_ranges
@@ -21,14 +25,31 @@ if TYPE_CHECKING:
     from neurun.frontend.package import Package
 
 
+def _left(positions: dict[str, int], taken: set[int]) -> dict[str, int]:
+    """The positions in a list, once some have been taken out of it."""
+    gaps = sorted(taken)
+    return {name: at - bisect(gaps, at) for name, at in positions.items() if at not in taken}
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """Without the repetitions of a broadcast, so that a large cache of zeros is not stored."""
+    return array if any(array.strides) or array.size < 2 else array.flat[:1]
+
+
 class Driver:
     def __init__(
-        self, models: Sequence[Model], package: Package | None, signature: str | None, force_float: bool
+        self,
+        models: Sequence[Model],
+        package: Package | None,
+        signature: str | None,
+        force_float: bool,
+        carry: Carry = False,
     ) -> None:
-        self._linked = link(models, package, signature, force_float)
+        self._linked = link(models, package, signature, force_float, carry)
         self._models = models
         self._signature = signature
-        self._declared_outputs = entry_outputs(models, package, signature)
+        declared = enumerate(entry_outputs(models, package, signature))
+        self._declared_outputs = [each for at, each in declared if at not in self._linked.carried[1]]
 
     @property
     def cacheable(self) -> bool:
@@ -61,15 +82,17 @@ class Driver:
         positions = {info.name: position for position, info in reversed(list(enumerate(inputs)))}
         signatures = self._models[0].signatures if len(self._models) == 1 else {}
         for key, signature in signatures.items():
+            named = list(map(_left, (signature.inputs, signature.outputs), self._linked.carried))
             if key == self._signature:
-                for infos, names in ((inputs, signature.inputs), (outputs, signature.outputs)):
+                for infos, names in zip((inputs, outputs), named, strict=True):
                     for name, position in names.items():
                         infos[position] = infos[position]._replace(name=name)
-                positions |= signature.inputs
+                positions |= named[0]
             elif self._signature is None and signature.graph == 0:
-                positions = signature.inputs | positions
+                positions = named[0] | positions
         notices = placer.requests.notices(len(self._linked.operators))
-        return Description(inputs, outputs, positions, list(signatures), state, notices)
+        initial = {key: (_compact(value), value.shape) for key, value in state.items()}
+        return Description(inputs, outputs, positions, list(signatures), initial, notices)
 
     def specialized(self, shapes: Sequence[Shape], expose: bool = False) -> Graph:
         """`shapes` covers the state too. With `expose`, every intermediate tensor is an output."""

@@ -80,6 +80,12 @@ class _Shelves:
         self._free.append(self._taken.pop(start))
 
 
+def updated_ports(graph: Graph) -> dict[int, int]:
+    """For each output that is one of the inputs, updated where it lies: that input's position."""
+    positions = {tensor: at for at, tensor in enumerate(graph.inputs)}
+    return {at: positions[tensor] for at, tensor in enumerate(graph.outputs) if tensor in positions}
+
+
 def plan_arena(
     graph: Graph, kernels: Sequence[Iterable[Tensor]], alignment: int = 64, spare: int = 0
 ) -> Arena:

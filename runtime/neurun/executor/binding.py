@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from neurun.executor.executable import Executable, Values
-from neurun.plan.backend import LARGE_ARRAY
+from neurun.plan.backend import LARGE_ARRAY, UNFIT_ARRAYS
 
 ALIGNMENT = 64  # Kernels write large outputs in place, and store whole cache lines fastest.
 
@@ -24,21 +23,44 @@ def bound_entry(executable: Executable, input_count: int, output_count: int, sta
         return None
     runner, step, slots = action.runner, action.step, executable.plan.outputs
     fed, made = dict(action.feeds), dict(action.results)
-    if fed.keys() != set(range(input_count + len(state))) or not made.keys() >= set(slots):
-        return None
     if len(slots) != output_count + len(state):  # It exposes intermediates.
         return None
-    carried = [(fed[slot], made[new]) for slot, new in enumerate(slots[output_count:], input_count)]
-    if any(old.shape != new.shape for old, new in carried):
+    olds, news = range(input_count, input_count + len(state)), slots[output_count:]
+    read = [at for at, old in enumerate(olds) if old in fed]
+    written = [at for at, new in enumerate(news) if new != olds[at] or new in made]
+    sources, results = (
+        [*range(input_count), *(olds[at] for at in read)],
+        [*slots[:output_count], *(news[at] for at in written)],
+    )
+    if fed.keys() != set(sources) or not made.keys() >= set(results):
+        return None
+    if any(state[at].shape != made[news[at]].shape for at in written):
         return None
     reading = {slot: port for port, slot in enumerate(step.inputs)}
     writing = {slot: port for port, slot in enumerate(step.outputs, len(step.inputs))}
-    native = runner.bind([*(reading[slot] for slot in range(len(fed))), *(writing[slot] for slot in slots)])
+    native = runner.bind([*map(reading.__getitem__, sources), *map(writing.__getitem__, results)])
     if native is None:
         return None
     new_outputs = [_allocator(made[slot]) for slot in slots[:output_count]]
-    # A variable stays in the runner's own array.
-    new_state = [repeat(old).__next__ if old is new else _allocator(new) for old, new in carried]
+    # The rest of the state is updated where it lies.
+    renewed = [(at, _allocator(made[news[at]])) for at in written if made[news[at]] is not fed.get(olds[at])]
+    unread = [(at, state[at].shape) for at, old in enumerate(olds) if old not in fed]
+
+    def run_with_state(inputs: Values, outputs: Values) -> int:
+        updated = state.copy()
+        for at, new in renewed:
+            updated[at] = new()
+        if not unread and len(written) == len(state):
+            status = native((*inputs, *state, *outputs, *updated))
+        elif any(state[at].shape != shape for at, shape in unread):
+            return UNFIT_ARRAYS
+        else:
+            status = native(
+                (*inputs, *[state[at] for at in read], *outputs, *[updated[at] for at in written])
+            )
+        if not status:
+            state[:] = updated
+        return status
 
     def run(inputs: Any, out: Any) -> Values | None:
         if type(inputs) is not list:
@@ -50,15 +72,7 @@ def bound_entry(executable: Executable, input_count: int, output_count: int, sta
             outputs = [*out]
         else:
             return None
-        if state:
-            updated = []
-            for new in new_state:
-                updated.append(new())
-            if not (status := native((*inputs, *state, *outputs, *updated))):
-                state[:] = updated
-        else:
-            status = native((*inputs, *outputs))
-        if status:
+        if status := run_with_state(inputs, outputs) if state else native((*inputs, *outputs)):
             runner.check(status)
             return None
         return outputs

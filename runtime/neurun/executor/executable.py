@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -67,16 +68,21 @@ class Executable:
         self.plan = plan
         self.environment = environment
         self.actions = [_ACTIONS[step.kind](step, environment) for step in plan.steps]
-        in_place: dict[int, bool] = {}
+        updated: dict[int, int | None] = {}
         writers: dict[int, Action] = {}
         for action in self.actions:
-            in_place.update(zip(action.step.outputs, action.in_place(), strict=True))
+            updated |= dict.fromkeys(action.step.outputs) | action.updated()
             writers.update(dict.fromkeys(action.step.outputs, action))
         # The results that may be arguments, or views of them. A segment has arrays of its own.
         self.passed_on = [
             at for at, slot in enumerate(plan.outputs) if not isinstance(writers.get(slot), SegmentAction)
         ]
-        self.in_place = [in_place.get(slot, False) for slot in plan.outputs]
+        # For each result, the argument that it may stand for in the next run without being copied.
+        reads = Counter(chain(plan.outputs, *(step.inputs for step in plan.steps)))
+        olds = [(slot, updated.get(slot)) for slot in plan.outputs]
+        self._continued = [
+            old if old is not None and (old == slot or reads[old] == 1) else None for slot, old in olds
+        ]
 
     def run(self, arguments: Values) -> Values:
         values = arguments + self.plan.slots[len(arguments) :]
@@ -87,13 +93,13 @@ class Executable:
         for action in self.actions:
             action.perform(values)
 
-    def kept(self, results: Values, arguments: Values, start: int = 0) -> Values:
-        """The results from `start` on, made safe to pass to the next run in the places of `arguments`."""
+    def kept(self, results: Values, arguments: Values, first: int = 0) -> Values:
+        """The last results, made safe to pass to the next run as its `arguments` from the `first` on."""
+        start = len(results) - len(arguments)
+        triples = zip(results[start:], arguments, self._continued[start:], strict=True)
         return [
-            result if in_place or result is argument else result.copy()
-            for result, argument, in_place in zip(
-                results[start:], arguments, self.in_place[start:], strict=False
-            )
+            result if old == slot or result is argument else result.copy()
+            for slot, (result, argument, old) in enumerate(triples, first)
         ]
 
     def family(self) -> Iterator[Executable]:
@@ -128,9 +134,9 @@ class Action:
     def compute(self, arguments: Values) -> Values:
         raise NotImplementedError
 
-    def in_place(self) -> list[bool]:
-        """Which outputs are variables that are updated where they lie, and so need no copy between runs."""
-        return [False] * len(self.step.outputs)
+    def updated(self) -> dict[int, int]:
+        """For each output slot that is an input updated where it lies, that input's slot."""
+        return {}
 
     def nested(self) -> list[Executable]:
         return []
@@ -141,12 +147,7 @@ class SegmentAction(Action):
         super().__init__(step, environment)
         self.runner: Runner = step.work.load(environment.control)
         self.feeds = list(zip(step.inputs, self.runner.inputs, strict=True))
-        self._fed = fed = dict(self.feeds)
-        # A variable that is updated where it lies is one array, so that feeding it back copies nothing.
-        self.results = [
-            (slot, fed[slot] if slot in fed and _address(fed[slot]) == _address(result) else result)
-            for slot, result in zip(step.outputs, self.runner.outputs, strict=True)
-        ]
+        self.results = list(zip(step.outputs, self.runner.outputs, strict=True))
         self._cancel = environment.control.cancel
 
     def perform(self, values: Values) -> None:
@@ -182,12 +183,9 @@ class SegmentAction(Action):
             ended, copied = called + spans[-1][1], sum(result.nbytes for _, result in self.results)
             timeline.append(KernelTiming(TRANSFER, backend, (), 0, ended, max(ended, returned), copied))
 
-    def in_place(self) -> list[bool]:
-        return [self._fed.get(slot) is result for slot, result in self.results]
-
-
-def _address(array: Any) -> int:
-    return array.__array_interface__["data"][0]
+    def updated(self) -> dict[int, int]:
+        fed = {id(array): slot for slot, array in self.feeds}
+        return {slot: fed[id(result)] for slot, result in self.results if id(result) in fed}
 
 
 class EagerAction(Action):

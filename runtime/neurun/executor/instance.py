@@ -70,7 +70,9 @@ class Instance:
             import_module("neurun.executor.signals")
         # The allocator maps the first large block of a size afresh, and keeps the pages of the second.
         for _ in range(2):
-            [each.copy() for runner in self.executable.runners[-1:] for each in runner.outputs]
+            for runner in self.executable.runners[-1:]:
+                updated = {*map(id, runner.inputs)}
+                [each.copy() for each in runner.outputs if id(each) not in updated]
         if self._is_long or not self._bound or not all(are_short):
             return False
         if not self._state:
@@ -104,7 +106,7 @@ class Instance:
             if (outputs := self._bound(contiguous, out)) is not None:
                 return outputs
         results = executable.run(inputs + self._state)
-        state = executable.kept(results, self._state, count) if self._state else []
+        state = executable.kept(results, self._state, len(inputs)) if self._state else []
         outputs = results[:count]
         if out is None:
             outputs = [each.copy() for each in outputs]

@@ -33,7 +33,7 @@ def reduction_identity(combine: Combiner, dtype: np.dtype) -> np.generic:
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _addresses(view: View) -> np.ndarray:
+def addresses(view: View) -> np.ndarray:
     indices = np.indices(view.shape, sparse=True)
     return np.asarray(view.offset + sum(i * step for i, step in zip(indices, view.strides, strict=True)))
 
@@ -67,11 +67,11 @@ def evaluate(
             case Op.ACCUMULATOR:
                 return accumulated
             case Op.LOAD if expr.value.tensor is POSITIONS:
-                return _addresses(expr.value)
+                return addresses(expr.value)
             case Op.LOAD:
                 return expr.value.array(contents(expr.value))
             case Op.LOOKUP:
-                return contents(expr.value).reshape(-1)[_addresses(expr.value) + args[0]]
+                return contents(expr.value).reshape(-1)[addresses(expr.value) + args[0]]
             case Op.CHECKED:
                 limit, operator = expr.value
                 if ((args[0] < 0) | (args[0] >= limit)).any():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
-from neurun.ir.evaluate import Disturb, evaluate, reduction_identity
-from neurun.ir.primitives import Contraction, Primitive, Reduction, Sliding, Window, WindowGeometry
+from neurun.ir.evaluate import Disturb, addresses, evaluate, reduction_identity
+from neurun.ir.primitives import Contraction, Primitive, Reduction, Scatter, Sliding, Window, WindowGeometry
 from neurun.ir.tensor import F64, I64, Tensor
 from neurun.ir.view import View
 
@@ -34,6 +34,9 @@ def perform(
     for view in primitive.writes():
         if view.tensor not in values:
             values[view.tensor] = np.zeros(view.tensor.shape, view.dtype)
+    if isinstance(primitive, Scatter):
+        _scatter(primitive, values)
+        return
     axes = primitive.axes if isinstance(primitive, Reduction) else ()
     if any(not extent and axis not in axes for axis, extent in enumerate(primitive.shape)):
         return
@@ -45,6 +48,17 @@ def perform(
         target = view.compact()  # A row's one result is stored once, even if the row is empty.
         once = tuple(map(slice, target.shape[len(view.shape) - result.ndim :]))
         target.array(values[view.tensor])[...] = result[once]
+
+
+def _scatter(primitive: Scatter, values: Values) -> None:
+    def at(turn: tuple[int, ...], view: View) -> View:
+        return reduce(lambda part, index: part.at(0, index), turn, view)
+
+    for turn in np.ndindex(primitive.shape[: primitive.ordered]):
+        ((view, placed),) = primitive.reindexed(partial(at, turn), ordered=0).stores
+        value, distance, wanted = (evaluate(each, values) for each in placed.args)
+        if wanted.all():
+            values[view.tensor].reshape(-1)[addresses(view) + distance] = value
 
 
 def _constant(view: View, dtype: np.dtype) -> np.ndarray:

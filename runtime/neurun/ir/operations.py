@@ -56,6 +56,7 @@ class Op:
     CONST = Operation()  # The number.
     LOAD = Operation()  # A view.
     LOOKUP = Operation()  # A view.
+    PLACED = Operation()  # Only as the value of a `Scatter`'s store.
     CHECKED = Operation()  # The limit, and the operator to blame.
     ACCUMULATOR = _arithmetic()
     REDUCE = _arithmetic()  # A `Combiner`.

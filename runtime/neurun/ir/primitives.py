@@ -1,4 +1,4 @@
-"""The four primitives that all operators lower to. A backend implements these, not operators.
+"""The primitives that all operators lower to. A backend implements these, not operators.
 
 A primitive visits every position of `shape` and performs its stores there. Positions may be visited in
 any order, or at once, so none may read what another writes. Several primitives may each write a part of
@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from neurun.ir.expr import Expr, load, rewrite, walk
+from neurun.ir.expr import Expr, Operand, load, rewrite, scalar, walk
 from neurun.ir.operations import Combiner, Op
-from neurun.ir.tensor import Shape, Tensor
+from neurun.ir.tensor import BOOL, Shape, Tensor
 from neurun.ir.view import POSITIONS, View
 
 LONGEST_SUM = 800  # So many float32 terms, added in a row, cannot be off by 5e-5 of their sizes' sum.
@@ -97,6 +97,24 @@ class Primitive:
 @dataclass(frozen=True, eq=False)
 class Map(Primitive):
     """Elementwise work over strided views, and indexed copies through `lookup`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Primitive):
+    """One store at places that data chooses, which leaves the rest of its tensor as it is. See `scatter`.
+
+    Its first `ordered` axes are visited in row-major order. Only along those may the places be chosen
+    differently, and so only there may positions collide, or look up what an earlier one has stored.
+    """
+
+    ordered: int = 0
+
+    @property
+    def turns(self) -> int:
+        return math.prod(self.shape[: self.ordered])
+
+    def reads(self) -> list[View]:
+        return [*super().reads(), self.stores[0].view]
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +210,12 @@ class Contraction(Sliding):
 def store(target: View | Tensor, value: Expr) -> tuple[Store, ...]:
     """A primitive's `stores`; join several with `+`."""
     return (Store(target if isinstance(target, View) else View.of(target), value),)
+
+
+def scatter(target: View, distance: Expr, value: Expr, ordered: int = 0, wanted: Operand = True) -> Scatter:
+    """Stores the value an int32 `distance` past the target's own element, which must be inside its tensor."""
+    placed = Expr(Op.PLACED, value.dtype, (value, distance, scalar(wanted, BOOL)))
+    return Scatter(target.shape, store(target, placed), ordered)
 
 
 def assign(target: View | Tensor, value: Expr | View) -> Map:

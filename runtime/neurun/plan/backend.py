@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from neurun.ir.graph import Graph, Node
 
 LARGE_ARRAY = 96 << 10
+UNFIT_ARRAYS = 3  # The status of a bound run that did not take its arrays, and did nothing.
 
 Copies = Sequence[tuple[np.ndarray, np.ndarray]]
 """Pairs of a target and its source, both contiguous, of one shape and type."""
@@ -49,7 +50,7 @@ class Runner(ABC):
     """A segment in one context: fill `inputs`, call `run`, read `outputs`. One thread at a time may use it.
 
     The arrays belong to the runner and match the segment graph's lists. A run may overwrite its
-    inputs. A variable stands in both lists.
+    inputs. An output that is an input updated in place, as a variable is, is one array in both lists.
     """
 
     inputs: list[np.ndarray]

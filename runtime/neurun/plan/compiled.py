@@ -48,8 +48,13 @@ class Description(NamedTuple):
     outputs: list[TensorInfo]
     input_positions: dict[str, int]  # By tensor name, and by the name in the signature.
     signatures: list[str]
-    state: dict[str, np.ndarray]  # Initial values. State follows a plan's own inputs and outputs.
+    initial: dict[str, tuple[np.ndarray, Shape]]  # The values that state starts from, and its shapes.
     notices: list[str]
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """Initial values, which cannot be written. State follows a plan's own inputs and outputs."""
+        return {key: np.broadcast_to(*each) for key, each in self.initial.items()}
 
 
 @dataclass(frozen=True, eq=False)

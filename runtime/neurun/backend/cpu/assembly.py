@@ -14,7 +14,7 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Re
 from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Tables
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
-from neurun.compiler.memory import plan_arena
+from neurun.compiler.memory import plan_arena, updated_ports
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Graph
 from neurun.ir.operations import Op
@@ -75,7 +75,10 @@ def lay_out(
     arena = plan_arena(graph, touched, CACHE_LINE, SPARE_BYTES * (threads > 1))
     code, entries = compiler.finish(progress)
     edges = graph.inputs + graph.outputs
-    large = [t for t in edges if t.nbytes >= LARGE_ARRAY and not t.variable]
+    updated = updated_ports(graph)
+    large = dict.fromkeys(
+        [*(graph.outputs[at] for at in updated), *(t for t in edges if t.nbytes >= LARGE_ARRAY)]
+    )
     own_regions = dict(zip(large, range(Region.PORTS, 1 << REGION_BITS), strict=False))
     identities = {kernel: (entries[kernel.key], number) for number, kernel in enumerate(kernels)}
     pointer_lists: dict[tuple[int, ...], int] = {}
@@ -134,6 +137,7 @@ def lay_out(
         _aligned(max(step.scratch_bytes for step in steps), PAGE),
         len(graph.inputs),
         [(t.shape, t.dtype.str) for t in edges],
+        updated,
     )
     infos = [KernelInfo(k.name, tuple(sorted(k.primitive.operators)), k.flops) for k in kernels]
     return CpuSegment(infos, image)

@@ -13,6 +13,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.codegen.maps import MapKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
+from neurun.backend.cpu.codegen.scatters import ScatterKernel
 from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.long_sums import split_long_sums
@@ -36,9 +37,10 @@ from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.copies import write_in_place
 from neurun.compiler.primitives.lowering import lower
 from neurun.compiler.primitives.program import Program
+from neurun.compiler.primitives.updates import update_in_place
 from neurun.config import Tuning
 from neurun.ir.graph import Graph, Node
-from neurun.ir.primitives import Map, Primitive, Reduction, Window
+from neurun.ir.primitives import Map, Primitive, Reduction, Scatter, Window
 from neurun.ir.tensor import F16, F64
 from neurun.ops.base.operator import NoLoweringError
 from neurun.plan.backend import Progress
@@ -87,6 +89,8 @@ def kernel_of(primitive: Primitive, target: Target) -> CpuKernel:
             return WindowKernel(primitive, target)
         case Reduction():
             return ReductionKernel(primitive, target)
+        case Scatter():
+            return ScatterKernel(primitive, target)
     assert isinstance(primitive, Map)
     return MapKernel(primitive, target)
 
@@ -107,6 +111,7 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Cp
 def compile_primitives(
     primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
 ) -> CpuSegment:
+    primitives, graph = update_in_place(primitives, graph)
     primitives = [
         part for each in primitives for side in split_borders(each) for part in split_long_sums(side)
     ]

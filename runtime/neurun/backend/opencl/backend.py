@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from neurun.ir.primitives import Primitive
 
 MAX_OPERANDS = 240  # Every device takes 1024 bytes of kernel arguments, and an operand needs four.
+MAX_TURNS = 1 << 14  # Of a scatter. Each waits for memory, and a processor does them sooner.
 
 
 class OpenclBackend(Backend):
@@ -34,6 +35,7 @@ class OpenclBackend(Backend):
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.opencl.codegen.scalars import needs_float64
         from neurun.compiler.primitives.lowering import lower
+        from neurun.ir.primitives import Scatter
         from neurun.ops.base.operator import NoLoweringError
 
         try:
@@ -42,6 +44,8 @@ class OpenclBackend(Backend):
             return str(error)
         if any(len({*each.reads(), *each.writes()}) > MAX_OPERANDS for each in primitives):
             return f"a kernel takes at most {MAX_OPERANDS} operands"
+        if any(isinstance(each, Scatter) and each.turns > MAX_TURNS for each in primitives):
+            return f"a kernel stores at most {MAX_TURNS} slices in order"
         expressions = (expr for primitive in primitives for expr in primitive.expressions())
         if not self.target.float64 and any(map(needs_float64, expressions)):
             return "the device has no float64"
@@ -56,6 +60,8 @@ class OpenclBackend(Backend):
         self, graph: Graph, primitives: list[Primitive], progress: Progress | None = None
     ) -> Segment:
         from neurun.backend.opencl.assembly import Assembly
+        from neurun.compiler.primitives.updates import update_in_place
 
+        primitives, graph = update_in_place(primitives, graph)
         assembly = Assembly(graph, primitives, self.target)
         return assembly.segment(self._device.build(assembly.sources, self.target, progress))

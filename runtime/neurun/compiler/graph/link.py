@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from neurun.compiler.graph.carry import Carry, attach_carried, carried_pairs, named_ports
 from neurun.compiler.graph.inline import Linker, Origin, Scope
 from neurun.compiler.graph.linked import blank, same_quantization, zeros_of
 from neurun.compiler.graph.specialize import specialize
@@ -29,6 +30,7 @@ class Linked(NamedTuple):
     state: dict[str, np.ndarray]  # Initial values, in the order of the graph's last inputs and outputs.
     operators: list[tuple[Node, Origin]]  # The models' own nodes, by `Node.index` in `graph`.
     intermediates: list[tuple[int, int, Tensor]]  # Operator, position and value, for the entry graphs.
+    carried: tuple[set[int], set[int]]  # The positions of the inputs and the outputs that became state.
 
 
 def link(
@@ -36,6 +38,7 @@ def link(
     package: Package | None = None,
     signature: str | None = None,
     force_float: bool = False,
+    carry: Carry = False,
 ) -> Linked:
     """`package` says how several models are connected."""
     entries = [_entry(model, signature) for model in models]
@@ -80,8 +83,30 @@ def link(
     if force_float:
         outputs = [_converted(scope, tensor, _as_float(tensor)) for tensor in outputs]
     graph = Graph(list(fed.values()), outputs, scope.nodes, graphs[0].name)
-    state = _attach_state(graph, scope, shared, _initial_values(linker))
-    return Linked(graph, state, linker.operators, linker.intermediates)
+    state: dict[str, np.ndarray] = {}
+    carried: tuple[set[int], set[int]] = set(), set()
+    if carry:
+        state, carried = _carry(graph, models, entry_outputs(models, package, signature), entries[0], carry)
+    own = _attach_state(graph, scope, shared, _initial_values(linker))
+    if clashing := state.keys() & own.keys():
+        raise ConfigError(f"cannot carry {min(clashing)!r}", "a variable of the model has that name")
+    return Linked(graph, state | own, linker.operators, linker.intermediates, carried)
+
+
+def _carry(
+    graph: Graph, models: Sequence[Model], declared: list[Tensor], entry: int, carry: Carry
+) -> tuple[dict[str, np.ndarray], tuple[set[int], set[int]]]:
+    only = models[0] if len(models) == 1 else None
+    own = named_ports(Graph(graph.inputs, declared, []), only, entry)._replace(graph=graph)
+    entries = [named_ports(only.graphs[each], only, each) for each in _entries(only)] if only else [own]
+    pairs = carried_pairs(carry, entries)
+    inputs = {own.inputs[name] for name in pairs.values() if name in own.inputs}
+    outputs = {own.outputs[name] for name in pairs if name in own.outputs}
+    return attach_carried(own, entries, pairs), (inputs, outputs)
+
+
+def _entries(model: Model) -> list[int]:
+    return sorted({0, *(signature.graph for signature in model.signatures.values())})
 
 
 def entry_outputs(models: Sequence[Model], package: Package | None, signature: str | None) -> list[Tensor]:
@@ -136,7 +161,7 @@ def _converted(scope: Scope, value: Tensor, wanted: Tensor) -> Tensor:
 def _shared_state(linker: Linker) -> dict[str, Tensor]:
     """What any of several signatures writes. Each of them carries it all, so that they can pass it on."""
     (model,) = linker.models
-    entries = sorted({0, *(signature.graph for signature in model.signatures.values())})
+    entries = _entries(model)
     nodes = (node for graph in model.graphs for node in graph.nodes)
     if len(entries) == 1 or not any(map(_touches_state, nodes)):
         return {}

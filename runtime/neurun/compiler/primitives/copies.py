@@ -11,7 +11,7 @@ import numpy as np
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Contraction, Map, Primitive, Sliding, Window
+from neurun.ir.primitives import Contraction, Map, Primitive, Scatter, Sliding, Window
 from neurun.ir.view import POSITIONS, View, dense_strides
 
 
@@ -26,9 +26,10 @@ def copied_view(primitive: Primitive) -> View | None:
 def moved(primitive: Primitive, old: View, new: View, keep_channels: bool = True) -> Primitive:
     """The primitive, using the elements of `new` wherever it used those of `old`."""
     shifted = old.strides == new.strides and old.size == old.tensor.size
-    if not shifted and any(
-        e.op is Op.LOOKUP and e.value.tensor is old.tensor for e in primitive.expressions()
-    ):
+    indexed = [expr.value for expr in primitive.expressions() if expr.op is Op.LOOKUP]
+    if isinstance(primitive, Scatter):
+        indexed += primitive.writes()
+    if not shifted and any(view.tensor is old.tensor for view in indexed):
         raise NotAffineError
 
     def change(view: View) -> View:

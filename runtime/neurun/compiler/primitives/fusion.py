@@ -11,7 +11,7 @@ from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.composites import COMPOSITES
 from neurun.ir.expr import Expr, rewrite
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Map, Primitive, Reduction, Sliding, Store
+from neurun.ir.primitives import Map, Primitive, Reduction, Scatter, Sliding, Store
 from neurun.ir.view import View, dense_strides
 
 MAX_EXPRESSION = 160  # Nodes. Bounds the time to compile a kernel, and keeps long chains linear.
@@ -124,7 +124,7 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     """Computes the producer's results where they are loaded, unless that would repeat work."""
     ((made, result),) = producer.stores
     loads = loads_of(user, made)
-    if not loads:
+    if not loads or (isinstance(user, Scatter) and not _suits_scatter(producer, user, loads)):
         return None
     axes = user.axes if isinstance(user, Reduction) else ()
     if isinstance(producer, Reduction):
@@ -140,13 +140,20 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     return with_results(user, results, axes)
 
 
+def _suits_scatter(producer: Primitive, user: Scatter, loads: list[View]) -> bool:
+    """It takes in only a map that makes its values, and that would not be held to its order."""
+    return isinstance(producer, Map) and not user.ordered and all(any(view.strides) for view in loads)
+
+
 def with_results(user: Primitive, results: dict[View, Expr], axes: tuple[int, ...]) -> Primitive:
-    """A map or a reduction, computing what it loaded through these views."""
+    """A map, a scatter or a reduction, computing what it loaded through these views."""
     values = rewrite(
         (value for _, value in user.stores),
         lambda expr: results.get(expr.value, expr) if expr.op is Op.LOAD else expr,
     )
     stores = tuple(map(Store, user.writes(), values))
+    if isinstance(user, Scatter):
+        return replace(user, stores=stores)
     return Reduction(user.shape, stores, axes) if axes else Map(user.shape, stores)
 
 

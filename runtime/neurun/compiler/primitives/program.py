@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from neurun.compiling import check_cancelled
-from neurun.ir.primitives import Primitive
+from neurun.ir.primitives import Primitive, Scatter
 from neurun.ir.tensor import Tensor
+from neurun.ir.view import View
 
 P = TypeVar("P", bound=Primitive)
 
@@ -22,6 +23,11 @@ def with_provenance(primitive: P, other: Primitive) -> P:
     if len(primitive.operators) + len(other.operators) > MAX_PROVENANCE:
         return primitive
     return replace(primitive, operators=primitive.operators | other.operators)
+
+
+def _elements(primitive: Primitive, written: View) -> int:
+    """A scatter counts as more than its tensor has, since it may write any element again."""
+    return written.tensor.size + 1 if isinstance(primitive, Scatter) else written.distinct
 
 
 class Program:
@@ -54,7 +60,7 @@ class Program:
         for view in primitive.writes():
             self.writers[view.tensor].add(slot)
             insort(self._write_order[view.tensor], slot)
-            self._elements_written[view.tensor] += view.distinct
+            self._elements_written[view.tensor] += _elements(primitive, view)
 
     def __delitem__(self, slot: int) -> None:
         if (primitive := self._slots[slot]) is not None:
@@ -64,7 +70,7 @@ class Program:
                 self.writers[view.tensor].discard(slot)
                 order = self._write_order[view.tensor]
                 del order[bisect_left(order, slot)]
-                self._elements_written[view.tensor] -= view.distinct
+                self._elements_written[view.tensor] -= _elements(primitive, view)
         self._slots[slot] = None
 
     def slots(self, backwards: bool = False) -> Iterator[int]:

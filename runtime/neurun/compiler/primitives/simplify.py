@@ -19,7 +19,7 @@ from neurun.ir.primitives import Primitive, Sliding, Store
 from neurun.ir.signature import arguments, signature
 from neurun.ir.view import View
 
-_NOT_TABULATED = (Op.REDUCE, Op.CHECKED, Op.FMA)  # Nor are the elementary functions.
+_NOT_TABULATED = (Op.REDUCE, Op.CHECKED, Op.PLACED, Op.FMA)  # Nor are the elementary functions.
 
 
 def _is_byte(expr: Expr) -> bool:

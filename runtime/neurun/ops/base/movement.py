@@ -8,16 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neurun.ir.expr import Expr, checked, load
+from neurun.ir.expr import Expr, checked, load, lookup, maximum, minimum, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive, assign
-from neurun.ir.tensor import I32, I64, STRING, Shape, Tensor
+from neurun.ir.tensor import BOOL, I32, I64, STRING, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import integers, require_same_type
 from neurun.ops.base.operator import OperandError, Operator, require
 
 Bounds = tuple[Any, Any] | None
 """What `input_range` gives: integers, or arrays that broadcast to the input."""
+
+UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
+"""The ways in which a scatter combines an update with what is there."""
 
 
 class Rearrangement(Operator, copies=(0,)):
@@ -79,6 +89,19 @@ def index_from(view: View, limit: int, node: Node) -> Expr:
             return load(view).cast(I32)
     wide = I32 if np.can_cast(view.dtype, I32) else I64
     return checked(load(view).cast(wide), limit, node.index).cast(I32)
+
+
+def combined_into(target: View, distance: Expr, combine: str, update: Expr) -> Expr:
+    """What a scatter stores. As in NumPy, NaN wins in a maximum or a minimum, and bools add by OR."""
+    if combine == "replace":
+        return update
+    old = lookup(target, distance)
+    if combine in ("and", "or") or update.dtype == BOOL:
+        return old & update if combine in ("and", "mul", "min") else old | update
+    if combine in ("add", "mul"):
+        return old + update if combine == "add" else old * update
+    extreme = maximum(old, update) if combine == "max" else minimum(old, update)
+    return select(update.equals(update), extreme, update) if update.dtype.kind == "f" else extreme
 
 
 def element(tensor: Tensor, position: int = 0) -> View:

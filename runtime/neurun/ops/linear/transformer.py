@@ -10,7 +10,16 @@ import numpy as np
 
 from neurun.ir.expr import accumulator, checked, fast_exp, load, position, select
 from neurun.ir.graph import Node
-from neurun.ir.primitives import Contraction, Map, Primitive, Reduction, WindowGeometry, assign, store
+from neurun.ir.primitives import (
+    Contraction,
+    Map,
+    Primitive,
+    Reduction,
+    WindowGeometry,
+    assign,
+    scatter,
+    store,
+)
 from neurun.ir.tensor import F32, F64, I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.operator import Operator, option, require
@@ -133,7 +142,10 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
         caches = []
         for cache, new in ((keys, transposed.at(0, 1)), (values, projected.at(0, 2))):
             updated = cache if cache.variable else Tensor(cache.shape, F32)
-            yield assign(updated, select(position(cache.shape, 1).equals(row), load(new), load(cache)))
+            if cache.variable:
+                yield scatter(View.of(cache).at(0, 0).at(0, 0), row * (heads * depth), load(new))
+            else:
+                yield assign(updated, select(position(cache.shape, 1).equals(row), load(new), load(cache)))
             caches.append(View.of(updated).at(0, 0).along(0, slice(span)).transpose((1, 0, 2)))
 
         scores, shares = (View.of(Tensor((heads, span), F32)) for _ in range(2))

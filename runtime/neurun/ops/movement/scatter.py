@@ -1,17 +1,26 @@
-"""Operators that write or combine values at indices. Positions may collide, so they run on `reference`."""
+"""Operators that write or combine values at indices. Those that collide are taken in order."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from neurun.ir.expr import Expr, checked, load, maximum, scalar
 from neurun.ir.graph import Node
-from neurun.ir.tensor import BOOL, Shape
+from neurun.ir.primitives import Primitive, assign, scatter
+from neurun.ir.tensor import BOOL, I32, I64, Shape, Tensor
+from neurun.ir.view import View
 from neurun.ops.base.common import NUMBERS, require_rank, require_same_type
 from neurun.ops.base.movement import (
+    UFUNCS,
     Bounds,
+    combined_into,
     counted,
+    element,
+    index_from,
     require_inside,
     require_integers,
     require_single,
@@ -28,6 +37,35 @@ def _coordinate_range(node: Node, shape_input: int, depth: int) -> Bounds:
         return 0, 0
     shape = node.output.shape if spelled.data is None else sizes(spelled)
     return 0, np.squeeze(np.array(shape[:depth], int) - 1)
+
+
+def _distance(node: Node, indices: Tensor, count: int, depth: int) -> Expr:
+    """In the output, of each of `count` slices that `depth` coordinates name, over (count, slice)."""
+    coordinates, distance = View.of(indices, (count, depth, 1)), scalar(0, I32)
+    for axis, (extent, stride) in enumerate(View.of(node.output).axes[:depth]):
+        distance = index_from(coordinates.at(1, axis), extent, node) * stride + distance
+    return distance
+
+
+def _combining(
+    node: Node,
+    start: Any,
+    updates: Tensor,
+    count: int,
+    distance: Expr,
+    combine: str,
+    wanted: Expr | bool = True,
+) -> list[Primitive]:
+    """Fills the output, and then combines each of `count` equal slices of the updates into it."""
+    fill = assign(node.output, scalar(start, node.output.dtype))
+    if not updates.size:
+        return [fill]
+    slices = View.of(updates, (count, updates.size // count))
+    target = View.of(node.output).with_axes([(count, 0), (slices.shape[1], 1)])
+    return [
+        fill,
+        scatter(target, distance, combined_into(target, distance, combine, load(slices)), 1, wanted),
+    ]
 
 
 class ScatterNd(Operator, name="SCATTER_ND", code=122, tag=97, inputs=3, main=1, types=(*NUMBERS, BOOL)):
@@ -50,6 +88,11 @@ class ScatterNd(Operator, name="SCATTER_ND", code=122, tag=97, inputs=3, main=1,
         result = np.zeros((1, *node.output.shape), updates.dtype)
         np.add.at(result, (np.zeros(indices.shape[:-1], int), *np.moveaxis(indices, -1, 0)), updates)
         return result[0, ...]
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        indices, updates, _ = node.inputs
+        count = math.prod(indices.shape[:-1])
+        return _combining(node, 0, updates, count, _distance(node, indices, count, indices.shape[-1]), "add")
 
     def input_range(self, node: Node, position: int) -> Bounds:
         if position == 0:
@@ -79,6 +122,14 @@ class SparseToDense(Operator, name="SPARSE_TO_DENSE", code=68, tag=50, inputs=4,
         result[tuple(coordinates.T)] = values
         return result
 
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        indices, _, values, default = node.inputs
+        count = indices.size // node.output.rank
+        yield assign(node.output, element(default))
+        target = View.of(node.output).with_axes([(count, 0), (1, 0)])
+        distance = _distance(node, indices, count, node.output.rank)
+        yield scatter(target, distance, load(View.of(values, (values.size, 1))), 1)
+
     def input_range(self, node: Node, position: int) -> Bounds:
         if position == 0:
             return _coordinate_range(node, 1, node.inputs[1].size)
@@ -103,6 +154,10 @@ class SegmentSum(Operator, name="SEGMENT_SUM", code=125, tag=100, inputs=2, type
         np.add.at(result, ids, data)
         return result
 
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        data, ids = node.inputs
+        return _combining(node, 0, data, ids.size, _distance(node, ids, ids.size, 1), "add")
+
     def input_range(self, node: Node, position: int) -> Bounds:
         rows = node.inputs[1].size
         segments = min(sum(node.output.shape[:1]), rows)
@@ -112,7 +167,11 @@ class SegmentSum(Operator, name="SEGMENT_SUM", code=125, tag=100, inputs=2, type
 class UnsortedSegment(Operator, inputs=3, types=NUMBERS):
     """Rows with a negative id are dropped."""
 
-    combine: ClassVar[np.ufunc]
+    combine: ClassVar[str]
+
+    def _start(self, dtype: np.dtype) -> Any:
+        limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+        return {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[self.combine]
 
     def infer(self, node: Node) -> list[Shape]:
         data, ids, segments = node.inputs
@@ -127,12 +186,16 @@ class UnsortedSegment(Operator, inputs=3, types=NUMBERS):
         data, ids, _ = arrays
         kept = ids >= 0
         require_inside(ids[kept], node.output.shape[0])
-        limits: Any = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
-        starts = {"maximum": limits.min, "minimum": limits.max}
-        start = starts.get(self.combine.__name__, self.combine.identity)
-        result = np.full(node.output.shape, start, data.dtype)
-        self.combine.at(result, ids[kept], data[kept])
+        result = np.full(node.output.shape, self._start(data.dtype), data.dtype)
+        UFUNCS[self.combine].at(result, ids[kept], data[kept])
         return result
+
+    def lower(self, node: Node) -> Iterable[Primitive]:
+        data, ids, _ = node.inputs
+        segments, stride = View.of(node.output).axes[0]
+        named = load(View.of(ids, (ids.size, 1))).cast(I64)
+        distance = checked(maximum(named, 0), segments, node.index).cast(I32) * stride
+        return _combining(node, self._start(data.dtype), data, ids.size, distance, self.combine, named >= 0)
 
     def input_range(self, node: Node, position: int) -> Bounds:
         segments = node.inputs[2]
@@ -141,16 +204,16 @@ class UnsortedSegment(Operator, inputs=3, types=NUMBERS):
 
 
 class UnsortedSegmentProd(UnsortedSegment, name="UNSORTED_SEGMENT_PROD", code=153, tag=118):
-    combine = np.multiply
+    combine = "mul"
 
 
 class UnsortedSegmentMax(UnsortedSegment, name="UNSORTED_SEGMENT_MAX", code=154, tag=119):
-    combine = np.maximum
+    combine = "max"
 
 
 class UnsortedSegmentSum(UnsortedSegment, name="UNSORTED_SEGMENT_SUM", code=155, tag=121):
-    combine = np.add
+    combine = "add"
 
 
 class UnsortedSegmentMin(UnsortedSegment, name="UNSORTED_SEGMENT_MIN", code=157, tag=120):
-    combine = np.minimum
+    combine = "min"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -12,8 +11,7 @@ import numpy as np
 from neurun.formulas.floating import clamp
 from neurun.ir.expr import load, lookup, position, scalar, select
 from neurun.ir.graph import Node
-from neurun.ir.operations import Op
-from neurun.ir.primitives import Primitive, assign
+from neurun.ir.primitives import Primitive, assign, scatter
 from neurun.ir.tensor import I32, I64, Shape
 from neurun.ir.view import View
 from neurun.ops.base.common import integers, normalize_axis, require_rank, require_same_type
@@ -176,18 +174,13 @@ class DynamicUpdateSlice(Operator, name="DYNAMIC_UPDATE_SLICE", code=151, tag=11
         source, update, starts = node.inputs
         if update.shape == source.shape or not update.size:
             return [assign(node.output, View.of(update if update.size else source))]
-        # Along the axes that the update spans, it is read as any other view; along the rest, by distance.
-        spanned, inside, distance = View.of(update).axes, [], scalar(0, I32)
-        for axis, (extent, (size, stride)) in enumerate(zip(source.shape, spanned, strict=True)):
+        whole, distance = View.of(node.output), scalar(0, I32)
+        for axis, (size, (extent, stride)) in enumerate(zip(update.shape, whole.axes, strict=True)):
             if size != extent:
                 start = load(element(starts, axis)).cast(I32 if np.can_cast(starts.dtype, I32) else I64)
-                at = position(source.shape, axis) - clamp(start, 0, extent - size).cast(I32)
-                inside += [at >= 0, at < size]
-                distance = clamp(at, 0, size - 1) * stride + distance if stride else distance
-                spanned[axis] = (extent, 0)
-        view = View.of(update).with_axes(spanned)
-        updated = load(view) if distance.op is Op.CONST else lookup(view, distance)
-        return [assign(node.output, select(functools.reduce(operator.and_, inside), updated, load(source)))]
+                distance = clamp(start, 0, extent - size).cast(I32) * stride + distance
+        box = whole.with_axes(list(zip(update.shape, whole.strides, strict=True)))
+        return [assign(whole, View.of(source)), scatter(box, distance, load(update))]
 
     def input_range(self, node: Node, position: int) -> Bounds:
         source, update, starts = node.inputs

@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 
 from neurun.formulas.floating import clamp
-from neurun.ir.expr import load, lookup, maximum, position, scalar, select
+from neurun.ir.expr import load, lookup, position, scalar
 from neurun.ir.graph import Graph, Node
-from neurun.ir.primitives import Primitive, Reduction, assign, store
-from neurun.ir.tensor import I32, I64, Shape, Tensor
+from neurun.ir.primitives import Primitive, assign, scatter
+from neurun.ir.tensor import BOOL, I32, I64, Shape, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.common import require_same_type
-from neurun.ops.base.movement import Bounds, counted, element, require_integers, require_single
-from neurun.ops.base.operator import NoLoweringError, Operator, option, require
-
-MAX_COMPARISONS = 1 << 22  # Of each index of a scatter with each slice.
+from neurun.ops.base.movement import (
+    UFUNCS,
+    Bounds,
+    combined_into,
+    counted,
+    element,
+    require_integers,
+    require_single,
+)
+from neurun.ops.base.operator import Operator, option, require
 
 
 def combiner_of(graphs: list[Graph], index: int) -> str:
@@ -133,6 +139,15 @@ class Windowing(Operator):
             shape.insert(axis, extent)
         return tuple(shape)
 
+    def starts(self, indices: Tensor, place: int, shape: Shape) -> View:
+        """One coordinate of each window's start, over the windows' shape."""
+        starts = View.of(indices)
+        if self.index_vector_dim < indices.rank:
+            starts = starts.at(self.index_vector_dim, place)
+        for axis in self.axes()[0]:
+            starts = starts.insert_axis(axis, shape[axis])
+        return starts
+
     def starts_and_offsets(self, rank: int, indices: np.ndarray, shape: Shape) -> list[list[Any]]:
         """For each axis of the operand, arrays that broadcast against the windows."""
         window, omitted, moved = self.axes()
@@ -200,11 +215,7 @@ class StablehloGather(Windowing, name="STABLEHLO_GATHER", code=201, tag2=16, inp
         (operand, indices), shape = node.inputs, node.output.shape
         strides, distance = View.of(operand).strides, scalar(0, I32)
         for place, axis in enumerate(self.start_index_map):
-            starts = View.of(indices)
-            if self.index_vector_dim < indices.rank:
-                starts = starts.at(self.index_vector_dim, place)
-            for each in self.offset_dims:
-                starts = starts.insert_axis(each, shape[each])
+            starts = self.starts(indices, place, shape)
             start = clamp(load(starts).cast(I64), 0, operand.shape[axis] - self.slice_sizes[axis])
             distance = start.cast(I32) * strides[axis] + distance
         kept = (stride for axis, stride in enumerate(strides) if axis not in self.collapsed_slice_dims)
@@ -249,36 +260,32 @@ class StablehloScatter(Windowing, name="STABLEHLO_SCATTER", code=190, tag2=7, in
         if self.combiner == "replace":
             result[positions] = updates[inside]
         else:
-            name = {
-                "mul": "multiply",
-                "max": "maximum",
-                "min": "minimum",
-                "and": "bitwise_and",
-                "or": "bitwise_or",
-            }
-            getattr(np, name.get(self.combiner, self.combiner)).at(result, positions, updates[inside])
+            UFUNCS[self.combiner].at(result, positions, updates[inside])
         return result.reshape(operand.shape)
 
     def lower(self, node: Node) -> Iterable[Primitive]:
-        """Assigning whole slices along one axis, which is how PyTorch updates a cache of keys or values."""
-        operand, indices, updates = node.inputs
-        axes, moved = View.of(updates).axes, tuple(self.scatter_dims_to_operand_dims)
-        window = [axes[at] for at in self.update_window_dims]
-        listing = [pair for at, pair in enumerate(axes) if at not in self.update_window_dims and pair[0] != 1]
-        if not (
-            self.combiner == "replace"
-            and len(moved) == 1 >= len(listing)
-            and moved == tuple(self.inserted_window_dims)
-            and [extent for extent, _ in window] == np.delete(operand.shape, moved).tolist()
-            and 0 < indices.size * operand.shape[moved[0]] <= MAX_COMPARISONS
-        ):
-            raise NoLoweringError("only the replacement of whole slices has a generated kernel")
-        # Each slice looks for the last index that names it, so that no two writes collide.
-        (axis,), extent = moved, operand.shape[moved[0]]
-        pairs, last = (extent, indices.size), Tensor((extent, 1), I32)
-        named = load(View.of(indices, pairs[1:])).cast(I64).equals(position(pairs, 0).cast(I64))
-        finding = Reduction(pairs, store(last, select(named, position(pairs, 1), -1).reduce("max")), (1,))
-        chosen = load(View.of(last, (extent,) + (1,) * (operand.rank - axis - 1)))
-        first = View.of(updates).with_axes([*window[:axis], (extent, 0), *window[axis:]])
-        updated = lookup(first, maximum(chosen, 0) * listing[0][1]) if listing else load(first)
-        return [finding, assign(node.output, select(chosen >= 0, updated, load(operand)))]
+        (operand, indices, updates), window = node.inputs, self.update_window_dims
+        moved, whole = self.scatter_dims_to_operand_dims, View.of(node.output)
+        kept = (axis for axis in range(operand.rank) if axis not in self.inserted_window_dims)
+        places = dict(zip(kept, window, strict=True))
+        # Windows can meet, or leave the operand, only along the axes on which they move or are too long.
+        free = {
+            at: whole.strides[axis]
+            for axis, at in places.items()
+            if axis not in moved and updates.shape[at] <= operand.shape[axis]
+        }
+        distance, inside = scalar(0, I32), scalar(True, BOOL)
+        for axis, (extent, stride) in enumerate(whole.axes):
+            if places.get(axis) not in free:
+                coordinate = (
+                    position(updates.shape, places[axis]).cast(I64) if axis in places else scalar(0, I64)
+                )
+                if axis in moved:
+                    coordinate += load(self.starts(indices, moved.index(axis), updates.shape)).cast(I64)
+                inside &= (coordinate >= 0) & (coordinate < extent)
+                distance = clamp(coordinate, 0, extent - 1).cast(I32) * stride + distance
+        target = whole.with_axes([(extent, free.get(at, 0)) for at, extent in enumerate(updates.shape)])
+        value = combined_into(target, distance, self.combiner, load(updates))
+        order = sorted(range(updates.rank), key=free.__contains__)
+        placing = scatter(target, distance, value, updates.rank - len(free), inside)
+        return [assign(whole, View.of(operand)), placing.reindexed(lambda view: view.transpose(order))]

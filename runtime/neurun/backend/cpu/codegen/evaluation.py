@@ -139,8 +139,10 @@ class VectorPoint:
         each = self.lanes // width
         return _transposed([joined(rows[n : n + each]) for n in range(0, self.lanes, each)])
 
-    def store(self, view: View, value: Value) -> None:
+    def store(self, view: View, value: Value, distance: Value | None = None) -> None:
         pointer, stride = self.pointer(view), view.strides[-1]
+        if distance is not None:
+            pointer = pointer.at(distance.cast(I64))
         if stride == 0 or self.active == 1:
             pointer.store(value.pick([0]))
         elif stride == 1:

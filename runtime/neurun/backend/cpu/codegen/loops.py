@@ -39,6 +39,15 @@ def nest(f: Function, extents: Sequence[int], carry: list[Value] | None = None) 
             yield [index, *rest]
 
 
+def vectors(f: Function, length: int, lanes: int, unroll: int = 1) -> Iterator[tuple[Index, int]]:
+    """Where each vector of a row starts, and how many of its lanes are active."""
+    whole = length - length % lanes
+    for start in f.loop(whole, step=lanes, unroll=unroll):
+        yield start, lanes
+    if whole < length:
+        yield whole, length - whole
+
+
 class WorkGrid:
     """Cuts a shape into boxes, numbered in row-major order. Axes that `box` leaves out stay whole.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.codegen.loops import WorkGrid, nest, store_views
+from neurun.backend.cpu.codegen.loops import WorkGrid, nest, store_views, vectors
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import gate_of, ungated
@@ -85,11 +85,7 @@ class MapKernel(CpuKernel[Map]):
                 point.perform(ungated(self.primitive))
 
     def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
-        whole = length - length % self.lanes
-        for start in frame.f.loop(whole, step=self.lanes, unroll=2 if self.length < 8 else 1):
-            yield start, self.lanes
-        if whole < length:
-            yield whole, length - whole
+        return vectors(frame.f, length, self.lanes, unroll=2 if self.length < 8 else 1)
 
     def _points(self, frame: Frame, origin: list[Index]) -> Iterator[VectorPoint]:
         f, shape, cut = frame.f, self.primitive.shape, self._cut

@@ -21,6 +21,7 @@ from enum import IntEnum
 from neurun.backend.cpu.runtime.records import MAX_THREADS, REGION_BITS
 from neurun.backend.cpu.runtime.structs import INDEX, Apart, Array, Struct, To
 from neurun.ir.tensor import I32, I64, U8
+from neurun.plan import backend
 
 VERSION = 1
 BYTES = FUNCTION = To(U8)
@@ -32,7 +33,7 @@ class Status(IntEnum):
     DONE = 0
     CANCELLED = 1
     WRONG_VERSION = 2
-    UNFIT_ARRAYS = 3
+    UNFIT_ARRAYS = backend.UNFIT_ARRAYS
 
 
 CALL = Struct(
@@ -47,6 +48,7 @@ CALL = Struct(
 # A thread that has just done the task before starts at `resuming_call`.
 TASK = Struct(first_call=INDEX, resuming_call=INDEX, end_call=INDEX)
 # Kernels reach a port that has a region wherever it is bound. The others are copied.
+# An output that updates an input shares its offset and region: bound to one buffer, they are not copied.
 PORT = Struct(offset=INDEX, size=INDEX, region=INDEX)
 MODEL = Struct(
     version=I32,

@@ -93,9 +93,11 @@ def _run(target: Target) -> Function:
             home, bound = arena.at(port.offset), context.bindings.at(number).load_pointer()
             spare.store_pointer(home.where(bound.is_null(), bound))
             # An output that lies over an input is written in the arena, and copied afterwards.
+            # That is, unless it is that input, updated in place.
             for source in f.each((number < model.input_count).choose(0, model.input_count)):
-                read = context.bindings.at(source).load_pointer()
-                for _ in f.when(_overlap(bound, port.size, read, model.ports.at(source).size)):
+                read, other = context.bindings.at(source).load_pointer(), model.ports.at(source)
+                is_another = other.region.differs(port.region) | read.differs(bound)
+                for _ in f.when(_overlap(bound, port.size, read, other.size) & is_another):
                     spare.store_pointer(home)
             for _ in f.when(spare.load_pointer().differs(regions.at(port.region).load_pointer())):
                 for lane in f.loop(context.threads):

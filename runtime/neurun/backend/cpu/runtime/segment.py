@@ -52,6 +52,7 @@ class Image(NamedTuple):
     scratch_bytes: int  # For each thread.
     input_count: int
     port_types: list[tuple[tuple[int, ...], str]]  # The shape and dtype of each input, then of each output.
+    updated: dict[int, int]  # For each output that is an input updated in place, that input.
 
     def context_bytes(self, threads: int) -> int:
         return self.arena_start + self.arena_bytes + threads * self.scratch_bytes
@@ -102,6 +103,8 @@ class CpuRunner(Runner):
             for (shape, dtype), offset in zip(image.port_types, image.tables.ports["offset"], strict=True)
         ]
         self.inputs, self.outputs = arrays[: image.input_count], arrays[image.input_count :]
+        for output, source in image.updated.items():
+            self.outputs[output] = self.inputs[source]
         self._native = native = native_runtime(*image.driver)
         addresses = [each.ctypes.data for each in (context, mapped[0], native.system, native.pool)]
         initialize = native.function("initialize", *[ctypes.c_void_p] * 5, ctypes.c_ssize_t)
@@ -168,7 +171,11 @@ class CpuRunner(Runner):
         ]
         for block in read:
             block.reshape(-1)[:: mmap.PAGESIZE].sum()
-        self._memory[:: mmap.PAGESIZE] = 0
+        touched = np.ones(len(firsts := self._memory[:: mmap.PAGESIZE]), bool)
+        for offset, size, region in image.tables.ports[list(image.updated.values())].tolist():
+            if region:  # It will lie in the caller's array.
+                touched[offset // mmap.PAGESIZE + 1 : (offset + size) // mmap.PAGESIZE] = False
+        firsts[touched] = 0
         flops = sum(kernel.flops for kernel in self._segment.kernels) / self._threads
         if flops > SHORT_RUN_FLOPS or sum(each.nbytes for each in [*read, self._memory]) > SHORT_RUN_BYTES:
             return False

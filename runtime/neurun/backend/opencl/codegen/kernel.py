@@ -196,6 +196,12 @@ class KernelBuilder(CodeBuilder):
                     self._write(view, pending[0][0], [value for _, value in pending[:lanes]])
                     del pending[:lanes]
 
+    def scatter(self, store: Store, point: Point) -> None:
+        value, distance, wanted = (self.value(expr, point) for expr in store.value.args)
+        with self.when((wanted,)):
+            address = self.address(store.view, point) + Index(self, {distance: 1})
+            self._write(store.view, address, [f"to_half({value})" if store.view.dtype == F16 else value])
+
     def _write(self, view: View, address: Index, values: list[str]) -> None:
         if len(values) == 1:
             place = self._place(view, address, scalars.stored_type(view.dtype, self.target))

@@ -1,4 +1,4 @@
-"""Maps and windows: each work-item computes a few outputs on its own."""
+"""Maps, scatters and windows: each work-item computes a few outputs on its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.copies import has_finite_weights
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Primitive, Sliding, Window
+from neurun.ir.primitives import Primitive, Scatter, Sliding, Window
 from neurun.ir.tensor import F32
 from neurun.ir.view import ceil_div
 
@@ -51,6 +51,18 @@ def map_task(primitive: Primitive, target: OpenclTarget) -> TileTask:
     kernel.await_inputs()
     kernel.store(primitive.stores, points)
     return kernel.task("map", primitive, map_time(primitive, target))
+
+
+def scatter_task(scatter: Scatter, target: OpenclTarget) -> TileTask:
+    """A work-item goes through the ordered axes for one position on the others."""
+    axes = [axis for axis in scatter.stores[0].view.memory_order() if axis >= scatter.ordered]
+    items = math.prod(scatter.shape[scatter.ordered :])
+    kernel = KernelBuilder(target, ceil_div(items, target.group))
+    item, guard = (kernel.tile * target.group + kernel.thread).clamped(items)
+    kernel.await_inputs()
+    with kernel.when(guard), kernel.loop(scatter.turns) as turn:
+        kernel.scatter(scatter.stores[0], Point(((range(scatter.ordered), turn), (axes, item))))
+    return kernel.task("scatter", scatter, map_time(scatter, target) + scatter.turns * LOAD)
 
 
 def tap_guard(primitive: Sliding, outputs: Sequence[Index], taps: Sequence[Index]) -> Guard:

@@ -11,13 +11,13 @@ import numpy as np
 from neurun.backend.opencl.codegen.gemm.kernel import contraction_tasks, contraction_time
 from neurun.backend.opencl.codegen.gemm.weights import Packings
 from neurun.backend.opencl.codegen.kernel import TileTask
-from neurun.backend.opencl.codegen.maps import map_task, map_time, window_task, window_time
+from neurun.backend.opencl.codegen.maps import map_task, map_time, scatter_task, window_task, window_time
 from neurun.backend.opencl.codegen.reduction import reduction_tasks
 from neurun.backend.opencl.codegen.row_division import reduction_time
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
 from neurun.ir.composites import expand
-from neurun.ir.primitives import Contraction, Primitive, Reduction, Window
+from neurun.ir.primitives import Contraction, Primitive, Reduction, Scatter, Window
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
@@ -74,6 +74,8 @@ def _tasks(primitive: Primitive, target: OpenclTarget, packings: Packings) -> li
         return contraction_tasks(primitive, target, packings)
     if isinstance(primitive, Reduction):
         return reduction_tasks(primitive, target)
+    if isinstance(primitive, Scatter):
+        return [scatter_task(primitive, target)]
     return [window_task(primitive, target) if isinstance(primitive, Window) else map_task(primitive, target)]
 
 

@@ -80,9 +80,10 @@ class OpenclRunner(Runner):
         host[:] = 0
         self._sent, self._received = host[start:], host[: segment.status + 8]
         self._status = self._received[-8:].view(np.int32)
+        ports = segment.inputs + segment.outputs
+        arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
         self.inputs, self.outputs = (
-            [np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports]
-            for ports in (segment.inputs, segment.outputs)
+            [arrays[port] for port in side] for side in (segment.inputs, segment.outputs)
         )
         self.device_bytes = segment.arena_bytes + segment.weights.nbytes
         # Drivers put off moving buffers, and some even compiling, until the first run.
