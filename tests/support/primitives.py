@@ -185,6 +185,23 @@ def random_narrow_product(rng):
     ]
 
 
+def random_matrix_product(rng):
+    """Constant weights and a plain source, which take the fastest microkernels, with every kind of edge."""
+    rows, depth, channels = pick(rng, SIZES), pick(rng, [*SIZES, 96, 133, 900]), pick(rng, SIZES)
+    dtype = pick(rng, [F32, I8, I8, I8, U8])
+    weights = random_array(rng, (1, depth, channels), F32 if dtype == F32 else I8)
+    if dtype == U8:
+        weights = weights + rng.integers(-100, 100, channels).astype(I16)
+    elif dtype == I8 and rng.random() < 0.8:  # As converters make them.
+        weights = np.maximum(weights, -127)
+    sums, zero = (F32, 0) if dtype == F32 else (I32, int(rng.integers(0, 100)))
+    source, shape = View.of(Tensor((rows, depth), dtype)), (rows, channels)
+    by_row = store(Tensor(shape, sums), e.accumulator(sums) + e.load(constant(rng, shape, sums)))
+    stores = by_row if rng.random() < 0.2 else _finished(rng, shape, sums)
+    view = View.of(Tensor.constant(weights))
+    return [Contraction(shape, stores, source, (WindowGeometry(),), sums, view, source_zero=zero)]
+
+
 GENERATORS = [random_map, random_reduction, random_window, random_contraction, random_narrow_product]
 
 

@@ -4,10 +4,11 @@ The Arm cores' costs are not measured. They follow Arm's optimisation guides, an
 boards that are named here.
 """
 
-from neurun.backend.cpu.target import AVX2, AVX512, NEON, SSE, Caches, Core, Target, Transfers
+from neurun.backend.cpu.target import AVX2, AVX512, NEON, SSE, Caches, Core, Target, Transfers, Unrolling
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _ARMV8_2 = frozenset({"dotprod", "fullfp16", "lse", "rdm"})
+_ARM = NEON._replace(unrolling=Unrolling(whole_k_multiply_adds=128))
 
 
 def _caches(l1_bytes: int, l1_ways: int, l2_bytes: int, l3_bytes: int) -> Caches:
@@ -36,12 +37,13 @@ def _transfers(l2: float, l3: float, memory: float) -> Transfers:
     )
 
 
-def _core(pipes: float, loads: float, divide: float, load_drag: float = 0.12) -> Core:
+def _core(pipes: float, loads: float, divide: float, in_order: bool = False) -> Core:
     """From the 128-bit operations and loads that issue in a cycle, and the cycles of a division."""
     return Core(
         multiply_adds_per_cycle=pipes,
         loads_per_cycle=loads,
-        load_drag=load_drag,
+        in_order=in_order,
+        load_drag=1 if in_order else 0.12,
         operation_cycles=1 / pipes,
         divide_cycles=divide,
         sqrt_cycles=divide,
@@ -52,9 +54,9 @@ def _core(pipes: float, loads: float, divide: float, load_drag: float = 0.12) ->
 
 
 # Raspberry Pi 3 and Zero 2. It issues in order, and four cores share its L2.
-CORTEX_A53 = NEON._replace(
+CORTEX_A53 = _ARM._replace(
     schedule="cortex-a53",
-    core=_core(pipes=1, loads=0.5, divide=28, load_drag=1),
+    core=_core(pipes=1, loads=0.5, divide=28, in_order=True),
     caches=_caches(32 * _KIB, 4, 256 * _KIB, 512 * _KIB),
     transfers=_transfers(6, 3, 1.5),
 )
@@ -62,18 +64,18 @@ CORTEX_A53 = NEON._replace(
 CORTEX_A55 = CORTEX_A53._replace(
     schedule="cortex-a55",
     features=_ARMV8_2,
-    core=_core(pipes=1, loads=0.5, divide=20, load_drag=1),
+    core=_core(pipes=1, loads=0.5, divide=20, in_order=True),
     transfers=_transfers(8, 4, 2),
 )
 # Raspberry Pi 4, and the large cores of RK3399.
-CORTEX_A72 = NEON._replace(
+CORTEX_A72 = _ARM._replace(
     schedule="cortex-a72",
     core=_core(pipes=1, loads=1, divide=14),
     caches=_caches(32 * _KIB, 2, 512 * _KIB, _MIB),
     transfers=_transfers(10, 5, 2.5),
 )
 # Raspberry Pi 5, and the large cores of RK3588. LLVM describes its pipes only for its twin in servers.
-CORTEX_A76 = NEON._replace(
+CORTEX_A76 = _ARM._replace(
     schedule="neoverse-n1",
     features=_ARMV8_2,
     core=_core(pipes=2, loads=2, divide=8),
@@ -81,7 +83,7 @@ CORTEX_A76 = NEON._replace(
     transfers=_transfers(24, 8, 4),
 )
 # Graviton 4, Grace, and the largest cores of phones.
-NEOVERSE_V2 = NEON._replace(
+NEOVERSE_V2 = _ARM._replace(
     schedule="neoverse-v2",
     features=_ARMV8_2 | {"i8mm"},
     core=_core(pipes=4, loads=3, divide=7),

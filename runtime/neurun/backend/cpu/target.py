@@ -13,6 +13,7 @@ class Core(NamedTuple):
     multiply_adds_per_cycle: float = 2
     multiply_add_latency: float = 4
     loads_per_cycle: float = 2
+    in_order: bool = False  # An instruction that waits holds up all later ones.
     spare_adders: bool = False  # Vector additions do not compete with multiply-adds...
     paired_multiply_adds_per_cycle: float = 2.8  # ...so that paired products reach this.
     latency_margins: tuple[float, float] = (1.05, 1.2)  # What plain and paired sums wait, over the latency.
@@ -148,6 +149,11 @@ class Target(NamedTuple):
     @property
     def has_masks(self) -> bool:
         return self.isa == "avx512"
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether a multiply-add can take one operand from any lane of any register."""
+        return self.architecture == "aarch64"
 
     @property
     def has_fma(self) -> bool:

@@ -20,6 +20,7 @@ class Dot(NamedTuple):
     weights: np.dtype | None
     group: int
     apply: Callable[[Target, Value, Value, Value], Value]
+    mixes_lanes: bool = False  # Products land in other lanes than their own, so all must share a column.
 
 
 def _plain(target: Target, sums: Value, source: Value, weights: Value) -> Value:
@@ -36,7 +37,19 @@ def _x86_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Va
 
 def _arm_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     name = f"llvm.aarch64.neon.sdot.{mangled(sums)}.{mangled(source)}"
-    return sums.function.call(name, I32, sums.lanes, sums, source, weights)
+    return sums.function.call(name, I32, sums.lanes, sums, weights, source)  # Only the last can be a lane.
+
+
+def multiply_matrices(sums: Value, source: Value, weights: Value) -> Value:
+    """Two rows of eight bytes times two columns."""
+    return sums.function.call("llvm.aarch64.neon.smmla.v4i32.v16i8", I32, 4, sums, source, weights)
+
+
+def _arm_widened_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Value:
+    """Two products fit int16 if no weight is -128."""
+    f, halves = sums.function, zip(source.pieces(8), weights.pieces(8), strict=True)
+    low, high = (f.call("llvm.aarch64.neon.smull.v8i16", I16, 8, *each) for each in halves)
+    return sums + f.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, 4, low + high)
 
 
 def _x86_words(target: Target, sums: Value, source: Value, weights: Value) -> Value:
@@ -51,7 +64,9 @@ DOTS = {
     "plain": Dot(None, None, 1, _plain),
     "vnni": Dot(U8, I8, 4, _x86_bytes),
     "sdot": Dot(I8, I8, 4, _arm_bytes),
+    "smull": Dot(I8, I8, 4, _arm_widened_bytes, mixes_lanes=True),
     "int16": Dot(I16, I16, 2, _x86_words),
+    "smlal": Dot(I16, I16, 1, _plain),
 }
 
 
@@ -63,8 +78,13 @@ def byte_dot(target: Target) -> str | None:
     return "vnni" if has_vnni(target) else "sdot" if "dotprod" in target.features else None
 
 
-def word_dot(target: Target) -> str | None:
-    return "int16" if target.is_x86 else None
+def word_dot(target: Target) -> str:
+    return "int16" if target.is_x86 else "smlal"
+
+
+def widening_byte_dot(target: Target) -> str | None:
+    """For a target with no `byte_dot`."""
+    return "smull" if target.architecture == "aarch64" and not byte_dot(target) else None
 
 
 def flipped_zero(dot: Dot, source: np.dtype, zero: int) -> int:

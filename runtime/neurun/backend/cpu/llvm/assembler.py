@@ -16,7 +16,7 @@ _TUNING_FEATURES = {"x86_64": ["fast-dpwssd"], "aarch64": ["reserve-x18"]}  # Ap
 
 
 @cache
-def _target_machine(target: Target) -> llvm.TargetMachine:
+def target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [*sorted(target.features), *_TUNING_FEATURES.get(target.architecture, ())]
@@ -54,4 +54,4 @@ def assemble_part(text: str, target: Target) -> LinkedCode:
         llvm.parse_assembly(text, context) as module,
     ):
         module.verify()
-        return link(_target_machine(target).emit_object(module))
+        return link(target_machine(target).emit_object(module))

@@ -36,6 +36,7 @@ class Function:
         self.pointers = [Pointer(self, f"%p{position}", U8) for position in range(pointers)]
         self.indices = [Value(self, f"%i{position}", self.index) for position in range(indices)]
         self.null = Pointer(self, "null", U8)
+        self._vector_constraint = "v" if target.is_x86 else "w"
         self._gives_status = gives_status
         self.declarations: set[str] = set()
         self._entry: list[str] = []
@@ -196,9 +197,14 @@ class Function:
         self._start(rest)
 
     def keep_order(self, vectors: Sequence[Value]) -> None:
-        """Makes later loads wait until these values of x86's vector registers are computed."""
-        constraints = ",".join(["v"] * len(vectors) + ["~{memory}"])
+        """Makes later loads wait until these values of vector registers are computed."""
+        constraints = ",".join([self._vector_constraint] * len(vectors) + ["~{memory}"])
         self.line(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})')
+
+    def delayed(self, vector: Value) -> Value:
+        """The same vector, but what uses it stays behind the last `keep_order`."""
+        call = f'call {vector.type} asm sideeffect "", "={self._vector_constraint},0"({vector})'
+        return self.effect(call, vector.dtype, vector.lanes)
 
     def _opaque(self, index: Value) -> Value:
         """Spares a loop LLVM's strength reduction, which is slow, and pays only in loops that sum."""

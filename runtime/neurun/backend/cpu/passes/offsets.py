@@ -28,6 +28,8 @@ def sum_rows_apart(gemm: Primitive, target: Target) -> list[Primitive]:
     """A wide GEMM would form the same sums for each panel, so a kernel before it does."""
     if not isinstance(gemm, Gemm) or not needs_offsets(gemm):
         return [gemm]
+    if target.multiplies_by_lane and "i8mm" not in target.features:  # There, one instruction sums a vector.
+        return [gemm]
     if gemm.shape[-1] < MIN_VECTORS * target.lanes or gemm.k_shape[-1] < MIN_K_EXTENT:
         return [gemm]
     matrix, rank = gemm.matrix(), len(gemm.shape) - 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, word_dot
+from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, widening_byte_dot, word_dot
 from neurun.backend.cpu.codegen.windows import suits_stencil
 from neurun.backend.cpu.passes.implicit_gemm import as_gemm, in_blocks
 from neurun.backend.cpu.passes.narrow_weights import with_narrow_weights
@@ -18,6 +18,8 @@ from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import load
 from neurun.ir.primitives import Contraction, Primitive, Window, WindowGeometry, assign
 from neurun.ir.tensor import F32, I8, I16, I32, U8, U16
+
+MIN_WIDENED_K = 64  # With less, adding up each column's lanes costs more than bytes save over words.
 
 
 def lower_window(window: Primitive, target: Target) -> list[Primitive]:
@@ -42,10 +44,11 @@ def lower_window(window: Primitive, target: Target) -> list[Primitive]:
 
 
 def _choose_dot(contraction: Contraction, target: Target) -> str:
-    source, weights, on_bytes = contraction.source, contraction.weights, byte_dot(target)
+    source, weights = contraction.source, contraction.weights
+    on_bytes, on_words = byte_dot(target), word_dot(target)
     if contraction.scales and source.dtype.kind != "f" and weights.dtype == I8:
         many = math.prod(contraction.shape[:-1]) > target.transfers.few_rows
-        dot = on_bytes or (many and word_dot(target)) or "plain"
+        dot = on_bytes or (on_words if many else "plain")
         block = contraction.k_per_tap // contraction.scales.shape[0]
         return dot if max(contraction.taps) == 1 and block % DOTS[dot].group == 0 else "plain"
     if contraction.dtype != I32 or source.dtype.itemsize > 2 or weights.dtype.itemsize > 2:
@@ -54,9 +57,18 @@ def _choose_dot(contraction: Contraction, target: Target) -> str:
         k_axes = tuple(range(contraction.batch_rank, len(weights.shape) - 1))
         if weights.dtype == I8 or np.ptp(weights.compact().array().astype(I32), k_axes).max() < 256:
             return on_bytes
+    if (widening := widening_byte_dot(target)) and _suits_widening(contraction):
+        return widening
     fits = source.dtype in (I8, U8) or (source.dtype == I16 and not contraction.source_zero)
-    pairs = weights.tensor.data is not None or contraction.k_per_tap % 2 == 0
-    return (fits and pairs and weights.dtype != U16 and word_dot(target)) or "plain"
+    pairs = weights.tensor.data is not None or contraction.k_per_tap % DOTS[on_words].group == 0
+    return on_words if fits and pairs and weights.dtype != U16 else "plain"
+
+
+def _suits_widening(contraction: Contraction) -> bool:
+    weights = contraction.weights
+    if contraction.source.dtype not in (I8, U8) or weights.dtype != I8 or weights.tensor.data is None:
+        return False
+    return contraction.k_per_tap >= MIN_WIDENED_K and weights.compact().array().min() > -128
 
 
 def prepare_contraction(contraction: Primitive, target: Target) -> list[Primitive]:
@@ -65,7 +77,7 @@ def prepare_contraction(contraction: Primitive, target: Target) -> list[Primitiv
         return [contraction]
     dot, source, zero = _choose_dot(contraction, target), contraction.source, contraction.source_zero
     value = unchanged = load(source.compact())
-    if dot == "int16":
+    if DOTS[dot].source == I16:
         value, zero = value.cast(I16) - zero, 0
     elif zero and contraction.weights.tensor.data is None:
         value, zero = value.cast(I32) - zero, 0
@@ -94,9 +106,10 @@ def lower_contraction(contraction: Primitive, target: Target) -> list[Primitive]
         return [as_gemm(contraction, dot, weights)]
     # Weights made during the run are read where they lie, if their columns are side by side.
     before: list[Primitive] = []
-    if dot != "int16":
-        if weights.strides[-1] != 1 and weights.shape[-1] > 1:
-            before, weights = materialized(weights, load(weights.compact()))
+    if DOTS[dot].group == 1:
+        dtype = DOTS[dot].weights or weights.dtype
+        if (weights.strides[-1] != 1 and weights.shape[-1] > 1) or weights.dtype != dtype:
+            before, weights = materialized(weights, load(weights.compact()).cast(dtype))
         return [*before, as_gemm(contraction, dot, weights)]
     gemm = as_gemm(contraction, dot, weights)
     rank, pairs = len(gemm.shape), gemm.weights.split(-1, (gemm.k_shape[-1] // 2, 2))

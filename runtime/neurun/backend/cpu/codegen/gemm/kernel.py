@@ -11,10 +11,15 @@ import numpy as np
 from neurun.backend.cpu.codegen.dots import DOTS
 from neurun.backend.cpu.codegen.epilogue import peel_bias
 from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
+from neurun.backend.cpu.codegen.gemm.lanes import LaneMicrokernel, RowPairMicrokernel
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
 from neurun.backend.cpu.codegen.gemm.paired import PairedMicrokernel
 from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
-from neurun.backend.cpu.codegen.gemm.quantized import Int4Microkernel, OffsetMicrokernel
+from neurun.backend.cpu.codegen.gemm.quantized import (
+    Int4Microkernel,
+    OffsetLaneMicrokernel,
+    OffsetMicrokernel,
+)
 from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, RegisterTile, choose_tile
 from neurun.backend.cpu.codegen.gemm.weights import (
     column_offsets,
@@ -37,6 +42,8 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
     *outer, rows, columns = gemm.shape
     source, dot = gemm.source, DOTS[gemm.dot]
     paired = gemm.row_terms is not None
+    is_native = dot.source is not None or source.dtype.kind == "f"
+    by_lane = target.multiplies_by_lane and source.strides[-1] == 1 and is_native
     return GemmProblem(
         math.prod(outer),
         rows,
@@ -50,11 +57,23 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
         and not (paired or gemm.scales),
         aliased=source.strides[len(outer)] * source.dtype.itemsize % target.caches.l1_way_bytes == 0,
         paired=paired,
-        spare_registers=(not target.has_fma or gemm.dtype.kind != "f") + 3 * (gemm.scales is not None),
+        spare_registers=_spare_registers(gemm, target),
         sums_per_vector=1 + (gemm.scales is not None),
         # Its last tile of rows overlaps the one before, which would change a variable twice.
         suits_matrix_unit=not gemm.scales and set(gemm.writes()).isdisjoint(gemm.reads()),
+        by_lane=by_lane,
+        can_pair_rows=by_lane and gemm.dot == "sdot" and "i8mm" in target.features,
+        mixes_lanes=dot.mixes_lanes,
     )
+
+
+def _spare_registers(gemm: Gemm, target: Target) -> int:
+    """For products on their way to a sum, converted operands and scales."""
+    dot = DOTS[gemm.dot]
+    if not target.multiplies_by_lane:
+        return (not target.has_fma or gemm.dtype.kind != "f") + 3 * (gemm.scales is not None)
+    converts = gemm.weights.dtype != gemm.dtype if dot.source is None else gemm.source.dtype != dot.source
+    return 2 * converts
 
 
 def _takes_nibbles(gemm: Gemm, target: Target) -> bool:
@@ -62,7 +81,7 @@ def _takes_nibbles(gemm: Gemm, target: Target) -> bool:
     if weights.data is None or weights.dtype != I8 or math.prod(gemm.shape[:-1]) > target.transfers.few_rows:
         return False
     fits = gemm.k_shape[-1] % (2 * dot.group) == 0 and math.prod(gemm.k_shape) <= MAX_NIBBLE_K
-    if not fits or dot.weights not in (None, I8):
+    if not fits or dot.weights not in (None, I8) or dot.mixes_lanes:
         return False
     return all(part.min() >= -8 and part.max() < 8 for part in (weights.value.flat[:256], weights.value))
 
@@ -70,15 +89,27 @@ def _takes_nibbles(gemm: Gemm, target: Target) -> bool:
 def choose_microkernel(
     gemm: Gemm, target: Target, has_offsets: bool
 ) -> tuple[type[Microkernel], RegisterTile]:
-    problem, kind = problem_of(gemm, target), PairedMicrokernel if gemm.row_terms else Microkernel
+    problem = problem_of(gemm, target)
+    kind: type[Microkernel] | None = PairedMicrokernel if gemm.row_terms else None
     if not gemm.row_terms and (has_offsets or _takes_nibbles(gemm, target)):
-        kind, spare = OffsetMicrokernel if has_offsets else Int4Microkernel, problem.spare_registers + 7
-        problem = problem._replace(can_split_k=False, suits_matrix_unit=False, spare_registers=spare)
+        by_lane = has_offsets and problem.by_lane
+        kind = OffsetLaneMicrokernel if by_lane else OffsetMicrokernel if has_offsets else Int4Microkernel
+        problem = problem._replace(
+            can_split_k=False,
+            suits_matrix_unit=False,
+            can_pair_rows=False,
+            by_lane=by_lane,
+            sums_rows=has_offsets,
+            spare_registers=problem.spare_registers + (1 if by_lane else 7),
+        )
     is_shared = target.any_shape and gemm.weights.tensor.data is not None
     tile = choose_tile(
         problem, target, choose_tile(problem.for_packing(target), target) if is_shared else None
     )
-    return AmxMicrokernel if tile.on_matrix_unit else kind, tile
+    if tile.on_matrix_unit or tile.in_row_pairs:
+        return AmxMicrokernel if tile.on_matrix_unit else RowPairMicrokernel, tile
+    by_lane = problem.by_lane and (tile.split_k == 1 or problem.mixes_lanes)
+    return kind or (LaneMicrokernel if by_lane else Microkernel), tile
 
 
 class GemmKernel(CpuKernel[Gemm]):
@@ -103,7 +134,7 @@ class GemmKernel(CpuKernel[Gemm]):
         self.columns = WorkGrid(gemm.shape, batch | {rank - 1: tile.columns})
         self.cycles += tile.cycles
         iterations = self.rows.count * self.columns.count * self._blocking.k_iterations
-        self.prefetch_slots = iterations // self._microkernel.iterations_per_body
+        self.prefetch_slots = iterations // self._microkernel.body_length(self._blocking, gemm, target)
         self.columns_read_apart = any(gemm.source.strides[axis] for axis in batch)
         self.shared_bytes = self.primitive.weights.tensor.nbytes if packed else 0
 

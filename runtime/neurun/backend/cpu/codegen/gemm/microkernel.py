@@ -25,6 +25,7 @@ from neurun.backend.cpu.codegen.loops import even_step, nest
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import SUM_BLOCK, Gemm
+from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import LONGEST_SUM
 from neurun.ir.tensor import BOOL, F32, I32, Shape
 from neurun.ir.view import View, ceil_div
@@ -76,6 +77,7 @@ class Microkernel:
     ) -> None:
         self.kernel, self.blocking, self.frame, self.f = kernel, blocking, frame, frame.f
         self.gemm = gemm = kernel.primitive
+        self.iterations_per_body = self.body_length(blocking, gemm, frame.target)
         self.origin, self.height, self.width = origin, height, width
         self.vectors = ceil_div(width, blocking.across)
         self.length = blocking.lanes * blocking.dot.group  # Weights in a vector.
@@ -89,6 +91,10 @@ class Microkernel:
         else:
             self.weights = locate(frame.pointer(weights), weights.strides, origin)
             self.weights_per_iteration = weights.strides[rank + len(blocking.k_shape) - 1]
+
+    @classmethod
+    def body_length(cls, blocking: Blocking, gemm: Gemm, target: Target) -> int:
+        return cls.iterations_per_body
 
     @staticmethod
     def prepared(f: Function, height: int, blocking: Blocking) -> AbstractContextManager[None]:
@@ -137,7 +143,7 @@ class Microkernel:
     def add_extent(self, sums: list[Value], taps: list[Index], prefetch: Prefetch) -> None:
         extent, (source, weights) = self.extent_number(taps), self._operands(taps)
         iterations, size = self.iterations_per_body, self.blocking.k_per_iteration
-        bodies, rest = divmod(self.blocking.k_shape[-1], iterations * size)
+        bodies = self.blocking.k_shape[-1] // (iterations * size)
         for first, count in self._blocks(bodies, sums):
             for index, copy in self._unrolled(first, count, sums):
                 prefetch(extent * self.blocking.extent_iterations + (index + copy) * iterations)
@@ -146,21 +152,27 @@ class Microkernel:
                     locate(source, [self.source_per_body] * 2, (index, copy)),
                     locate(weights, [iterations * self.weights_per_iteration] * 2, (index, copy)),
                 )
-        if rest:  # The last iteration steps back, rather than read past the end.
-            start = last_iteration_start(self.blocking.k_shape[-1], size)
-            last = self.weight_vectors(weights.at(bodies * self.weights_per_iteration))
-            self.multiply(sums, source.at(start * self.gemm.source.strides[-1]), last, bodies * size - start)
+        for number in range(bodies * iterations, self.blocking.extent_iterations):
+            # The last iteration steps back, rather than read past the end.
+            start = min(number * size, last_iteration_start(self.blocking.k_shape[-1], size))
+            self.iteration(
+                sums,
+                source.at(start * self.gemm.source.strides[-1]),
+                weights.at(number * self.weights_per_iteration),
+                number * size - start,
+            )
 
     def _add_scaled_extent(self, sums: list[Value], taps: list[Index], prefetch: Prefetch) -> None:
         """In block quantisation, a K extent is the weights that share their scales."""
         assert self.gemm.scales
-        lanes, extents = self.blocking.lanes, math.prod(self.blocking.k_shape[:-1])
-        totals = [self.f.constant(0, I32 if self.blocking.dot.group > 1 else F32, lanes)] * len(sums)
+        lanes, across = self.blocking.lanes, self.blocking.across
+        extents = math.prod(self.blocking.k_shape[:-1])
+        totals = [self.f.constant(0, F32 if self.blocking.dot.source is None else I32, lanes)] * len(sums)
         self.add_extent(totals, taps, prefetch)
         panel = self.frame.pointer(self.gemm.scales).at(self.origin[-1] * extents)
-        panel = panel.at(self.extent_number(taps) * (self.vectors * lanes))
+        panel = panel.at(self.extent_number(taps) * (self.vectors * across))
         for place, total in enumerate(totals):
-            scales = panel.at(place % self.vectors * lanes).load(lanes)
+            scales = panel.at(place % self.vectors * across).load(across).spread(lanes)
             sums[place] = self.f.generic("fmuladd", total.cast(F32), scales.cast(F32), sums[place])
 
     def _blocks(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
@@ -197,10 +209,13 @@ class Microkernel:
         yield from ((first, copy) for copy in range(looped, bodies))
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
-        self.multiply(sums, source, self.weight_vectors(weights))
+        self.iteration(sums, source, weights)
+
+    def iteration(self, sums: list[Value], source: Pointer, weights: Pointer, repeated: int = 0) -> None:
+        """Its first `repeated` elements were in the one before, and have no weight here."""
+        self.multiply(sums, source, self.weight_vectors(weights), repeated)
 
     def multiply(self, sums: list[Value], source: Pointer, vectors: list[Value], repeated: int = 0) -> None:
-        """One K iteration. Its first `repeated` elements were in the one before, and have no weight here."""
         for row, pointer in enumerate(self.rows(source)):
             self.multiply_row(sums, row, self.broadcast(pointer), vectors, repeated)
 
@@ -213,7 +228,7 @@ class Microkernel:
             values = fresh.choose(values, 0)
         for place, vector in enumerate(vectors, row * self.vectors):
             sums[place] = self.blocking.dot.apply(target, sums[place], values, vector)
-        if target.is_x86 and (self.height + 1) * self.vectors + 1 >= target.registers:
+        if (self.height + 1) * self.vectors + 1 >= target.registers:
             self.f.keep_order(sums[self.places(row)])  # LLVM would spill a sum to load the next row early.
 
     # Where the operands lie
@@ -258,14 +273,16 @@ class Microkernel:
         return with_signedness(dot, words.spread(self.blocking.lanes).bitcast(source.dtype))
 
     def weight_vectors(self, weights: Pointer) -> list[Value]:
-        length, group = self.length, self.blocking.dot.group
+        return [self.weight_vector(weights, vector) for vector in range(self.vectors)]
+
+    def weight_vector(self, weights: Pointer, vector: int) -> Value:
+        length, group, start = self.length, self.blocking.dot.group, vector * self.length
         if self.blocking.packed:
-            return [weights.at(vector * length).load(length) for vector in range(self.vectors)]
-        starts = range(0, self.width * group, length)
+            return weights.at(start).load(length)
         stride = self.gemm.weights.strides[len(self.origin) - 1] if group == 1 else 1
-        return [
-            load_strided(weights.at(n * stride), stride, length, min(length, starts.stop - n)) for n in starts
-        ]
+        return load_strided(
+            weights.at(start * stride), stride, length, min(length, self.width * group - start)
+        )
 
     def point(self, row: Index, vector: int) -> VectorPoint:
         start = vector * self.blocking.lanes

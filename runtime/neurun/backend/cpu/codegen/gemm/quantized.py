@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from neurun.backend.cpu.codegen.gemm.lanes import LaneMicrokernel
 from neurun.backend.cpu.codegen.gemm.microkernel import Microkernel
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.ir.tensor import F32, I8, I16, I32
@@ -9,6 +10,11 @@ from neurun.ir.tensor import F32, I8, I16, I32
 
 class OffsetMicrokernel(Microkernel):
     """Each column's weights lack an offset, so each row is summed too. Those sums follow the tile's."""
+
+    @property
+    def _summing_weights(self) -> int:
+        """How many of a vector's weights take part in a row's sum."""
+        return self.length
 
     def initial(self) -> list[Value]:
         return super().initial() + [self.zeros] * self.height
@@ -18,7 +24,8 @@ class OffsetMicrokernel(Microkernel):
     ) -> None:
         super().multiply_row(sums, row, values, vectors, repeated)
         size, extent, place = self.blocking.k_per_iteration, self.blocking.k_shape[-1], row - self.height
-        ones = self.f.vector([repeated <= lane % size < extent for lane in range(self.length)], I8)
+        counted = [repeated <= n % size < extent and n < self._summing_weights for n in range(self.length)]
+        ones = self.f.vector(counted, I8)
         sums[place] = self.blocking.dot.apply(self.frame.target, sums[place], values, ones)
 
     def finished(self, sums: list[Value]) -> list[list[Value]]:
@@ -26,6 +33,26 @@ class OffsetMicrokernel(Microkernel):
         rows = zip(super().finished(sums), sums[-self.height :], strict=True)
         offsets = [self.by_column(self.gemm.column_terms, 0, vector) for vector in range(self.vectors)]
         return [[a + total * b for a, b in zip(row, offsets, strict=True)] for row, total in rows]
+
+
+class OffsetLaneMicrokernel(OffsetMicrokernel, LaneMicrokernel):
+    """One instruction sums a row's whole vector, so each lane has only a part of the row's sum."""
+
+    @property
+    def _summing_weights(self) -> int:
+        return self.blocking.k_per_iteration
+
+    def multiply_rows(self, sums: list[Value], rows: list[Value], weights: Pointer) -> None:
+        ones = self.f.constant(1, I8, self.length)
+        for place, row in enumerate(rows, -self.height):
+            sums[place] = self.blocking.dot.apply(self.frame.target, sums[place], row, ones)
+        super().multiply_rows(sums, rows, weights)
+
+    def finished(self, sums: list[Value]) -> list[list[Value]]:
+        totals = sums[-self.height :]
+        for order in ((1, 0, 3, 2), (2, 3, 0, 1)):
+            totals = [total + total.pick(order) for total in totals]
+        return super().finished(sums[: -self.height] + totals)
 
 
 class Int4Microkernel(Microkernel):
@@ -50,7 +77,8 @@ class Int4Microkernel(Microkernel):
 
     def _unpacked(self, both: Value) -> tuple[Value, ...]:
         if self._in_upper_halves:
-            return (both.bitcast(I16) << 4).bitcast(I8) & -16, both & -16
+            shifts_bytes = not self.frame.target.is_x86
+            return both << 4 if shifts_bytes else (both.bitcast(I16) << 4).bitcast(I8) & -16, both & -16
         words = both.cast(I32)
         if self.frame.target.has_masks and self.gemm.dtype == F32:
             permute, table = "llvm.x86.avx512.permvar.sf.512", self.f.vector([*range(8), *range(-8, 0)], F32)

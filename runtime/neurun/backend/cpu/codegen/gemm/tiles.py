@@ -30,6 +30,10 @@ class GemmProblem(NamedTuple):
     spare_registers: int = 0
     sums_per_vector: int = 1
     suits_matrix_unit: bool = False
+    by_lane: bool = False  # Whether a whole vector of each row can be loaded.
+    mixes_lanes: bool = False  # See `Dot`.
+    can_pair_rows: bool = False  # See `RowPairMicrokernel`.
+    sums_rows: bool = False  # Each row has a further sum, of its own elements.
 
     @property
     def k(self) -> int:
@@ -48,6 +52,7 @@ class RegisterTile(NamedTuple):
     split_k: int
     cycles: float
     on_matrix_unit: bool = False
+    in_row_pairs: bool = False
 
 
 def _parts(extent: int, size: int) -> list[tuple[int, int]]:
@@ -55,19 +60,46 @@ def _parts(extent: int, size: int) -> list[tuple[int, int]]:
     return [part for part in ((size, extent // size), (extent % size, 1)) if all(part)]
 
 
+def _in_row_pairs(problem: GemmProblem, split_k: int) -> bool:
+    return problem.can_pair_rows and split_k == 2 and (problem.rows > 1 or not problem.can_split_k)
+
+
+def _issued(problem: GemmProblem, rows: int, vectors: int, split_k: int) -> tuple[float, float]:
+    """The arithmetic instructions of a K iteration, and its loads."""
+    if _in_row_pairs(problem, split_k):
+        return ceil_div(rows, 2) * (vectors + 1), rows / 2 + vectors
+    if problem.mixes_lanes:
+        return 3 * rows * vectors, rows + vectors
+    return rows * vectors, (rows / problem.lanes if problem.by_lane and split_k == 1 else rows) + vectors
+
+
+def _most_rows(problem: GemmProblem, target: Target, vectors: int, split_k: int) -> int:
+    """That leave registers for the operands."""
+    free, sums = target.registers - problem.spare_registers, vectors * problem.sums_per_vector
+    if _in_row_pairs(problem, split_k):
+        return (free - 2) // (sums + 2) * 2
+    if problem.mixes_lanes:
+        return (free - 2) // (sums + 2)
+    if problem.by_lane and split_k == 1:
+        return (free - 2) // (sums + 1 + problem.sums_rows)
+    return (free - (2 * (vectors + 2) if problem.paired else vectors + 1)) // sums
+
+
 def _tile_cycles(problem: GemmProblem, target: Target, rows: int, vectors: int, split_k: int) -> float:
     """A K iteration is bound by its arithmetic, its loads, L2 or the latency of a sum."""
     core, caches, width = target.core, target.caches, vectors * target.vector_bytes
     iterations = problem.k_outer * ceil_div(problem.k_extent, problem.group * split_k)
     rate = core.paired_multiply_adds_per_cycle if problem.paired else core.multiply_adds_per_cycle
-    loads, panel = (rows + vectors) / core.loads_per_cycle, width * iterations
+    arithmetic, loads = _issued(problem, rows, vectors, split_k)
+    loads, panel = loads / core.loads_per_cycle, width * iterations
     refill = width / target.transfers.l2_bytes_per_cycle * (2 if panel > caches.l2_panel_bytes else 1)
     if panel <= caches.l1_bytes:  # Only the first tile waits for it.
         refill /= ceil_div(problem.rows, rows)
     waiting = core.multiply_add_latency * core.latency_margins[problem.paired]
-    bound = max(rows * vectors / rate, loads, refill, waiting)
+    bound = max(arithmetic / rate, loads, refill, waiting)
     iteration = bound + core.load_drag * loads + target.transfers.refill_drag * refill
-    return iterations * iteration + target.overheads.tile + rows * (1 + vectors * math.log2(split_k))
+    joining = 1 / 4 if _in_row_pairs(problem, split_k) else math.log2(split_k)
+    return iterations * iteration + target.overheads.tile + rows * (1 + vectors * joining)
 
 
 def _priced(problem: GemmProblem, target: Target, rows: int, columns: int, split_k: int) -> RegisterTile:
@@ -83,7 +115,7 @@ def _priced(problem: GemmProblem, target: Target, rows: int, columns: int, split
         )
         cycles *= 1 + _imbalance(*divided) / 2
     cycles += (len(parts) - 1) * (target.overheads.tile_variant + cycles / 400)
-    return RegisterTile(rows, columns, split_k, cycles)
+    return RegisterTile(rows, columns, split_k, cycles, in_row_pairs=_in_row_pairs(problem, split_k))
 
 
 def _imbalance(extent: int, size: int) -> float:
@@ -108,19 +140,25 @@ def _matrix_tile(problem: GemmProblem, target: Target) -> RegisterTile:
     )
 
 
+def _splits(problem: GemmProblem) -> list[int]:
+    if problem.mixes_lanes:
+        return [problem.lanes]
+    most = problem.lanes if problem.can_split_k else 2 if problem.can_pair_rows else 1
+    return [1, *(1 << n for n in range(1, most.bit_length()) if problem.group << n <= problem.k_extent)]
+
+
 @lru_cache(4096)
 def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None = None) -> RegisterTile:
     """With `like`, only among the tiles that read the same packed weights."""
-    splits = [1 << n for n in range(1, problem.lanes.bit_length()) if problem.group << n <= problem.k_extent]
-    held = 2 if problem.paired else 1
     has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in target.features
     candidates = [_matrix_tile(problem, target)] if has_unit and matrix_k(problem.k_extent) else []
-    for split_k in [1, *splits] if problem.can_split_k else [1]:
+    for split_k in _splits(problem):
         across = problem.lanes // split_k
         for vectors in range(1, min(ceil_div(problem.columns, across), target.registers // 4) + 1):
             columns = min(vectors * across, problem.columns)
-            free = target.registers - problem.spare_registers - held * (vectors + 1) - 2 * problem.paired
-            most = min(max(1, free // (vectors * problem.sums_per_vector)), problem.rows)
+            if problem.by_lane and columns % problem.lanes and columns < problem.columns:
+                continue  # Its epilogue would work on parts of vectors.
+            most = min(max(1, _most_rows(problem, target, vectors, split_k)), problem.rows)
             most = min(most, target.caches.l1_ways if problem.aliased else target.unrolling.tile_rows)
             candidates += [
                 _priced(problem, target, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)

@@ -56,7 +56,7 @@ def zero_point_correction(gemm: Gemm, blocking: Blocking) -> np.ndarray:
 def packed_scales(scales: View, blocking: Blocking, panel: int, target: Target) -> View:
     values = scales.array().T[None, :, :, None]
     with np.errstate(over="ignore"):
-        halves = target.has_fma and np.array_equal(values.astype(F16), values)
+        halves = target.has_fma and blocking.split_k == 1 and np.array_equal(values.astype(F16), values)
     return View.of(Tensor.constant(pack(values, panel, blocking.across, 1, F16 if halves else values.dtype)))
 
 

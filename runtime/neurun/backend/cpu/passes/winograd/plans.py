@@ -9,7 +9,7 @@ from itertools import product
 from operator import itemgetter
 from typing import NamedTuple
 
-from neurun.backend.cpu.codegen.dots import byte_dot, word_dot
+from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, widening_byte_dot, word_dot
 from neurun.backend.cpu.codegen.gemm.tiles import GemmProblem, choose_tile
 from neurun.backend.cpu.passes.operands import vector_axis
 from neurun.backend.cpu.passes.pairing import paired_words_cycles
@@ -77,12 +77,11 @@ def _gemm_cycles(
     rows = count if groups == 1 and not (planar and conv.dtype == F32) else tiles[-1]
     problem = GemmProblem(
         products * count // rows, rows, channels, groups, conv.k_per_tap, target.lanes, 1, True
-    )
+    )._replace(by_lane=target.multiplies_by_lane)
     weights, size = products * problem.k * channels, 2 if target.reduced else 4
     if conv.dtype != F32:
-        problem = problem._replace(
-            group=4 if products == 1 and byte_dot(target) else 2 if word_dot(target) else 1
-        )
+        dot = DOTS[(products == 1 and (byte_dot(target) or widening_byte_dot(target))) or word_dot(target)]
+        problem = problem._replace(group=dot.group, mixes_lanes=dot.mixes_lanes)
         plain = choose_tile(problem._replace(suits_matrix_unit=True), target).cycles
         paired = paired_words_cycles(problem, target) if products > 1 else math.inf
         return min(plain, paired), weights * (1 if problem.group == 4 else 2)
