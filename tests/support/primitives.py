@@ -202,6 +202,26 @@ def random_matrix_product(rng):
     return [Contraction(shape, stores, source, (WindowGeometry(),), sums, view, source_zero=zero)]
 
 
+def random_attention(rng):
+    """Two products and a softmax between them, under a mask that hides the later keys."""
+    heads, (queries, keys, depth, channels) = pick(rng, [1, 2]), (pick(rng, SIZES[1:]) for _ in range(4))
+    keys, queries = keys * pick(rng, [1, 2]), pick(rng, [1, 3, queries, queries])
+    scores, shares = (View.of(Tensor((heads, queries, keys), F32)) for _ in range(2))
+    seen = e.position(scores.shape, 2) <= e.position(scores.shape, 1) + int(rng.integers(keys))
+    score = e.select(seen, e.accumulator(F32) / depth + operand(rng, scores.shape, F32), -np.inf)
+    power = e.fast_exp(e.load(scores) - e.load(scores).reduce("max"))
+
+    def product(source, columns, stores):
+        weights = scrambled(rng, (heads, 1, source.shape[-1], columns), F32)
+        return Contraction((heads, queries, columns), stores, source, (WindowGeometry(),), F32, weights)
+
+    return [
+        product(scrambled(rng, (heads, queries, depth), F32), keys, store(scores, score)),
+        Reduction(scores.shape, store(shares, power / power.reduce("add")), (2,)),
+        product(shares, channels, _finished(rng, (heads, queries, channels), F32)),
+    ]
+
+
 GENERATORS = [random_map, random_reduction, random_window, random_contraction, random_narrow_product]
 
 

@@ -16,7 +16,7 @@ from neurun.ir.expr import load
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I8, I32, U8, Tensor
 from tests.backend.cpu.chains import random_chain
-from tests.support.primitives import GENERATORS, check, convolution, random_matrix_product
+from tests.support.primitives import GENERATORS, check, convolution, random_attention, random_matrix_product
 
 pytestmark = pytest.mark.skipif(
     not machine.is_built() and not os.environ.get("CI"), reason="needs `make arm-machine`"
@@ -43,9 +43,9 @@ def test_a_core_is_found_to_be_its_named_target(core, backend):
     assert backend.target == TARGETS[core]
 
 
-@pytest.mark.parametrize("generate", [*GENERATORS, random_matrix_product, random_chain])
+@pytest.mark.parametrize("generate", [*GENERATORS, random_matrix_product, random_chain, random_attention])
 def test_random_primitives(core, backend, generate):
-    for seed in range(1 if generate is random_chain else 12):
+    for seed in range({random_chain: 1, random_attention: 4}.get(generate, 12)):
         rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
         assert check(backend, generate(rng), rng), f"seed {seed}"
 

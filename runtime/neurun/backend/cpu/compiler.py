@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from neurun.backend.cpu.assembly import lay_out, pack_weights
+from neurun.backend.cpu.codegen.attention.kernel import AttentionKernel
 from neurun.backend.cpu.codegen.byte_windows import ByteWindowKernel, suits_bytes
 from neurun.backend.cpu.codegen.gemm.fallback import FallbackKernel
 from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
@@ -15,6 +16,7 @@ from neurun.backend.cpu.codegen.maps import MapKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.codegen.scatters import ScatterKernel
 from neurun.backend.cpu.codegen.windows import WindowKernel
+from neurun.backend.cpu.passes.attention.fusion import fuse_attention
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
@@ -27,7 +29,7 @@ from neurun.backend.cpu.passes.sliding import lower_contraction, lower_window, p
 from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
 from neurun.backend.cpu.passes.winograd.convolution import winograd
-from neurun.backend.cpu.primitives import Gemm, gate_of
+from neurun.backend.cpu.primitives import FusedAttention, Gemm, gate_of
 from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment
 from neurun.backend.cpu.schedule.planner import schedule
@@ -83,6 +85,8 @@ def kernel_of(primitive: Primitive, target: Target) -> CpuKernel:
             return FallbackKernel(primitive, target)
         case Gemm():
             return GemmKernel(primitive, target)
+        case FusedAttention():
+            return AttentionKernel(primitive, target)
         case Window() if suits_bytes(primitive, target):
             return ByteWindowKernel(primitive, target)
         case Window():
@@ -111,6 +115,7 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Cp
 def compile_primitives(
     primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
 ) -> CpuSegment:
+    primitives = fuse_attention(primitives, graph.inputs + graph.outputs, target)
     primitives, graph = update_in_place(primitives, graph)
     primitives = [
         part for each in primitives for side in split_borders(each) for part in split_long_sums(side)

@@ -14,4 +14,5 @@ class CpuOp:
     NEAR_ANGLE = Operation()  # See `angles`.
     SATURATE = Operation()  # Adds the node's value to an int32, and narrows to a byte.
     FLIP, SHIFTED = Operation(), Operation()  # See `signs`.
+    ATTENDED = Operation()  # See `FusedAttention`.
     PREDICATED, GATED = Operation(), Operation()  # See the backend's `primitives`.

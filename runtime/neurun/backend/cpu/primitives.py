@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -79,6 +79,40 @@ class Gemm(Primitive):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.source.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class FusedAttention(Primitive):
+    """Sums the values, each by its share of a softmax over the keys.
+
+    `shape` is (*batch, queries, keys, channels). The stores happen once for each query and channel, and see
+    the sum as `ATTENDED(score)`. In the score, the accumulator is the product of a query and a key.
+    """
+
+    queries: View  # (*batch, queries, keys, depth), as are the keys.
+    keys: View
+    values: View
+    beta: float = 1.0  # Of the softmax.
+    query_scale: float = 1.0
+    key_block: int = 0  # So many keys are taken at once.
+    visible: View | None = None  # (*batch, queries, blocks of keys, 1): whether any of them has a share.
+
+    @property
+    def attended(self) -> Expr:
+        return next(expr for expr in self.expressions() if expr.op is CpuOp.ATTENDED)
+
+    @property
+    def score(self) -> Expr:
+        return self.attended.args[0]
+
+    def over_rows(self, change: Callable[[View], View]) -> FusedAttention:
+        """The same work with its batch and query axes cut or joined."""
+        operands = {name: change(view) for name, view in self.operands.items()}
+        return self.reindexed(change, **operands)
+
+    @property
+    def flops(self) -> int:
+        return 2 * (self.keys.size + self.values.size)
 
 
 class Traits:

@@ -22,7 +22,7 @@ from neurun.plan.backend import Control
 from neurun.plan.weights import PackedWeights
 from tests.backend.cpu.chains import random_chain
 from tests.support.models import random_array
-from tests.support.primitives import GENERATORS, graph_of
+from tests.support.primitives import GENERATORS, graph_of, random_attention
 
 PAGE = mmap.PAGESIZE
 
@@ -79,10 +79,10 @@ def exit_signal(primitives, isa, at_end, monkeypatch, fill=None):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-@pytest.mark.parametrize("generate", [*GENERATORS, random_chain])
+@pytest.mark.parametrize("generate", [*GENERATORS, random_chain, random_attention])
 @pytest.mark.parametrize("isa", [target.isa for target in host_targets()])
 def test_no_kernel_passes_its_buffers(isa, generate, monkeypatch):
-    for seed in range(1000, 1004 if generate is random_chain else 1016):
+    for seed in range(1000, 1016 if generate in GENERATORS else 1004):
         primitives = generate(np.random.default_rng(seed))
         assert exit_signal(primitives, isa, bool(seed % 4), monkeypatch) == 0, f"seed {seed}"
 

@@ -1,0 +1,1 @@
+"""Attention as one kernel, which is a loop over ordinary kernels on small blocks."""

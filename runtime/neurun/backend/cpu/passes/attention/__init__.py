@@ -1,0 +1,1 @@
+"""Joins two products and the softmax between them into one primitive."""

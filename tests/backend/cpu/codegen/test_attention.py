@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+
+from neurun import Session
+from neurun.analysis import verify
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.host import host_targets
+from neurun.config import Tuning
+from neurun.ops.elementwise.binary import Add
+from neurun.ops.linear.matmul import BatchMatMul
+from neurun.ops.movement.shaping import Transpose
+from neurun.ops.reduction.softmax import Softmax
+from tests.support.attention import LOWEST, Spelling
+from tests.support.models import Builder, assert_same, random_inputs, run_reference
+from tests.support.primitives import check, random_attention
+
+ISAS = [target.isa for target in host_targets()]
+TOKEN, PROMPT = Spelling(group=3, value_order=(0, 1, 3, 2)), Spelling(queries=70)
+FORMS = pytest.mark.parametrize("spelling", [TOKEN, PROMPT], ids=["token", "prompt"])
+
+
+def kernels(session):
+    return [kernel.name for segment in session.segments for kernel in segment.kernels]
+
+
+def fused(model, **options):
+    session = Session(model, backend="cpu", strict=True, **options)
+    assert "attention" in kernels(session)
+    assert "matrix product" not in kernels(session)
+    return session
+
+
+def first_keys(spelling, count):
+    return np.tile(np.arange(spelling.keys) < count, (spelling.queries, 1))
+
+
+def prepared(spelling, seen):
+    arrays = spelling.arrays(np.random.default_rng(0), seen)
+    return spelling.model(arrays, seen), arrays
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_spelling_is_one_kernel_that_agrees_with_the_reference(seed):
+    rng = np.random.default_rng(seed)
+    spelling = Spelling.drawn(rng)
+    model, arrays = prepared(spelling, spelling.window(rng))
+    actual = fused(model, settings={"NEURUN_ISA": ISAS[seed % len(ISAS)]}).run(arrays)
+    assert_same(actual, run_reference(model, arrays), 1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_operands_of_any_strides(isa):
+    for seed in range(6):
+        rng = np.random.default_rng([seed, ISAS.index(isa)])
+        assert "attention" in check(CpuBackend(Tuning(isa, threads=2)), random_attention(rng), rng)
+
+
+@pytest.mark.parametrize("grouping", ["broadcast", "ones"])
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 1, 3, 2)])
+def test_caches_are_read_where_they_lie(grouping, order):
+    spelling = TOKEN._replace(scaled="both", mask="none", grouping=grouping, key_order=order)
+    assert kernels(fused(prepared(spelling, first_keys(spelling, 9))[0])) == ["attention"]
+
+
+@pytest.mark.parametrize("spelling", [TOKEN._replace(heads=5, keys=2000), PROMPT._replace(queries=200)])
+def test_the_threads_change_no_byte(spelling):
+    model, arrays = prepared(spelling, spelling.window(np.random.default_rng(1)))
+    assert len({fused(model, threads=count).run(arrays)[0].tobytes() for count in (1, 2, 3)}) == 1
+
+
+@FORMS
+@pytest.mark.parametrize(("mask", "hidden"), [("added", -np.inf), ("added", LOWEST), ("select", -1e35)])
+def test_blocks_of_hidden_keys_are_never_read(spelling, mask, hidden):
+    spelling = spelling._replace(mask=mask, hidden=hidden, value_order=(0, 1, 2, 3))
+    model, arrays = prepared(spelling, np.roll(first_keys(spelling, 30), 70, 1))
+    expected = run_reference(model, arrays)
+    for cache in arrays[1:3]:
+        cache[:, :, :64], cache[:, :, 128:] = np.nan, np.inf
+    assert_same(fused(model).run(arrays), expected, 1e-5)
+
+
+@FORMS
+def test_nan_and_infinity_that_are_seen_show_as_in_the_plain_graph(spelling):
+    model, arrays = prepared(spelling, first_keys(spelling, 100))
+    session = fused(model)
+    for operand, place, value in [(0, 3, np.nan), (1, 3, np.nan), (2, 3, np.inf), (3, 190, np.nan)]:
+        spoiled = [each.copy() for each in arrays]
+        spoiled[operand].flat[place] = value
+        expected = run_reference(model, spoiled)
+        assert not np.isfinite(expected[0]).all()
+        assert_same(session.run(spoiled), expected, 1e-5)
+
+
+@FORMS
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST])
+def test_a_row_that_is_all_masked_gives_nan_or_the_mean_as_the_plain_graph_does(spelling, hidden):
+    seen = first_keys(spelling, 10)
+    seen[0] = False
+    model, arrays = prepared(spelling._replace(hidden=hidden), seen)
+    expected = run_reference(model, arrays)
+    assert np.isnan(expected[0][0, 0]).all() == (hidden == -np.inf)
+    assert_same(fused(model).run(arrays), expected, 1e-5)
+
+
+@FORMS
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, -1e20])
+def test_a_huge_score_outweighs_a_finite_mask(spelling, hidden):
+    model, arrays = prepared(spelling._replace(hidden=hidden), first_keys(spelling, 10))
+    arrays[0][:], arrays[1][:, :, 150] = 1, -hidden
+    expected = run_reference(model, arrays)
+    values = arrays[2].transpose(np.argsort(spelling.value_order))
+    np.testing.assert_array_equal(expected[0][0, 0, 0], values[0, 0, 150])
+    assert_same(fused(model).run(arrays), expected, 1e-6)
+
+
+@FORMS
+def test_the_mean_of_huge_values_does_not_overflow(spelling):
+    model, arrays = prepared(spelling._replace(mask="none"), first_keys(spelling, 1))
+    arrays[0][:], arrays[2][:] = 0, 3e38
+    np.testing.assert_allclose(fused(model).run(arrays)[0], 3e38, rtol=1e-5)
+
+
+def test_layers_share_the_work_on_their_mask():
+    def count(layers):
+        b = Builder()
+        x, mask = b.input((2, 130, 16)), b.input((130, 130))
+        for _ in range(layers):
+            scores = b.add(Add(), b.add(BatchMatMul(adj_y=True), x, x), mask)
+            x = b.add(BatchMatMul(), b.add(Softmax(beta=1.0), scores), x)
+        return len(kernels(fused(b.model(x))))
+
+    assert count(3) == count(1) + 2
+
+
+@pytest.mark.parametrize("flaw", ["shares are output", "softmax over queries", "sum over queries"])
+def test_what_only_looks_like_attention_stays_right(flaw):
+    b = Builder()
+    queries, keys, values = (b.input((2, 20, 8)) for _ in range(3))
+    scores = b.add(BatchMatMul(adj_y=True), queries, keys)
+    if flaw == "softmax over queries":
+        scores = b.add(Transpose(), scores, [0, 2, 1])
+    shares = b.add(Softmax(beta=1.0), scores)
+    mixed = b.add(BatchMatMul(adj_x=flaw == "sum over queries"), shares, values)
+    model = b.model(mixed, shares) if flaw == "shares are output" else b.model(mixed)
+    inputs = random_inputs(model, np.random.default_rng(0))
+    assert_same(Session(model, backend="cpu").run(inputs), run_reference(model, inputs), 1e-5)
+
+
+def test_verify_checks_the_kernel():
+    model, arrays = prepared(PROMPT._replace(group=2), PROMPT.window(np.random.default_rng(2)))
+    verdict = verify(model, arrays, backend="cpu")
+    assert verdict.fault is None
+    assert verdict.kernels
