@@ -65,6 +65,19 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
+class Channels(click.ParamType):
+    """One number, or one for each channel."""
+
+    name = "a[,b,c]"
+
+    def __init__(self, least: float) -> None:
+        self._number = Bounded(click.FLOAT, least, 1e6)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        words = value.strip("[]()").replace(",", " ").split() or [value]
+        return tuple(self._number.convert(word, param, ctx) for word in words)
+
+
 class _EmptyIsUnset(click.Option):
     def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
         return None if value == "" else super().type_cast_value(ctx, value)
@@ -98,6 +111,19 @@ tolerance_options = combined(
         type=POSITIVE,
         help="For classifiers: compare only which K classes score highest.",
     ),
+)
+image_options = combined(
+    optional("--mean", type=Channels(-1e6), help="An image's pixel becomes (pixel - MEAN) / STD."),
+    optional("--std", type=Channels(1e-6), help="Pixels go up to 255, or up to 1 if these are fractions."),
+)
+samples_options = combined(
+    click.option(
+        "--load",
+        "-l",
+        metavar="PATH",
+        help="Samples: a tensor file, an image or a folder. Default: the package's input.h5, or random ones.",
+    ),
+    image_options,
 )
 plugin_option = click.option(
     "--plugin",

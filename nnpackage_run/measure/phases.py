@@ -26,6 +26,7 @@ class Measurements:
         self.phases: dict[str, float] = {}
         self.warmups: list[float] = []
         self.runs: list[float] = []
+        self._total_ms = 0.0
         self.device_kb = 0
         self.poller = MemoryPoller() if poll_memory else None
 
@@ -48,7 +49,8 @@ class Measurements:
         self, session: Session, inputs: Sequence[np.ndarray], count: int, delay_us: int
     ) -> list[np.ndarray]:
         outputs = _repeat(session, inputs, count, self.runs, ProgressBar("running"), delay_us)
-        self.phases[EXECUTE] = math.fsum(self.runs) / count
+        self._total_ms += math.fsum(self.runs[-count:])
+        self.phases[EXECUTE] = self._total_ms / len(self.runs)
         return outputs
 
     def _watch(self, name: str) -> AbstractContextManager[None]:

@@ -11,10 +11,15 @@ if TYPE_CHECKING:
     from neurun import Session
     from nnpackage_run.reports.profile import Profile
     from nnpackage_run.tensors.compare import OutputComparison
+    from nnpackage_run.tensors.labels import Accuracy
 
 
 def json_report(
-    session: Session, measured: Measurements, profile: Profile | None, comparison: OutputComparison | None
+    session: Session,
+    measured: Measurements,
+    profile: Profile | None,
+    comparison: OutputComparison | None,
+    accuracy: Accuracy | None,
 ) -> bytes:
     report: dict[str, Any] = {
         "model_load_ms": measured.phases[LOAD],
@@ -37,4 +42,6 @@ def json_report(
         report["profile"] = profile.as_json()
     if comparison:
         report["comparison"] = comparison.as_json()
+    if accuracy:
+        report["accuracy"] = accuracy.as_json()
     return f"{json.dumps(report, indent=2)}\n".encode()

@@ -127,7 +127,8 @@ def _comparison(comparison: OutputComparison) -> Iterator[str]:
     yield _tag("p", f"{summary}. The bars count elements by absolute error.", "note")
     if not comparison.outputs:
         yield _tag("h3", comparison.lines()[0], "bad")
-    for output in comparison.outputs:
+    yield from (_tag("p", line, "note") for line in comparison.summary())
+    for output in comparison.shown():
         verdict, *details = output.lines()
         yield _tag("h3", verdict, "good" if output.matches else "bad")
         yield from (_tag("p", line, "note") for line in details)

@@ -25,7 +25,7 @@ Placement comes from the environment, then from the package's config file:
 
 \b
 Exit status: 0 success, 1 usage or a missing file, 3 outputs differ, 255 failed.
-See also `nnpkg --help`: diff, test, verify, inspect, pack, backends, cache.
+See also `nnpkg --help`: diff, test, verify, compare, inspect, pack, backends, cache.
 """
 
 
@@ -70,7 +70,11 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
     metavar="PATH",
     help="Other ways to give PACKAGE.",
 )
-@flags.optional("--load", "-l", metavar="FILE", help="Read inputs from .h5, .npz or .npy.")
+@flags.optional(
+    "--load", "-l", metavar="PATH", help="Read samples from .h5, .npz, .npy, an image or a folder."
+)
+@flags.image_options
+@flags.optional("--labels", metavar="FILE", help="The class of each sample; report top-1 and top-5.")
 @flags.optional("--load:raw", "load_raw", metavar="PREFIX", help="Read inputs from PREFIX.0, PREFIX.1...")
 @flags.seed_option
 @click.option("--fixed_input", is_flag=True, help="Accepted; random inputs are always drawn once.")
@@ -79,7 +83,7 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
 @flags.optional("--dump_input", metavar="FILE", help="Write the inputs that were used.")
 @flags.optional("--dump_input:raw", "dump_input_raw", metavar="PREFIX", help="The same, as raw files.")
 @flags.optional("--dump_tensors", metavar="FILE", help="Write every operator's outputs.")
-@click.option("--expect", metavar="FILE", help="Compare the outputs with this file; exit 3 if they differ.")
+@click.option("--expect", metavar="PATH", help="Compare the outputs with these; exit 3 if they differ.")
 @flags.tolerance_options
 @click.option("--num_runs", "-r", type=flags.POSITIVE, default=1, metavar="N", help="Timed runs.")
 @click.option(
@@ -154,6 +158,8 @@ def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any)
         )
     if flags.FROM_FILE in (options.shape_prepare, options.shape_run) and not options.load:
         raise UsageError("the shape 'h5' is taken from a file", "name one with --load")
+    if options.labels and not options.load:
+        raise UsageError("--labels needs samples", "name them with --load")
     if options.timeout:
         stop_after(options.timeout)
 

@@ -4,4 +4,7 @@ from types import SimpleNamespace
 
 
 class Options(SimpleNamespace):
-    """The parsed flags, named as on the command line; `path` is the package, however it was given."""
+    """The parsed flags, named as on the command line; `path` is the package, however it was given.
+
+    The runner adds `samples`: the `DataSet` of `--load`, or None.
+    """

@@ -10,8 +10,7 @@ import numpy as np
 from neurun import Session, quantization
 from nnpackage_run.files import write_file
 from nnpackage_run.run.options import Options
-from nnpackage_run.tensors.files import read_samples
-from nnpackage_run.tensors.inputs import Shapes, loaded_inputs, random_inputs, raw_inputs
+from nnpackage_run.tensors.inputs import Shapes, random_inputs, raw_inputs
 from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted, notify
 
@@ -21,7 +20,7 @@ ERROR_SAMPLES = 16
 def quantize(session: Session, options: Options, shapes: Shapes) -> None:
     def samples() -> Iterator[list[np.ndarray]]:
         if options.load:
-            yield from (loaded_inputs(session, file, shapes) for file in read_samples(options.load))
+            yield from options.samples.inputs(session, shapes, "samples")
             return
         session.prepare(shapes)
         if options.load_raw:

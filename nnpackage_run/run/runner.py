@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,66 +19,68 @@ from nnpackage_run.plugins import load_plugins
 from nnpackage_run.process import in_child, program_name, scratch_folder
 from nnpackage_run.reports.timings import csv_report, run_lines, table_lines
 from nnpackage_run.run.options import Options
-from nnpackage_run.tensors.files import check_capacity, read_tensors, write_tensors
-from nnpackage_run.tensors.inputs import (
-    Shapes,
-    first_sample,
-    loaded_inputs,
-    random_inputs,
-    raw_inputs,
-    raw_paths,
-    reshaped,
-)
+from nnpackage_run.run.results import Results
+from nnpackage_run.tensors.data_set import DataSet
+from nnpackage_run.tensors.files import write_tensors
+from nnpackage_run.tensors.inputs import Shapes, random_inputs, raw_inputs, raw_paths, reshaped
 from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
     from nnpackage_run.tensors.compare import OutputComparison
+    from nnpackage_run.tensors.labels import Accuracy
 
 
 def run(options: Options) -> int:
-    files.require(options.path, options.load, options.expect)
+    files.require(options.path, options.load, options.expect, options.labels)
     load_plugins(options.plugins)
-    expected = read_tensors(options.expect) if options.expect else None
+    options.samples = DataSet.of(options.load, options.mean, options.std, [options.labels, options.expect])
     first_times = _compile_apart(options) if options.mem_poll else None
     measured = Measurements(options.mem_poll)
-    with _open_session(options, measured, is_quantized=first_times is not None) as session:
-        inputs = _prepared_inputs(session, options, measured)
+    session, results = _open_session(options, measured, is_quantized=first_times is not None)
+    with session:
+        samples = _prepared_samples(session, options, measured)
+        first = next(samples)
         measured.phases |= first_times or {}
         _print_notices(session)
-        initial_state = session.save_state() if options.dump_tensors else {}
-        measured.warm_up(session, inputs, options.warmup_runs)
+        measured.warm_up(session, first, options.warmup_runs)
         if options.mem_poll and "neurun.compiler.planner" in sys.modules:
             session.notices.append(
                 "the memory figures include the compiler, as this plan cannot be cached whole"
             )
-        outputs = measured.execute(session, inputs, options.num_runs, options.run_delay)
-        outputs = _with_shapes(outputs, options.output_shape or {})
+        for inputs in chain([first], samples):
+            if inputs is not first:
+                _start_afresh(session, inputs)
+            outputs = measured.execute(session, inputs, options.num_runs, options.run_delay)
+            results.add(inputs, _with_shapes(outputs, options.output_shape or {}), session.outputs)
+        if inputs is not first:
+            _start_afresh(session, first)
         if options.gpumem_poll:
             measured.device_kb = session.device_bytes >> 10
             session.notices.append(f"device memory: {measured.device_kb} kb")
 
-        profile = comparison = None
+        profile, comparison = None, results.comparison()
         if options.profile or options.html:
             from nnpackage_run.reports.profile import measure_profile
 
-            profile = measure_profile(session, inputs, measured.runs)
-        if expected is not None:
-            from nnpackage_run.tensors.compare import Tolerance, compare_outputs
-
-            tolerance = Tolerance(options.atol, options.rtol, options.steps, options.top_k)
-            comparison = compare_outputs(outputs, session.outputs, expected, tolerance)
+            profile = measure_profile(session, first, measured.runs)
         if options.dump_tensors:
-            session.restore_state(initial_state)
-            _dump_intermediates(session, inputs, options.dump_tensors)
+            session.reset()
+            _dump_intermediates(session, first, options.dump_tensors)
 
         # Files come first, so that a closed pipe cannot lose them.
-        _dump(inputs, options.dump_input, options.dump_input_raw)
-        _dump(outputs, options.dump, options.dump_raw)
-        _report(options, session, measured, profile, comparison)
+        results.inputs.write()
+        results.outputs.write()
+        _report(options, session, measured, profile, comparison, results.accuracy)
     _print_notices(session)
     return MISMATCH if comparison and not comparison.matches else 0
+
+
+def _start_afresh(session: Session, inputs: list[np.ndarray]) -> None:
+    """So that a sample's results do not depend on the others, and compiling is not timed as a run."""
+    session.reset()
+    session.prepare([array.shape for array in inputs])
 
 
 def _compile_apart(options: Options) -> dict[str, float] | None:
@@ -84,24 +88,27 @@ def _compile_apart(options: Options) -> dict[str, float] | None:
 
     def prepare() -> dict[str, float]:
         measured = Measurements(poll_memory=False)
-        _prepare(_open_session(options, measured), options, measured)
+        _prepare(_open_session(options, measured)[0], options, measured)
         return measured.phases
 
-    if options.load and not os.path.isfile(options.load):  # A pipe can be read only once.
+    if options.load and not os.path.isfile(options.samples.paths[0]):  # A pipe can be read only once.
         return None
     if not cache_is_usable():
         os.environ.update(NEURUN_CACHE="1", NEURUN_CACHE_DIR=scratch_folder(), NEURUN_CACHE_MB="")
     return in_child(prepare)
 
 
-def _open_session(options: Options, measured: Measurements, is_quantized: bool = False) -> Session:
+def _open_session(
+    options: Options, measured: Measurements, is_quantized: bool = False
+) -> tuple[Session, Results]:
     """The model that is to run: the one named or, under `--quantize`, the one made from it."""
     common = {"strict": options.strict, "signature": options.signature, "progress": ProgressBar("compiling")}
     with measured.phase(LOAD):
         session = Session(options.path, force_float=options.force_float, **common)
-    _check_paths(session, options)
+    results = Results(options)
+    _check_paths(session, options, results)
     if not options.quantize:
-        return session
+        return session, results
 
     with session:
         if not is_quantized:
@@ -111,7 +118,7 @@ def _open_session(options: Options, measured: Measurements, is_quantized: bool =
     # Loaded inputs are the float model's.
     force_float = bool(options.force_float or options.load or options.load_raw)
     with measured.phase(LOAD):
-        return Session(options.qpath, force_float=force_float, **common)
+        return Session(options.qpath, force_float=force_float, **common), results
 
 
 def _print_notices(session: Session) -> None:
@@ -131,22 +138,25 @@ def _requested_shapes(session: Session, options: Options) -> Shapes:
     return shapes
 
 
-def _prepared_inputs(session: Session, options: Options, measured: Measurements) -> list[np.ndarray]:
-    inputs = _prepare(session, options, measured)
+def _prepared_samples(
+    session: Session, options: Options, measured: Measurements
+) -> Iterator[list[np.ndarray]]:
+    loaded = _prepare(session, options, measured)
     if options.load_raw:
-        return raw_inputs(session, options.load_raw)
-    return random_inputs(session, RandomStream(options.seed)) if inputs is None else inputs
+        return iter([raw_inputs(session, options.load_raw)])
+    return loaded or iter([random_inputs(session, RandomStream(options.seed))])
 
 
-def _prepare(session: Session, options: Options, measured: Measurements) -> list[np.ndarray] | None:
-    """Gives the inputs of `--load`, which it reads for their shapes."""
-    shapes, inputs = _requested_shapes(session, options), None
-    if options.load:
-        inputs = loaded_inputs(session, first_sample(options.load), shapes)
-        shapes = {position: array.shape for position, array in enumerate(inputs)}
+def _prepare(session: Session, options: Options, measured: Measurements) -> Iterator[list[np.ndarray]] | None:
+    """Gives the samples of `--load`. It reads the first for its shapes."""
+    shapes, samples = _requested_shapes(session, options), None
+    if options.samples:
+        loaded = options.samples.inputs(session, shapes, "samples")
+        first = next(loaded)
+        shapes, samples = {at: array.shape for at, array in enumerate(first)}, chain([first], loaded)
     with measured.phase(PREPARE):
         session.prepare(shapes)
-    return inputs
+    return samples
 
 
 def _check_positions(shapes: Shapes, count: int, kind: str) -> None:
@@ -156,10 +166,8 @@ def _check_positions(shapes: Shapes, count: int, kind: str) -> None:
         )
 
 
-def _check_paths(session: Session, options: Options) -> None:
+def _check_paths(session: Session, options: Options, results: Results) -> None:
     _check_positions(options.output_shape or {}, len(session.outputs), "output")
-    check_capacity(options.dump, len(session.outputs))
-    check_capacity(options.dump_input, len(session.inputs))
     raw_sources = raw_paths(options.load_raw, len(session.inputs))
     files.require(*raw_sources)
     if options.quantize and not options.qpath:
@@ -167,13 +175,14 @@ def _check_paths(session: Session, options: Options) -> None:
 
         options.qpath = quantized_path(options.path, options.quantize)
     destinations = [
-        *(options.dump, options.dump_input, options.dump_tensors, options.json, options.html),
+        *results.outputs.destinations(len(session.outputs)),
+        *results.inputs.destinations(len(session.inputs)),
+        *(options.dump_tensors, options.json, options.html),
         options.qpath if options.quantize else None,
-        *raw_paths(options.dump_raw, len(session.outputs)),
-        *raw_paths(options.dump_input_raw, len(session.inputs)),
     ]
     package_files = session.package.files if session.package else []
-    sources = [*package_files, options.load, options.expect, *raw_sources, *options.plugins]
+    samples = options.samples.paths if options.samples else []
+    sources = [*package_files, *samples, *results.sources, *raw_sources, *options.plugins]
     files.check_destinations(destinations, sources)
 
 
@@ -184,22 +193,13 @@ def _with_shapes(outputs: list[np.ndarray], shapes: Shapes) -> list[np.ndarray]:
     ]
 
 
-def _dump(arrays: list[np.ndarray], path: str | None, raw_prefix: str | None) -> None:
-    if raw_prefix and any(array.dtype.kind == "O" for array in arrays):
-        raise FileError("a raw file cannot hold strings", "dump to HDF5")
-    if path:
-        write_tensors(path, arrays)
-    for raw_path, array in zip(raw_paths(raw_prefix, len(arrays)), arrays, strict=False):
-        files.write_file(raw_path, array.tobytes())
-        notify(f"{raw_path} is generated.")
-
-
 def _dump_intermediates(session: Session, inputs: list[np.ndarray], path: str) -> None:
     from nnpackage_run.reports.placement import operator_kinds
+    from nnpackage_run.tensors.layer_dumps import layer_label
 
     kinds = operator_kinds(session)
     tensors = session.intermediates(inputs)
-    names = [f"@{tensor.operator} {kinds[tensor.operator]} {tensor.name}" for tensor in tensors]
+    names = [layer_label(tensor.operator, kinds[tensor.operator], tensor.name) for tensor in tensors]
     write_tensors(path, [tensor.value for tensor in tensors], names)
 
 
@@ -209,13 +209,14 @@ def _report(
     measured: Measurements,
     profile: Profile | None,
     comparison: OutputComparison | None,
+    accuracy: Accuracy | None,
 ) -> None:
     if options.write_report:
         _write_csv(options.path, measured)
     if options.json:
         from nnpackage_run.reports.json_report import json_report
 
-        files.write_file(options.json, json_report(session, measured, profile, comparison))
+        files.write_file(options.json, json_report(session, measured, profile, comparison, accuracy))
     if options.html:
         from nnpackage_run.reports.page import html_page
 
@@ -230,6 +231,8 @@ def _report(
         lines += profile.lines()
     if comparison:
         lines += comparison.lines()
+    if accuracy:
+        lines.append(accuracy.line())
     show(*lines)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ DEFAULT_SHARE = 1e-2  # Of the expected tensor's largest magnitude, so that zero
 ROUNDING_SHARE = 1e-4  # Summing in another order, or by another algorithm, stays below this.
 ORDINARY_SPAN = 100  # Times the median magnitude. An element above it says nothing of the others' rounding.
 ERROR_DECADES = range(-9, 1)
+SHOWN_DIFFERENCES = 10
 XNNPACK_NOTE = "XNNPACK, LiteRT's default, rounds differently from its reference kernels; see --steps"
 
 
@@ -48,9 +49,12 @@ class Difference:
     rounding: bool = False
     notes: list[str] = field(default_factory=list)
     histogram: dict[str, int] = field(default_factory=dict)  # Elements by the size of their error.
+    sample: str = ""  # Its name, if there are several.
 
     def lines(self) -> list[str]:
         title = f"output {self.key}{f' {self.name!r}' if self.name else ''}"
+        if self.sample:
+            title = f"sample {self.sample}, {title}"
         verdict = f"{title}: {'matches' if self.matches else 'DIFFERS'}"
         if self.problem:
             details = [f"not comparable: {self.problem}"]
@@ -68,7 +72,8 @@ class Difference:
 
 
 class OutputComparison(NamedTuple):
-    outputs: list[Difference]
+    outputs: list[Difference]  # Of every sample.
+    notes: Sequence[str] = ()
 
     @property
     def matches(self) -> bool:
@@ -77,14 +82,35 @@ class OutputComparison(NamedTuple):
     def lines(self) -> list[str]:
         if not self.outputs:
             return ["not comparable: there are no tensors on either side"]
-        return [line for output in self.outputs for line in output.lines()]
+        return [*(line for output in self.shown() for line in output.lines()), *self.summary()]
+
+    def shown(self) -> list[Difference]:
+        """Of several samples, the first outputs that differ, or else the one with the largest error."""
+        if not any(output.sample for output in self.outputs):
+            return self.outputs
+        differing = [output for output in self.outputs if not output.matches]
+        return differing[:SHOWN_DIFFERENCES] or [max(self.outputs, key=lambda each: each.largest_error)]
+
+    def summary(self) -> list[str]:
+        samples = {output.sample for output in self.outputs if output.sample}
+        differing = {output.sample for output in self.outputs if not output.matches}
+        tally = f"{len(differing):,} of {len(samples):,} samples DIFFER"
+        counts = [tally if differing else f"all {len(samples):,} samples match"] if samples else []
+        return [*counts, *self.notes]
 
     def as_json(self) -> dict[str, Any]:
         outputs = [asdict(output) for output in self.outputs]
         for output in outputs:
             if not math.isfinite(output["largest_error"]):  # JSON has no infinity.
                 output["largest_error"] = None
-        return {"matches": self.matches, "outputs": outputs}
+        return {"matches": self.matches, "outputs": outputs, "notes": list(self.notes)}
+
+
+def join_samples(comparisons: Sequence[OutputComparison], names: Sequence[str]) -> OutputComparison:
+    if len(comparisons) == 1:
+        return comparisons[0]
+    pairs = zip(comparisons, names, strict=True)
+    return OutputComparison([replace(output, sample=name) for each, name in pairs for output in each.outputs])
 
 
 def compare_outputs(

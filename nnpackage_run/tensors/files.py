@@ -33,6 +33,7 @@ class TensorFile(NamedTuple):
     arrays: dict[str, np.ndarray]
     names: dict[str, str]
     allowances: Mapping[str, np.ndarray] = {}  # In goldens: how far rounding can move each element.
+    sample_keys: Sequence[str] = ()  # Of all the samples, in a file with the layout for several.
 
     def by_position(self, names: Sequence[str]) -> TensorFile:
         """Turns the keys that are among these tensor names into their positions."""
@@ -51,11 +52,10 @@ def key_order(key: str) -> tuple[bool, int, str]:
 
 
 def read_tensors(path: str, with_names: bool = False, contents: bytes | None = None) -> TensorFile:
-    samples = read_samples(path, with_names, contents)
-    first = next(samples)
-    if next(samples, None) is not None:
+    first = next(read_samples(path, with_names, contents))
+    if len(first.sample_keys) > 1:
         raise FileError(
-            f"{path} holds several samples, as /value/<sample>/<tensor>", "only one can be compared"
+            f"{path} holds several samples, as /value/<sample>/<tensor>", "this file must hold one"
         )
     return first
 
@@ -68,13 +68,13 @@ def read_packaged(package: Package, name: str) -> TensorFile | None:
 
 
 def read_samples(path: str, with_names: bool = False, contents: bytes | None = None) -> Iterator[TensorFile]:
-    """One set of tensors, or one for each sample in the quantiser's layout, value/<sample>/<input>."""
+    """One set of tensors, or one for each sample in the layout <sample>/<tensor>."""
     try:
         with open(path, "rb") if contents is None else io.BytesIO(contents) as file:
             magic = file.read(4)
             file.seek(0)
             if magic in (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06"):
-                yield TensorFile(path, _read_numpy(path, file), {})
+                yield from _read_numpy(path, file)
             else:
                 yield from _read_hdf5(path, path if contents is None else file, with_names)
     except (NeurunError, MemoryError):
@@ -83,12 +83,23 @@ def read_samples(path: str, with_names: bool = False, contents: bytes | None = N
         raise FileError(f"cannot read {path} as HDF5, .npy or .npz: {error}") from error
 
 
-def _read_numpy(path: str, file: io.BufferedIOBase) -> dict[str, np.ndarray]:
+def _read_numpy(path: str, file: io.BufferedIOBase) -> Iterator[TensorFile]:
     stored = np.load(file, allow_pickle=False)
     if isinstance(stored, np.ndarray):
-        return {"0": _native(stored)}
+        yield TensorFile(path, {"0": _native(stored)}, {})
+        return
     limits.check_bytes(path, sum(member.file_size for member in stored.zip.infolist()))
-    return {re.sub(r"^arr_(?=\d+$)", "", key): _native(stored[key]) for key in stored.files}
+    if not stored.files or not all(re.fullmatch(r"\d+/\d+", key) for key in stored.files):
+        arrays = {re.sub(r"^arr_(?=\d+$)", "", key): _native(stored[key]) for key in stored.files}
+        yield TensorFile(path, arrays, {})
+        return
+    positions: dict[str, list[str]] = {}
+    for sample, position in (key.split("/") for key in stored.files):
+        positions.setdefault(sample, []).append(position)
+    keys = sorted(positions, key=key_order)
+    for key in keys:
+        arrays = {position: _native(stored[f"{key}/{position}"]) for position in positions[key]}
+        yield TensorFile(f"{path}:{key}", arrays, {}, sample_keys=keys)
 
 
 def _read_hdf5(path: str, source: str | io.BufferedIOBase, with_names: bool) -> Iterator[TensorFile]:
@@ -133,8 +144,9 @@ def _read_hdf5(path: str, source: str | io.BufferedIOBase, with_names: bool) -> 
             attributes = member(file, "name").attrs.items()
             names = {k: v.decode(errors="replace") if isinstance(v, bytes) else str(v) for k, v in attributes}
         if len(values) and all(isinstance(item, h5py.Group) for _, item in members(values)):
+            keys = sorted(values, key=key_order)
             for key, sample in members(values):
-                yield TensorFile(f"{path}:/value/{key}", read(sample), names)
+                yield TensorFile(f"{path}:/value/{key}", read(sample), names, sample_keys=keys)
         else:
             arrays = read(values)
             group = member(file, "allowance") if "allowance" in top else None
@@ -166,17 +178,28 @@ def check_capacity(path: str | None, count: int) -> None:
         raise UsageError(f"{path} can hold one tensor, not {count}", "use .npz or .h5")
 
 
-def write_tensors(path: str, arrays: Sequence[np.ndarray], names: Sequence[str] = ()) -> None:
-    """The extension picks the format; any but .npz and .npy means HDF5."""
+def write_samples(path: str, samples: Sequence[Sequence[np.ndarray]]) -> None:
+    """One sample is written with no level for samples."""
+    if len(samples) == 1:
+        write_tensors(path, samples[0])
+        return
+    keys = [f"{number}/{position}" for number, each in enumerate(samples) for position in range(len(each))]
+    write_tensors(path, [array for each in samples for array in each], keys=keys)
+
+
+def write_tensors(
+    path: str, arrays: Sequence[np.ndarray], names: Sequence[str] = (), keys: Sequence[str] = ()
+) -> None:
+    """The extension picks the format; any but .npz and .npy means HDF5. `keys` replace the positions."""
     extension = path.lower()[-4:]
     if extension not in (".npz", ".npy"):
-        write_file(path, hdf5_bytes(arrays, names))
+        write_file(path, hdf5_bytes(arrays, names, keys=keys))
         return
     plain = [array.astype("S") if array.dtype.kind == "O" else array for array in arrays]
     buffer = io.BytesIO()
     if extension == ".npz":
-        keys = [f"{position} {name}" for position, name in enumerate(names)] or map(str, range(len(plain)))
-        np.savez(buffer, **dict(zip(map(printable, keys), plain, strict=True)))  # type: ignore[arg-type]
+        members = keys or [f"{at} {name}" for at, name in enumerate(names)] or map(str, range(len(plain)))
+        np.savez(buffer, **dict(zip(map(printable, members), plain, strict=True)))  # type: ignore[arg-type]
     else:
         check_capacity(path, len(plain))
         np.save(buffer, plain[0])
@@ -184,7 +207,10 @@ def write_tensors(path: str, arrays: Sequence[np.ndarray], names: Sequence[str] 
 
 
 def hdf5_bytes(
-    arrays: Sequence[np.ndarray], names: Sequence[str] = (), allowances: Mapping[str, np.ndarray] = {}
+    arrays: Sequence[np.ndarray],
+    names: Sequence[str] = (),
+    allowances: Mapping[str, np.ndarray] = {},
+    keys: Sequence[str] = (),
 ) -> memoryview:
     """Built in memory, since HDF5 does not recover from a full disk."""
     require_room(*_HDF5_BYTES)
@@ -194,16 +220,16 @@ def hdf5_bytes(
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
         values = file.create_group("value")
-        for position, array in enumerate(arrays):
+        for key, array in zip(keys or map(str, range(len(arrays))), arrays, strict=True):
             if array.dtype.kind == "O":
                 array = array.astype("S")
             elif array.dtype == np.float32:
                 array = array.astype(">f4")
             if array.dtype in (np.bool_, np.uint8):
                 stored_type = h5py.Datatype(unsigned[array.dtype.kind])
-                values.create_dataset(str(position), data=array.view(np.uint8), dtype=stored_type)
+                values.create_dataset(key, data=array.view(np.uint8), dtype=stored_type)
             else:
-                values.create_dataset(str(position), data=array)
+                values.create_dataset(key, data=array)
         for key, allowance in allowances.items():
             file[f"allowance/{key}"] = allowance
         if names:

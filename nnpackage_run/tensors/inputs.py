@@ -11,19 +11,11 @@ import numpy as np
 import neurun
 from neurun import limits
 from nnpackage_run.errors import FileError
-from nnpackage_run.tensors.files import TensorFile, read_samples
+from nnpackage_run.tensors.files import TensorFile
 from nnpackage_run.tensors.random_stream import RandomStream
-from nnpackage_run.terminal import counted, notify
+from nnpackage_run.terminal import counted
 
 Shapes = Mapping[int, tuple[int, ...]]
-
-
-def first_sample(path: str) -> TensorFile:
-    samples = read_samples(path)
-    first = next(samples)
-    if next(samples, None) is not None:
-        notify(f"note: {path} holds several samples; running the first")
-    return first
 
 
 def session_inputs(session: neurun.Session, file: TensorFile | None, seed: int = 1) -> list[np.ndarray]:

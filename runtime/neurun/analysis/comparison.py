@@ -59,7 +59,7 @@ class ModelComparison(NamedTuple):
 def compare(a: Any, b: Any, samples: Iterable[Sequence[np.ndarray]], **options: Any) -> ModelComparison:
     """`a`, `b` and `options` are as for `Session`. A sample has A's inputs; floats are taken as real values.
 
-    The samples are read once, and none is kept. A model with state takes them as a sequence.
+    The samples are read once, and none is kept. Each starts from the initial state.
     """
     with ExitStack() as stack:
         source = Source(a)
@@ -103,7 +103,6 @@ class _Side:
         session.prepare([array.shape for array in inputs])
         self.layers = Layers(session.specialized())
         self._session = session
-        self._stateful = len(self.layers.graph.inputs) > len(inputs)
         self._places = {
             (node.index, position): tensor
             for node in self.layers.all_nodes
@@ -118,9 +117,11 @@ class _Side:
         for each in self._session.intermediates(inputs):
             if tensor := self._places.get((each.operator, each.position)):
                 values[tensor] = each.value
-        if self._stateful or not all(tensor in values for tensor in self._outputs):
-            return values, self._session.run(inputs)
-        return values, [_real(tensor, values[tensor]) for tensor in self._outputs]
+        if all(tensor in values for tensor in self._outputs):
+            return values, [_real(tensor, values[tensor]) for tensor in self._outputs]
+        outputs = self._session.run(inputs)
+        self._session.reset()
+        return values, outputs
 
 
 def _real(tensor: Tensor, array: np.ndarray) -> np.ndarray:
@@ -237,8 +238,4 @@ class _Comparer:
 
 def _rounded(values: np.ndarray, tensor: Tensor) -> np.ndarray:
     """The nearest real values that a quantised tensor can hold."""
-    scales, zero_points = quantization_of(tensor).spread(values.ndim)
-    limits = np.iinfo(tensor.dtype)
-    low, high = ((end - zero_points).astype(np.float32) for end in (limits.min, limits.max))
-    steps = values / scales
-    return np.clip(np.trunc(steps + np.copysign(np.float32(0.5), steps)), low, high) * scales
+    return real_values(tensor, quantization_of(tensor).quantize(values, tensor.dtype))

@@ -66,6 +66,13 @@ class Quantization:
         shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
         return self.scales.reshape(shape), self.zero_points.reshape(shape)
 
+    def quantize(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Rounds halves away from zero and saturates, as QUANTIZE does. NaN becomes the least value."""
+        scales, zero_points = self.spread(values.ndim)
+        scaled, limits = (values / scales).astype(F64), np.iinfo(dtype)
+        rounded = np.trunc(scaled + np.copysign(0.5, scaled)) + zero_points
+        return np.fmin(np.fmax(rounded, limits.min), limits.max).astype(dtype)
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:

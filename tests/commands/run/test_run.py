@@ -235,14 +235,6 @@ def test_inputs_as_people_have_them():
     assert "int32" in error_of("nnpackage_run", "m.circle", "--load", "in.h5")
 
 
-def test_the_quantisers_layout_runs_its_first_sample(model):
-    with h5py.File("in.h5", "w") as file:
-        file["value/0/0"], file["value/1/0"] = X, X + 1
-
-    assert "several samples" in run("nnpackage_run", model, "-l", "in.h5", "-d", "out.h5").stderr
-    assert_same(load_h5("out.h5"), [-X])
-
-
 def test_float_data_for_a_quantised_input_needs_force_float():
     x = tensor((2, 3), I8, scale=0.5, zero_point=-3)
     save_model("m.circle", single_op_model(op("ADD"), x, x))
