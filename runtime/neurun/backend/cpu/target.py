@@ -105,6 +105,7 @@ class Unrolling(NamedTuple):
     whole_k_multiply_adds: int = 64  # With no more, a K extent needs no loop.
     stencil_taps: int = 9
     stencil_sums: int = 16
+    sliding_operations: int = 0  # If not 0, a window slides along a strip of so many, in place of a tile.
     byte_stencil_sums: int = 14
     epilogue_cycles: float = 150  # A longer epilogue loops over the tile's rows.
     map_cycles: float = 40  # A longer expression keeps the core busy with one vector at a time...

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from neurun.backend.cpu.codegen import neon
 from neurun.backend.cpu.codegen.arithmetic import has_byte_permute, permute_bytes
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, flipped_zero, with_signedness
 from neurun.backend.cpu.codegen.kernel import Frame
@@ -35,6 +36,9 @@ class ByteWindowKernel(WindowKernel):
         self._dot = DOTS[byte_dot(target) or ""]
         self._groups: list[RowGroup] = []
         super().__init__(window, target)
+
+    def _strip_height(self, window: Window) -> int:
+        return self._choose_tile(window)[0]
 
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         """A second row of outputs is worth having if it needs no further group of source rows."""
@@ -74,6 +78,8 @@ class ByteWindowKernel(WindowKernel):
         lanes = rows[0].lanes
         if rows[0].number is not None:
             return with_signedness(self._dot, rows[0].spread(GROUP * lanes))
+        if self.target.is_aarch64:
+            return with_signedness(self._dot, neon.interleaved((rows * GROUP)[:GROUP]))
         order = [(row if row < len(rows) else 0, lane) for lane in range(lanes) for row in range(GROUP)]
         if lanes == 16 and len(rows) > 2 and has_byte_permute(self.target):  # It spares an insertion.
             low, high = (joined(pair).resized(64) for pair in (rows[:2], rows[2:]))
@@ -84,4 +90,10 @@ class ByteWindowKernel(WindowKernel):
 
     def _accumulate(self, total: Value, pixel: Value, weight: Value | None) -> Value:
         assert weight is not None
-        return self._dot.apply(self.target, total, pixel, weight.bitcast(I8))
+        lanes = min(total.lanes, self.target.lanes)
+        operands = (
+            total.pieces(lanes),
+            pixel.pieces(GROUP * lanes),
+            [w.bitcast(I8) for w in weight.pieces(lanes)],
+        )
+        return joined([self._dot.apply(self.target, *each) for each in zip(*operands, strict=True)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from neurun.backend.cpu.llvm.values import Pointer, Value, joined, mangled
@@ -38,6 +40,16 @@ def saturate(value: Value, offset: int, dtype: np.dtype) -> Value:
     words = _by_register("sqxtn", I16, value)
     words = value.function.generic("sadd.sat", words, offset) if offset else words
     return _by_register("sqxtun" if dtype == U8 else "sqxtn", dtype, words)
+
+
+def _zipped(first: Value, second: Value) -> Value:
+    return first.pick([lane + side * first.lanes for lane in range(first.lanes) for side in (0, 1)], second)
+
+
+def interleaved(rows: Sequence[Value]) -> Value:
+    """A byte of each of four rows in turn."""
+    upper, lower = (_zipped(*pair).bitcast(I16) for pair in (rows[:2], rows[2:]))
+    return _zipped(upper, lower).bitcast(rows[0].dtype)
 
 
 def look_up_bytes(table: Pointer, indices: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS, multiply_pairs
-from neurun.backend.cpu.codegen.epilogue import finish_tile, peel_bias
+from neurun.backend.cpu.codegen.epilogue import finish_rows, finish_tile, peel_bias
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, even_step, power_of_two
@@ -21,7 +22,7 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.primitives import Window
-from neurun.ir.tensor import I32, U8, U16, Tensor
+from neurun.ir.tensor import I16, I32, U8, U16, Tensor
 from neurun.ir.view import View, ceil_div
 
 MAX_TAPS_ACROSS = 16
@@ -39,6 +40,15 @@ def suits_stencil(window: Window) -> bool:
         len(window.geometries) == 2 and window.taps[1] <= MAX_TAPS_ACROSS and window.source.strides[-1] == 1
     )
     return fits and (pixels > 1 or weights is not None)
+
+
+def _pairs_well(height: int) -> bool:
+    """Two rows share their loads, but in a low image of odd height one would be done twice."""
+    return height % 2 == 0 or height > 16
+
+
+def _lower(origin: list[Index], rows: int) -> list[Index]:
+    return [*origin[:DOWN], origin[DOWN] + rows, *origin[ACROSS:]]
 
 
 class RowGroup(NamedTuple):
@@ -59,14 +69,31 @@ class WindowKernel(CpuKernel[Stencil]):
         self._down, self._across = window.geometries
         self._pairs = False
         self._unrolled = math.prod(window.taps) <= target.unrolling.stencil_taps
-        self._vector = min(target.lanes, window.shape[-1])
+        # NEON widens and narrows no fewer than eight bytes, which take two registers of sums.
+        self._registers = 2 if target.is_aarch64 and window.source.dtype.itemsize == 1 else 1
+        self._vector = min(self._registers * target.lanes, window.shape[-1])
         self._height, self._width = self._choose_tile(window)
+        strip_height = target.unrolling.sliding_operations and self._strip_height(window)
+        self._slides = bool(strip_height)
+        if self._slides:
+            self._height, self._width = strip_height, self._strip_width(window, strip_height, 0)
         super().__init__(self._stencil(window), target)
+        if self._slides:
+            self._width = min(self._width, self._strip_width(window, strip_height, self.length))
         first = window.batch_rank
         self.rows = WorkGrid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
         self._channels = WorkGrid(window.shape, {first + 2: self._vector}, [first + 2])
-        taps = math.prod(window.shape[:-1] + window.taps) * self._channels.count
+        taps = math.prod(window.shape[:-1] + window.taps) * ceil_div(window.shape[-1], target.lanes)
         self.cycles += taps / target.core.multiply_adds_per_cycle
+
+    def _strip_height(self, window: Window) -> int:
+        """0 where a tile is better: the weights must stay in registers, and one row has too few sums."""
+        return 2 if self._unrolled and _pairs_well(window.shape[DOWN]) else 0
+
+    def _strip_width(self, window: Window, height: int, epilogue: float) -> int:
+        """Few of its sums are in registers at once, so only the size of its code limits it."""
+        column = height * self._registers * (math.prod(window.taps) + epilogue)
+        return even_step(window.shape[ACROSS], int(self.target.unrolling.sliding_operations / column))
 
     def _choose_tile(self, window: Window) -> tuple[int, int]:
         height, width = window.shape[DOWN], window.shape[ACROSS]
@@ -75,9 +102,8 @@ class WindowKernel(CpuKernel[Stencil]):
             self.target.registers - 4 - min(held, self.target.registers // 3),
             self.target.unrolling.stencil_sums,
         )
-        # Two rows share their loads, but in a low image of odd height one would be done twice.
-        paired = self._unrolled and self._down.stride == 1 and room >= 12 and (height % 2 == 0 or height > 16)
-        return 1 + paired, even_step(width, room >> paired)
+        paired = self._unrolled and self._down.stride == 1 and room >= 12 and _pairs_well(height)
+        return 1 + paired, even_step(width, (room >> paired) // self._registers)
 
     def _stencil(self, window: Window) -> Stencil:
         source, weights, zero = window.source, window.weights, window.source_zero
@@ -104,6 +130,8 @@ class WindowKernel(CpuKernel[Stencil]):
     def _packed(self, window: Window, factors: np.ndarray) -> np.ndarray:
         """(rows of weights, taps across, channels). Integers that fit become the lower halves of pairs."""
         self._pairs = window.dtype == I32 and window.source.dtype != U16 and np.abs(factors).max() < 2**15
+        if self._pairs and self.target.is_aarch64:
+            return factors.astype(I16)
         return factors.astype(U16).astype(I32) if self._pairs else factors
 
     def _variant(self) -> tuple:
@@ -130,26 +158,81 @@ class WindowKernel(CpuKernel[Stencil]):
                 for unit in f.loop(frame.end_row.minimum(first + block), first) if block > 1 else [first]:
                     *outer, _, _ = self.rows.origin(unit)
                     for left, width, inside in strips(f, self.primitive, self._width):
-                        self._tile(frame, [*outer, left, self._channels.origin(vector)[-1]], width, inside)
+                        origin = [*outer, left, self._channels.origin(vector)[-1]]
+                        (self._slide if self._slides else self._tile)(frame, origin, width, inside)
+
+    def _start(self, point: VectorPoint) -> Value:
+        window = self.primitive
+        identity = point.frame.f.constant(
+            reduction_identity(window.combine, window.dtype).item(), window.dtype
+        )
+        return (point.load(window.bias) if window.bias else identity).spread(point.lanes)
+
+    def _fresh_start(self, point: VectorPoint) -> Value:
+        """Loading the bias for each sum spares the arithmetic pipes a copy."""
+        bias = self.primitive.bias
+        if (
+            bias
+            and bias.strides[-1] == 1
+            and point.active == point.lanes
+            and self.target.core.loads_per_cycle >= 2
+        ):
+            return point.pointer(bias).load_again(point.lanes)
+        return self._start(point)
+
+    def _columns(self, width: int, inside: range) -> dict[int, list[tuple[int, int]]]:
+        columns = tap_users(self._across, width)
+        if self.primitive.combine == "max" or not self._seen_zero(
+            self.primitive
+        ):  # Padding would add nothing.
+            return {column: users for column, users in columns.items() if column in inside}
+        return columns
+
+    def _source_rows(self, frame: Frame, origin: list[Index], group: RowGroup) -> list[Pointer]:
+        return [
+            source_row(frame, self.primitive, origin, row, self._height, self._width) for row in group.rows
+        ]
+
+    def _slide(self, frame: Frame, origin: list[Index], width: int, inside: range) -> None:
+        """Goes across the source, and stores each column of sums once the window has left it."""
+        point = VectorPoint(frame, origin, [], self._vector)
+        groups = [
+            (each.users, self._source_rows(frame, origin, each)) for each in self._row_groups(frame, [])
+        ]
+        sums: dict[tuple[int, int], Value] = defaultdict(lambda: self._fresh_start(point))
+        waiting = deque(range(width))
+
+        def store_before(column: float) -> None:
+            while waiting and self._across.reach(waiting[0] + 1) <= column:
+                x = waiting.popleft()
+                for y in range(self._height):
+                    total = self._finished(sums[y, x])
+                    finish_rows(frame, self, _lower(origin, y), [(x, [total])], self._vector)
+
+        for column, users in self._columns(width, inside).items():
+            # No load can move above a store, so these come first.
+            loaded = [[self._load(point, row, column, inside) for row in rows] for _, rows in groups]
+            store_before(column)
+            for (row_users, _), pixel in zip(groups, map(self._pixel, loaded), strict=True):
+                for (y, weight_row), (x, tap) in product(row_users, users):
+                    weight = self._weight(frame, [weight_row, tap, origin[-1]])
+                    sums[y, x] = self._accumulate(sums[y, x], pixel, weight)
+        store_before(math.inf)
 
     def _tile(self, frame: Frame, origin: list[Index], width: int, inside: range) -> None:
         """Each source pixel is loaded once, and added to all the sums whose windows hold it."""
-        window, point = self.primitive, VectorPoint(frame, origin, [], self._vector)
-        identity = frame.f.constant(reduction_identity(window.combine, window.dtype).item(), window.dtype)
-        start = point.load(window.bias) if window.bias else identity
-        sums = [start.spread(point.lanes)] * (self._height * width)
-        columns = tap_users(self._across, width)
-        if window.combine == "max" or not self._seen_zero(window):  # Padding would add nothing.
-            columns = {column: users for column, users in columns.items() if column in inside}
+        point = VectorPoint(frame, origin, [], self._vector)
+        sums, columns = [self._start(point)] * (self._height * width), self._columns(width, inside)
         for group in self._row_groups(frame, sums):
-            rows = [source_row(frame, window, origin, row, self._height, self._width) for row in group.rows]
+            rows = self._source_rows(frame, origin, group)
             for column, users in columns.items():
                 pixel = self._pixel([self._load(point, row, column, inside) for row in rows])
                 for (y, weight_row), (x, tap) in product(group.users, users):
                     weight = self._weight(frame, [weight_row, tap, origin[-1]])
                     sums[y * width + x] = self._accumulate(sums[y * width + x], pixel, weight)
         for y in range(self._height):
-            self._store_row(frame, origin, y, sums[y * width : (y + 1) * width])
+            totals = [[self._finished(total)] for total in sums[y * width : (y + 1) * width]]
+            finish_tile(frame, self, _lower(origin, y), totals, self._vector)
 
     def _row_groups(self, frame: Frame, sums: list[Value]) -> Iterator[RowGroup]:
         if self._unrolled:
@@ -169,11 +252,8 @@ class WindowKernel(CpuKernel[Stencil]):
             start.of(U8).at(lines * CACHE_LINE).prefetch(nearest=True)
         return start.load(point.lanes, point.active)
 
-    def _store_row(self, frame: Frame, origin: list[Index], y: int, sums: list[Value]) -> None:
-        if self.primitive.combine == "max":
-            sums = [total - self.primitive.source_zero for total in sums]
-        corner = [*origin[:DOWN], origin[DOWN] + y, *origin[ACROSS:]]
-        finish_tile(frame, self, corner, [[total] for total in sums], self._vector)
+    def _finished(self, total: Value) -> Value:
+        return total - self.primitive.source_zero if self.primitive.combine == "max" else total
 
     def _pixel(self, rows: list[Value]) -> Value:
         return rows[0].cast(self.primitive.dtype)
@@ -189,4 +269,5 @@ class WindowKernel(CpuKernel[Stencil]):
     def _accumulate(self, total: Value, pixel: Value, weight: Value | None) -> Value:
         if weight is None:
             return total.running_maximum(pixel) if self.primitive.combine == "max" else total + pixel
-        return (multiply_pairs if self._pairs else DOTS["plain"].apply)(self.target, total, pixel, weight)
+        apply = multiply_pairs if self._pairs and not self.target.is_aarch64 else DOTS["plain"].apply
+        return apply(self.target, total, pixel, weight)

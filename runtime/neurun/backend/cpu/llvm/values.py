@@ -285,6 +285,12 @@ class Pointer(NamedTuple):
             )
         return value.cast(self.dtype)
 
+    def load_again(self, lanes: int) -> Value:
+        """Into a register of its own, whatever other register holds it already."""
+        return self.function.effect(
+            f"load volatile {type_name(self.dtype, lanes)}, {self}, align 1", self.dtype, lanes
+        )
+
     def store(self, value: Value, active: int | None = None) -> None:
         function, value = self.function, value.cast(self._stored)
         if active is None or active == value.lanes:
