@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 COMPILE := $(BIN)/python -m compileall -q nnpackage_run runtime
 SAMPLE := samples/eight_ops
 
-.PHONY: run test test-opencl lint format arm arm-machine fuzz nnapi bench wheel samples clean
+.PHONY: run test test-opencl lint format arm arm-machine fuzz nnapi export bench wheel samples clean
 
 run: $(VENV)/.installed
 	$(BIN)/nnpackage_run $(or $(ARGS),$(SAMPLE) -w 3 -r 100 --load $(SAMPLE)/metadata/tc/input.h5 --expect $(SAMPLE)/metadata/tc/expected.h5)
@@ -49,6 +49,11 @@ fuzz: $(VENV)/.installed-dev
 
 nnapi: $(VENV)/.installed-dev
 	NNAPI_CASES=all $(BIN)/pytest -n 2 -rP tests/frontend/nnapi/test_conformance.py $(ARGS)
+
+# The whole corpus, exported for the host and for three Arm cores, and every operator on 32-bit Arm.
+export: $(VENV)/.installed-dev
+	$(COMPILE)
+	EXPORT_CASES=all $(BIN)/pytest -n 2 tests/export $(ARGS)
 
 bench: $(VENV)/.installed-bench .venv-onert
 	$(COMPILE)

@@ -39,6 +39,9 @@ from nnpackage_run.terminal import ProgressBar, show
     help="The most that it will run on; by default, the host's cores, or else 4.",
 )
 @flags.force_float_option
+@click.option(
+    "--carry", is_flag=True, help="Keep each output that has an input's name as state, such as a cache."
+)
 def export(
     path: str,
     folder: str,
@@ -48,6 +51,7 @@ def export(
     signatures: tuple[str, ...],
     threads: int | None,
     force_float: bool,
+    carry: bool,
 ) -> None:
     """Compile a model to a C header, libraries and a static executable."""
     files.require(path)
@@ -61,6 +65,7 @@ def export(
         signatures=signatures,
         threads=threads,
         force_float=force_float,
+        carry=carry,
         progress=ProgressBar("compiling"),
     )
     contents = {os.path.join(folder, each): chunks for each, chunks in model.files().items()}

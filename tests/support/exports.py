@@ -1,5 +1,6 @@
 """Runs exported executables, on this processor or under qemu-user."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -46,3 +47,32 @@ def run_exported(exported, inputs, folder, *options, threads=2):
     outputs = [np.fromfile(f"{dump}.{at}", info.dtype) for at, info in enumerate(exported.outputs)]
     assert [each.size for each in outputs] == [math.prod(info.shape) for info in exported.outputs]
     return [each.reshape(info.shape) for each, info in zip(outputs, exported.outputs, strict=True)]
+
+
+class Library:
+    """Calls an exported shared library in this process."""
+
+    def __init__(self, exported, folder):
+        write_files(exported.files(), folder)
+        self.exported, self._library = exported, ctypes.CDLL(str(folder / f"lib{exported.name}.so"))
+
+    def call(self, name, *arguments):
+        function = self._library[f"{self.exported.name}_{name}"]
+        function.restype = ctypes.c_void_p if name.startswith("create") else ctypes.c_int
+        return function(*map(ctypes.c_void_p, arguments))
+
+    def run(self, model, inputs, signature=0, status=0):
+        entry = self.exported.program.entries[signature]
+        inputs = [
+            np.array(each, info.dtype, order="C") for each, info in zip(inputs, entry.inputs, strict=True)
+        ]
+        before, outputs = (
+            [each.tobytes() for each in inputs],
+            [np.empty(info.shape, info.dtype) for info in entry.outputs],
+        )
+        pointers = [np.array([each.ctypes.data for each in side], np.uintp) for side in (inputs, outputs)]
+        assert (
+            self.call("run_signature", model, signature, *(each.ctypes.data for each in pointers)) == status
+        )
+        assert [each.tobytes() for each in inputs] == before
+        return outputs

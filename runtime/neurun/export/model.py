@@ -14,13 +14,13 @@ from neurun.backend.cpu.named_targets import TARGETS
 from neurun.backend.cpu.target import Target
 from neurun.compiling import compiling
 from neurun.config import Settings, given_settings
-from neurun.errors import ConfigError, LimitError, ModelError
+from neurun.errors import ConfigError, ModelError
 from neurun.executor.faults import raise_explained
 from neurun.export import elf
 from neurun.export.command import define_main
 from neurun.export.header import header
 from neurun.export.interface import PUBLIC, Interface
-from neurun.export.program import compile_program
+from neurun.export.program import check_addressable, compile_program
 from neurun.loader import Source
 from neurun.plan.backend import Progress
 
@@ -28,7 +28,6 @@ HOST = "host"
 BOARD_THREADS = 4
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
 _TAKEN_NAMES = ("nnpkg", "pthread", "pthread_cond", "c")  # The header's own prefix, and libc's.
-_ADDRESS_SPACE_32 = 2**31  # Offsets are signed.
 
 
 class TargetInfo(NamedTuple):
@@ -85,6 +84,7 @@ class ExportedModel:
         signatures: Sequence[str] = (),
         threads: int | None = None,
         force_float: bool = False,
+        carry: bool | Mapping[str, str] = False,
         settings: Mapping[str, object] | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -107,7 +107,7 @@ class ExportedModel:
             )
             processor = _target(self.target, tuning.isa)
             self.program = compile_program(
-                source, processor, tuning, signatures, shapes or {}, force_float, progress
+                source, processor, tuning, signatures, shapes or {}, force_float, carry, progress
             )
         self.inputs, self.outputs = self.program.entries[0].inputs, self.program.entries[0].outputs
 
@@ -146,11 +146,7 @@ class ExportedModel:
             + memory.fixed
             + memory.per_thread * interface.layout.threads
         )
-        if module.target.pointer_bytes == 4 and size >= _ADDRESS_SPACE_32:
-            raise LimitError(
-                f"the model needs {size >> 20} MiB, and {self.target} addresses 2 GiB",
-                "choose a 64-bit target",
-            )
+        check_addressable(module.target, size)
         return elf.FileContents(
             interface.linked(), bytes(module.constants), interface.weights.parts, module.imports
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -59,24 +61,29 @@ class MemoryLayout:
             context = self.memory.reserve(image.context_bytes(0), image.scratch_bytes, PAGE)
             self.segments[id(step)] = PlacedSegment(step, model, context)
         self.threads = max((each.image.threads for each in self.segments.values()), default=1)
+        # A variable that a segment updates in place lies in the room that its arena has for it anyway.
+        homes = {
+            position: self.segments[id(step)].port(port)
+            for entry in program.entries
+            for position, step, port in _updates(entry.compiled.plan, len(entry.inputs), len(entry.outputs))
+        }
         self.state = [
-            next(self._kept_in_place(program, position), None) or self.memory.reserve(array.nbytes)
-            for position, array in enumerate(program.state)
+            homes.get(at) or self.memory.reserve(array.nbytes) for at, array in enumerate(program.state)
         ]
 
-    def _kept_in_place(self, program: TargetProgram, position: int) -> Iterator[Extent]:
-        """Where a segment leaves a variable's new value just where its next run wants it."""
-        for entry in program.entries:
-            plan = entry.compiled.plan
-            before, after = len(entry.inputs) + position, plan.outputs[len(entry.outputs) + position]
-            users = [step for step in plan.steps if before in step.inputs or after in step.outputs]
-            if not users or (before != after and before in plan.outputs):
-                continue
-            step = users[-1]
-            if (segment := self.segments.get(id(step))) and before in step.inputs and after in step.outputs:
-                home = segment.port(step.inputs.index(before))
-                if home == segment.port(len(step.inputs) + step.outputs.index(after)):
-                    yield home
+
+def _updates(plan: Plan, first_input: int, first_output: int) -> Iterator[tuple[int, Step, int]]:
+    """Of the values that a plan passes on to its next run, those that one segment updates and nothing else
+    needs as they were: the position among them, the step and its input port."""
+    reads = Counter(chain(plan.outputs, *(step.inputs for step in plan.steps)))
+    writes = Counter(chain(*(step.outputs for step in plan.steps)))
+    for step in plan.steps:
+        for output, port in step.work.image.updated.items() if isinstance(step.work, CpuSegment) else ():
+            old, new = step.inputs[port], step.outputs[output]
+            position = old - first_input
+            is_passed_on = position >= 0 and plan.outputs[first_output + position :][:1] == (new,)
+            if is_passed_on and writes[new] == 1 and (old == new or reads[old] == 1):
+                yield position, step, port
 
 
 class ContextMemory:
@@ -122,11 +129,14 @@ class PlanWriter:
             for at, array in zip(self.layout.state, state, strict=True)
         ]
         plan = entry.compiled.plan
-        results = self._plan(plan, given + kept, dict(zip(plan.outputs, wanted, strict=False)))
-        self._assign(wanted + kept, results)
+        places = dict(zip(plan.outputs, wanted, strict=False))
+        places |= {
+            plan.outputs[len(wanted) + at]: kept[at] for at, *_ in _updates(plan, len(given), len(wanted))
+        }
+        self._assign(wanted + kept, self._plan(plan, given + kept, places))
 
     def _plan(self, plan: Plan, arguments: Sequence[Bytes], wanted: dict[int, Bytes]) -> list[Bytes]:
-        """Never writes to its arguments. A slot in `wanted` is best written there."""
+        """A segment writes each slot of `wanted` there. No other argument is written."""
         values = {slot: self._constant(array) for slot, array in enumerate(plan.slots) if array is not None}
         values.update(enumerate(arguments))
         for step in plan.steps:
@@ -168,7 +178,7 @@ class PlanWriter:
             for port, slot in enumerate(step.outputs, len(operands))
         ]
         for port, value in enumerate([*operands, *results]):
-            if value.pointer != self.memory.at(segment.port(port)):
+            if port < len(operands) or step.outputs[port - len(operands)] in wanted:
                 f.run("bind", context, value.pointer, port)
         status = f.run("run", context, gives=I32)
         f.exit(status, status.differs(0))
@@ -200,5 +210,6 @@ class PlanWriter:
         self._assign(carried, operands)
         for end in self.f.forever():
             self.f.leave(end, carried[0].pointer.load().equals(0))
-            self._assign(carried, self._plan(body, carried, {}))
+            places = {body.outputs[at]: carried[at] for at, *_ in _updates(body, 0, 0)}
+            self._assign(carried, self._plan(body, carried, places))
         return carried

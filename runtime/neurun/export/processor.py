@@ -28,7 +28,7 @@ def define_supported(module: Module, target: Target) -> None:
         _test_x86(f, features)
     else:
         for name in sorted(features):
-            is_wide = target.architecture == "aarch64"
+            is_wide = target.is_aarch64
             entry, bit = (
                 system.ARM_FEATURES[name][:2] if is_wide else (system.AT_HWCAP, _ARMV7_FEATURES[name])
             )

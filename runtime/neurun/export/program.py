@@ -12,10 +12,11 @@ import numpy as np
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.target import Target
 from neurun.compiler.driver import Driver
+from neurun.compiler.graph.carry import Carry
 from neurun.compiler.graph.linked import Deferred, Nesting, all_nodes
-from neurun.compiler.planner import Planner
+from neurun.compiler.planner import Planner, peak_bytes
 from neurun.config import Tuning
-from neurun.errors import ConfigError, ModelError, UnsupportedError
+from neurun.errors import ConfigError, LimitError, ModelError, UnsupportedError
 from neurun.executor import arrays
 from neurun.export.detection import DetectionBackend
 from neurun.ir.graph import Graph
@@ -54,6 +55,15 @@ def all_steps(plan: Plan) -> Iterator[Step]:
                 yield from all_steps(inner)
 
 
+def check_addressable(target: Target, nbytes: int) -> None:
+    """Offsets are signed."""
+    if nbytes >= (limit := 1 << 8 * target.pointer_bytes - 1):
+        raise LimitError(
+            f"the model needs {nbytes >> 20:,} MiB, and this target reaches {limit >> 20:,}",
+            "choose a 64-bit target",
+        )
+
+
 def compile_program(
     source: Source,
     target: Target,
@@ -61,6 +71,7 @@ def compile_program(
     signatures: Sequence[str],
     shapes: Sequence[Any] | Mapping[Any, Any],
     force_float: bool,
+    carry: Carry,
     progress: Progress | None,
 ) -> TargetProgram:
     """`shapes` are for the first entry point."""
@@ -73,7 +84,7 @@ def compile_program(
         raise ConfigError("a package of several models has no signatures", "its MANIFEST names its inputs")
     # It has no folder and a key of its own, so that no other compile's packs can change the files.
     store = WeightStore(Cache(None), os.urandom(16), source.contents())
-    drivers = [Driver(source.models, source.package, key, force_float) for key in keys]
+    drivers = [Driver(source.models, source.package, key, force_float, carry) for key in keys]
     descriptions = [driver.describe(placer) for driver in drivers]
     with store:
         graphs = [
@@ -81,6 +92,7 @@ def compile_program(
             for position, (driver, description) in enumerate(zip(drivers, descriptions, strict=True))
         ]
         _refuse_unfit(dict(zip(keys, graphs, strict=True)), len(descriptions[0].state), placer)
+        check_addressable(target, max(map(peak_bytes, graphs)))
         entries = []
         for key, driver, description, graph in zip(keys, drivers, descriptions, graphs, strict=True):
             store.any_shape = not driver.is_only_shape([tensor.shape for tensor in graph.inputs])
@@ -146,12 +158,10 @@ def _unfit_operators(graph: Graph, placer: Placer) -> Iterator[str]:
     for node in all_nodes(graph):
         why: str | None
         if node in deferred:
-            why = "the shape of its input depends on data"
+            why = "its shapes depend on data"
         elif isinstance(node.op, Nesting):
             why = (
-                "the shape of its output depends on data"
-                if node.is_dynamic and not isinstance(node.op, Deferred)
-                else None
+                "its shapes depend on data" if node.is_dynamic and not isinstance(node.op, Deferred) else None
             )
         else:
             backend = DetectionBackend if isinstance(node.op, DetectionPostProcess) else CpuBackend

@@ -4,7 +4,18 @@ The Arm cores' costs are not measured. They follow Arm's optimisation guides, an
 boards that are named here.
 """
 
-from neurun.backend.cpu.target import AVX2, AVX512, NEON, SSE, Caches, Core, Target, Transfers, Unrolling
+from neurun.backend.cpu.target import (
+    AVX2,
+    AVX512,
+    NEON,
+    NEON32,
+    SSE,
+    Caches,
+    Core,
+    Target,
+    Transfers,
+    Unrolling,
+)
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _ARMV8_2 = frozenset({"dotprod", "fullfp16", "lse", "rdm"})
@@ -90,6 +101,18 @@ NEOVERSE_V2 = _ARM._replace(
     caches=_caches(64 * _KIB, 4, _MIB, 32 * _MIB),
     transfers=_transfers(32, 12, 7),
 )
+# Raspberry Pi 2, Allwinner H3 and i.MX 6UL. It issues in order, and multiplies one float in a cycle.
+CORTEX_A7 = NEON32._replace(
+    core=_core(pipes=0.25, loads=0.5, divide=56, in_order=True)._replace(multiply_add_latency=8),
+    caches=_caches(32 * _KIB, 4, 128 * _KIB, 512 * _KIB),
+    transfers=_transfers(4, 2, 1),
+)
+# The large cores of Exynos 5422 (Odroid XU4), and Tegra K1.
+CORTEX_A15 = NEON32._replace(
+    core=_core(pipes=1, loads=1, divide=56)._replace(multiply_add_latency=6),
+    caches=_caches(32 * _KIB, 2, 512 * _KIB, 2 * _MIB),
+    transfers=_transfers(8, 4, 2),
+)
 
 TARGETS: dict[str, Target] = {
     "x86-64-v2": SSE,
@@ -100,4 +123,6 @@ TARGETS: dict[str, Target] = {
     "cortex-a72": CORTEX_A72,
     "cortex-a76": CORTEX_A76,
     "neoverse-v2": NEOVERSE_V2,
+    "cortex-a7": CORTEX_A7,
+    "cortex-a15": CORTEX_A15,
 }

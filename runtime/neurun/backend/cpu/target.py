@@ -135,6 +135,10 @@ class Target(NamedTuple):
         return self.triple.partition("-")[0]
 
     @property
+    def is_armv7(self) -> bool:
+        return self.architecture == "armv7"
+
+    @property
     def lanes(self) -> int:
         """32-bit elements in a vector."""
         return self.vector_bytes // 4
@@ -166,3 +170,12 @@ AVX512 = Target("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32)
 AVX2 = Target("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16)
 SSE = Target("sse", "x86_64-unknown-linux-gnu", "x86-64-v2", 16, 16)
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", 16, 32)
+NEON32 = Target(
+    "neon",
+    "armv7-unknown-linux-gnueabihf",
+    "generic",
+    16,
+    16,
+    frozenset({"d32", "hwdiv-arm", "neon", "vfp4"}),
+    pointer_bytes=4,
+)

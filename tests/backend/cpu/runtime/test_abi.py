@@ -2,26 +2,19 @@
 
 import ctypes
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.codegen import machine_code
-from neurun.backend.cpu.llvm.linker import LinkedCode
-from neurun.backend.cpu.runtime import abi, driver
+from neurun.backend.cpu.runtime import abi
 from neurun.backend.cpu.runtime.pool import address_of, executable, pages
-from neurun.backend.cpu.target import NEON
 from neurun.config import Tuning
 from neurun.ir.expr import load
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import LARGE_ARRAY
-from tests.backend.cpu.chains import random_chain
-from tests.support.primitives import GENERATORS, graph_of
-
-ARMV7 = NEON._replace(triple="armv7-unknown-linux-gnueabihf", cpu="cortex-a7", registers=16, pointer_bytes=4)
+from tests.support.primitives import graph_of
 
 
 @pytest.mark.parametrize("size", [5, LARGE_ARRAY])
@@ -51,30 +44,3 @@ def test_two_contexts_run_in_the_callers_memory_with_no_pool(size):
         expected = [first[::-1] + weights, second[::-1] + weights]
         assert [call("run", context) for context in contexts] == [abi.Status.DONE] * 2
         np.testing.assert_array_equal([result, second], expected)
-
-
-def test_kernels_and_the_driver_compile_for_32_bit_arm(monkeypatch):
-    """The linker reads only 64-bit objects, so this stops at the object file."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(ARMV7.triple).create_target_machine(ARMV7.cpu, reloc="pic")
-    texts = []
-
-    def assemble(text, _):
-        module = llvm.parse_assembly(text)
-        module.verify()
-        elf = machine.emit_object(module)
-        assert (elf[4], elf[18]) == (1, 40)  # ELFCLASS32, EM_ARM
-        texts.append(text)
-        return LinkedCode(b"", {function.name: 0 for function in module.functions})
-
-    monkeypatch.setattr(machine_code, "assemble", assemble)
-    monkeypatch.setattr(driver, "assemble", assemble)
-    monkeypatch.setattr("neurun.backend.cpu.assembly.driver_code", driver.driver_code.__wrapped__)
-    for seed, generate in enumerate([*GENERATORS, random_chain]):
-        graph = graph_of(generate(np.random.default_rng(seed)))
-        tables = CpuBackend(Tuning(threads=2), ARMV7).compile(graph).image.tables
-        assert tables.calls.itemsize == 4 * len(abi.CALL.fields)
-    assert any("@kernel0(ptr %p0, ptr %p1, i32 %i0" in text for text in texts)
-    assert any("@initialize(" in text for text in texts)
-    assert not any("inttoptr" in text or "ptrtoint" in text for text in texts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from neurun.backend.cpu.codegen import armv7
 from neurun.backend.cpu.llvm.values import Value, mangled
 from neurun.ir.tensor import BOOL, F64
 
@@ -18,7 +19,7 @@ def near_angle(angle: Value) -> Value:
     f, wide = angle.function, angle.cast(F64)
 
     def fraction(turns: Value) -> Value:
-        return turns - f.generic("roundeven", turns)
+        return turns - (armv7.rounded if f.is_armv7 else f.generic)("roundeven", turns)
 
     far = any_far = f.generic("fabs", angle) > _NEAR
     if far.lanes > 1:

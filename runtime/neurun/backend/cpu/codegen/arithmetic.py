@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from neurun.backend.cpu.codegen import neon
+from neurun.backend.cpu.codegen import armv7, neon
 from neurun.backend.cpu.codegen.angles import near_angle
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Value, joined
@@ -35,7 +35,7 @@ DIRECT: dict[Operation, Callable[..., Value]] = {
     CpuOp.ROUNDING_SHIFT_LEFT: neon.rounding_shift_left,
 }
 _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
-_INTRINSICS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven", Op.SQRT: "sqrt"}
+_ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven"}
 
 
 def render(target: Target, expr: Expr, *args: Value) -> Value:
@@ -43,9 +43,11 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
     f = first.function
     if expr.op in DIRECT:
         return DIRECT[expr.op](*args)
-    if expr.op in _INTRINSICS:
-        return f.generic(_INTRINSICS[expr.op], first)
+    if expr.op in _ROUNDINGS:
+        return (armv7.rounded if target.is_armv7 else f.generic)(_ROUNDINGS[expr.op], first)
     match expr.op:
+        case Op.SQRT:
+            return f.generic("sqrt", first)
         case Op.CAST:
             return convert(first, expr.dtype)
         case Op.BITCAST:
@@ -111,6 +113,8 @@ def convert(value: Value, dtype: np.dtype) -> Value:
         value = value.cast(F32)
     if (value.dtype.kind == "f") != (dtype.kind == "f") and dtype.kind != "b":
         integer = dtype if value.dtype.kind == "f" else value.dtype
+        if integer.itemsize == 8 and value.function.is_armv7:
+            return (armv7.wide_to_float if dtype.kind == "f" else armv7.float_to_wide)(value, dtype)
         value = value.cast(I32) if integer.itemsize < 4 else value
     return value.cast(dtype)
 
@@ -130,20 +134,24 @@ def permute_bytes(low: Value, high: Value, indices: Value) -> Value:
 
 
 def _divide(dividend: Value, divisor: Value) -> Value:
+    is_wide = dividend.dtype.kind != "f" and dividend.dtype.itemsize == 8
+    divide = armv7.divide_wide if is_wide and dividend.function.is_armv7 else operator.truediv
     if dividend.dtype.kind == "f" or divisor.number not in (None, 0, -1):
-        return dividend / divisor
+        return divide(dividend, divisor)
     by_zero = divisor.equals(0)
     if dividend.dtype.itemsize <= 4:  # Exact in float64, which has a vector instruction.
         quotient = convert(dividend, F64) / convert(by_zero.choose(1, divisor), F64)
         wraps = (
-            quotient.cast(I64).cast(dividend.dtype)
+            convert(quotient, I64).cast(dividend.dtype)
             if dividend.dtype.itemsize == 4
             else convert(quotient, I32).cast(dividend.dtype)
         )
         return by_zero.choose(0, wraps)
     # The least integer over -1 would trap.
     negates = divisor.equals(-1) if dividend.dtype.kind == "i" else by_zero
-    return by_zero.choose(0, negates.choose(0 - dividend, dividend / (by_zero | negates).choose(1, divisor)))
+    return by_zero.choose(
+        0, negates.choose(0 - dividend, divide(dividend, (by_zero | negates).choose(1, divisor)))
+    )
 
 
 def _ldexp(target: Target, value: Value, exponent: Value) -> Value:
@@ -163,9 +171,9 @@ def _ldexp(target: Target, value: Value, exponent: Value) -> Value:
 def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend: Value) -> Value:
     f = left.function
     lanes = max(left.lanes, right.lanes, addend.lanes)
-    if target.is_aarch64 and bits == 31 and addend.number in (0, 1 << 30):
+    if not target.is_x86 and bits == 31 and addend.number in (0, 1 << 30):
         return neon.doubling_multiply_high(left, right, rounds=bool(addend.number))
-    if lanes < 4 or target.is_aarch64:
+    if lanes < 4 or not target.is_x86:
         return ((left.cast(I64) * right.cast(I64) + addend) >> bits).cast(I32)
     if lanes > target.lanes:  # LLVM finds its widening multiplication only in whole registers.
         parts = zip(*(each.spread(lanes).pieces(target.lanes) for each in (left, right, addend)), strict=True)
@@ -190,7 +198,7 @@ def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend:
 def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Value:
     """Adds an offset to int32, and narrows to bytes. Several vectors at once are packed together."""
     limits, f = np.iinfo(dtype), value.function
-    if target.is_aarch64 and value.lanes > 1:
+    if not target.is_x86 and value.lanes > 1:
         return neon.saturate(value, offset, dtype)
     if not target.has_masks or value.lanes < 2 * target.lanes:
         return (value + offset).maximum(int(limits.min)).minimum(int(limits.max)).cast(dtype)

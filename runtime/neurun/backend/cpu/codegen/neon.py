@@ -1,4 +1,4 @@
-"""Instructions of aarch64 that LLVM does not find by itself, for any count of lanes."""
+"""Instructions of Arm that LLVM does not find by itself, for any count of lanes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,13 @@ from neurun.backend.cpu.llvm.values import Pointer, Value, joined, mangled
 from neurun.ir.tensor import I16, I32, I64, U8
 
 _REGISTER_BYTES = 16
+_ON_ARMV7 = {
+    "sqrdmulh": "vqrdmulh",
+    "sqdmulh": "vqdmulh",
+    "srshl": "vrshifts",
+    "sqxtn": "vqmovns",
+    "sqxtun": "vqmovnsu",
+}
 
 
 def _by_register(name: str, dtype: np.dtype, *operands: Value) -> Value:
@@ -17,7 +24,8 @@ def _by_register(name: str, dtype: np.dtype, *operands: Value) -> Value:
     f = operands[0].function
     alike = f.alike(*operands)
     lanes, whole = alike[0].lanes, _REGISTER_BYTES // alike[0].dtype.itemsize
-    name = f"llvm.aarch64.neon.{name}.{mangled(f.constant(0, dtype, whole))}"
+    name = f"llvm.arm.neon.{_ON_ARMV7[name]}" if f.is_armv7 else f"llvm.aarch64.neon.{name}"
+    name += f".{mangled(f.constant(0, dtype, whole))}"
     registers = [each.resized(max(whole, lanes)).pieces(whole) for each in alike]
     return joined([f.call(name, dtype, whole, *each) for each in zip(*registers, strict=True)]).resized(lanes)
 

@@ -33,7 +33,7 @@ def _requantization(expr: Expr, target: Target) -> Expr:
     if expr.op not in (Op.REQUANTIZE, Op.REQUANTIZE_ONCE):
         return expr
     zero_point, low, high = expr.value
-    shorter = in_floats if target.has_masks else by_rounding_instructions if target.is_aarch64 else None
+    shorter = in_floats if target.has_masks else None if target.is_x86 else by_rounding_instructions
     if shorter and _fits_a_byte(low, high, expr.dtype) and (scaled := shorter(expr)) is not None:
         return _saturated(scaled, zero_point, low, high, expr.dtype)
     return expand(expr)

@@ -32,6 +32,7 @@ class Function:
         self.name = name
         self.masks = target.has_masks  # Whether a part of a vector is loaded or stored in one instruction.
         self.float_extremes = target.is_aarch64  # Whether its minimum and maximum can pass NaN on, or over.
+        self.is_armv7 = target.is_armv7
         self.index = np.dtype(f"i{target.pointer_bytes}")
         self.pointers = [Pointer(self, f"%p{position}", U8) for position in range(pointers)]
         self.indices = [Value(self, f"%i{position}", self.index) for position in range(indices)]
