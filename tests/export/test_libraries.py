@@ -88,7 +88,8 @@ int main(void) {
     void *first = first_create(0), *second = second_create(1);
     int status = first_run(first, inputs, negated) | second_run(second, middle, outputs);
     const nnpkg_tensor *info = &second_signatures[0].outputs[0];
-    printf("%d %d %g %d %d\n", codes[0], codes[1], info->scales[0], (int)info->zero_points[0], info->type == NNPKG_INT8);
+    printf("%d %d ", codes[0], codes[1]);
+    printf("%g %d %d\n", info->scales[0], (int)info->zero_points[0], info->type == NNPKG_INT8);
     for (const char *letter = first_inputs[0].name; *letter; letter++) printf("%02x", (unsigned char)*letter);
     first_destroy(first);
     second_destroy(second);

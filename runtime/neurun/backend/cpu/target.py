@@ -157,8 +157,8 @@ class Target(NamedTuple):
 
     @property
     def multiplies_by_lane(self) -> bool:
-        """Whether a multiply-add can take one operand from any lane of any register."""
-        return self.architecture == "aarch64"
+        """Whether a multiply-add can take one operand from a lane of a register."""
+        return not self.is_x86
 
     @property
     def has_fma(self) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from neurun.ir.tensor import BOOL, I32, U8
+from neurun.ir.tensor import BOOL, F32, I32, U8
 
 if TYPE_CHECKING:
     from neurun.backend.cpu.llvm.builder import Function
@@ -266,12 +266,16 @@ class Pointer(NamedTuple):
     def store_pointer(self, pointer: Pointer) -> None:
         self.function.line(f"store {pointer}, {self}")
 
+    def _alignment(self, lanes: int) -> int:
+        """On 32-bit Arm, a float that may be unaligned would pass through an integer register."""
+        return 4 if lanes == 1 and self.dtype == F32 and self.function.is_armv7 else 1
+
     def load(self, lanes: int = 1, active: int | None = None) -> Value:
         """Touches only the first `active` elements; the other lanes hold no particular value."""
         function, dtype = self.function, self._stored
         if active is None or active == lanes:
             emit = function.pure if self.constant else function.effect
-            value = emit(f"load {type_name(dtype, lanes)}, {self}, align 1", dtype, lanes)
+            value = emit(f"load {type_name(dtype, lanes)}, {self}, align {self._alignment(lanes)}", dtype, lanes)
         elif function.masks and active & (active - 1):
             zeros = function.constant(0, dtype, lanes)
             name = f"llvm.masked.load.{mangled(zeros)}.p0"
@@ -294,7 +298,7 @@ class Pointer(NamedTuple):
     def store(self, value: Value, active: int | None = None) -> None:
         function, value = self.function, value.cast(self._stored)
         if active is None or active == value.lanes:
-            function.line(f"store {value}, {self}, align 1")
+            function.line(f"store {value}, {self}, align {self._alignment(value.lanes)}")
         elif function.masks and active & (active - 1):
             mask = function.first_lanes(active, value.lanes)
             function.perform(f"llvm.masked.store.{mangled(value)}.p0", value, self, mask)

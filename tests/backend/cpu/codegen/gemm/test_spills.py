@@ -19,7 +19,7 @@ from tests.support.primitives import convolution, graph_of
 
 WITH_VNNI = TARGETS["x86-64-v4"]._replace(features=frozenset({"avx512vnni"}), core=Core(spare_adders=True))
 LAYERS = [(14, 1, 384, 96), (7, 1, 320, 160), (8, 3, 96, 64), (1, 1, 1024, 256)]  # Side, taps, and channels.
-MULTIPLY_ADD = re.compile(r"\t(v?fma|v?fml|v?mulps|v?pmadd|vpdp|sdot|smmla|v?s?mlal)")
+MULTIPLY_ADD = re.compile(r"\t(v?fma|v?fml|v?mulps|v?pmadd|vpdp|sdot|smmla|v?s?mla)")
 VECTOR = re.compile(r"%[xyz]mm\d|\b[qdv]\d")
 
 

@@ -21,7 +21,8 @@ class LaneMicrokernel(Microkernel):
 
     @classmethod
     def body_length(cls, blocking: Blocking, gemm: Gemm, target: Target) -> int:
-        return target.vector_bytes // (blocking.k_per_iteration * gemm.source.dtype.itemsize)
+        length = target.vector_bytes // (blocking.k_per_iteration * gemm.source.dtype.itemsize)
+        return min(length, 4) if target.is_armv7 else length  # Its instructions name only four lanes.
 
     def row_vectors(self, source: Pointer) -> list[Value]:
         size = self.iterations_per_body * self.blocking.k_per_iteration
