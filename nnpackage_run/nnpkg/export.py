@@ -7,7 +7,7 @@ import click
 from neurun.export import ExportedModel
 from nnpackage_run import files, flags
 from nnpackage_run.errors import UsageError
-from nnpackage_run.terminal import ProgressBar, show
+from nnpackage_run.terminal import ProgressBar, show, show_json
 
 
 @click.command()
@@ -42,6 +42,7 @@ from nnpackage_run.terminal import ProgressBar, show
 @click.option(
     "--carry", is_flag=True, help="Keep each output that has an input's name as state, such as a cache."
 )
+@flags.json_flag
 def export(
     path: str,
     folder: str,
@@ -52,6 +53,7 @@ def export(
     threads: int | None,
     force_float: bool,
     carry: bool,
+    as_json: bool,
 ) -> None:
     """Compile a model to a C header, libraries and a static executable."""
     files.require(path)
@@ -76,4 +78,7 @@ def export(
     files.check_destinations(contents, model.package.files if model.package else ())
     for destination, chunks in contents.items():
         files.write_file(destination, *map(memoryview, chunks), executable=destination.endswith("_run"))
-    show(*contents)
+    if as_json:
+        show_json(list(contents))
+    else:
+        show(*contents)

@@ -26,7 +26,7 @@ class Dot(NamedTuple):
 def _plain(target: Target, sums: Value, source: Value, weights: Value) -> Value:
     if sums.dtype.kind == "f":
         return sums.function.generic("fmuladd", source, weights.cast(sums.dtype), sums)
-    return sums + source.cast(sums.dtype) * weights.cast(sums.dtype)
+    return sums + weights.cast(sums.dtype) * source.cast(sums.dtype)  # Only the last can be a lane.
 
 
 def _x86_bytes(target: Target, sums: Value, source: Value, weights: Value) -> Value:

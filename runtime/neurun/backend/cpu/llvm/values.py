@@ -275,7 +275,9 @@ class Pointer(NamedTuple):
         function, dtype = self.function, self._stored
         if active is None or active == lanes:
             emit = function.pure if self.constant else function.effect
-            value = emit(f"load {type_name(dtype, lanes)}, {self}, align {self._alignment(lanes)}", dtype, lanes)
+            value = emit(
+                f"load {type_name(dtype, lanes)}, {self}, align {self._alignment(lanes)}", dtype, lanes
+            )
         elif function.masks and active & (active - 1):
             zeros = function.constant(0, dtype, lanes)
             name = f"llvm.masked.load.{mangled(zeros)}.p0"
