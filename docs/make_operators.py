@@ -57,6 +57,27 @@ and in a [weights-only model](quantization.md#schemes).
 - GRU takes a time-major sequence, and gives its last state, or every state under `return_sequences`.
 - ATTENTION attends to the rows that both its mask and its caches have. A position past them is an error.
 
+## LiteRT's operators for language models
+
+A composite, such as `odml.rms_norm`, runs as the decomposition that its file holds. Of the custom operators,
+`odml.scaled_dot_product_attention` takes `scale` and `logit_cap`, and `odml.update_external_kv_cache` stops
+at the first position that is below the one before. `odml.update_kv_cache`, whose cache is hidden inside
+LiteRT, is not supported.
+
+## Attention
+
+On `cpu`, a float32 product, a softmax of its scaled, capped or masked rows, and a product with those shares
+run as one kernel, which profiles call `attention`. It is found by structure, also inside composites, for
+heads of up to 512 channels.
+
+A key is *hidden* from a query if its mask is -inf, or more than 1e30 below the greatest in its row, as the
+lowest float32 is. A SELECT of such a number hides it too. Blocks of 32 or 64 hidden keys are not read, so a
+token's time follows the context in use. Milder masks, such as -1e9, are only added, since a large score can
+outweigh them.
+
+Results are those of the separate operators, also where a whole row is masked, with one exception: a NaN, an
+infinity or a score past 1e29 at a hidden key shows only if its block is read. So start caches as zeros.
+
 ## Differences from LiteRT
 
 | Case | Here |

@@ -68,6 +68,7 @@ def test_decoding_step_by_step_equals_causal_attention(backend, variable, cached
         actual = session.run([tokens[None, None, step], cos, sin, masks[None, None, step], *caches, [step]])
         assert_same(actual, [expected[None, None, step]], 1e-5)
         assert not any(cache[0, step].any() for cache in caches)
+    assert ("attention" in [kernel.name for kernel in session.segments[0].kernels]) == (backend == "cpu")
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 import numpy as np
 
-from neurun.ir.expr import accumulator, checked, fast_exp, load, position, select
+from neurun.ir.expr import Expr, accumulator, checked, fast_exp, load, position, select
 from neurun.ir.graph import Node
 from neurun.ir.primitives import (
     Contraction,
@@ -78,6 +78,32 @@ class Rope(Operator, name="ROPE", code=-7, tag=249, inputs=3, keys=("RoPE",), ty
         return [_rotation(RopeMode(self.mode), *map(View.of, (node.output, *node.inputs)))]
 
 
+def softmax(scores: np.ndarray) -> np.ndarray:
+    powers = np.exp(scores - scores.max(-1, keepdims=True), dtype=F64)
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def attention(
+    result: View, queries: View, keys: View, values: View, score: Callable[[Expr], Expr]
+) -> list[Primitive]:
+    """Each view is (*batch, positions, depth). `score` takes the product of a query and a key."""
+    last = len(queries.shape) - 1
+    scores, shares = (View.of(Tensor((*queries.shape[:-1], keys.shape[-2]), F32)) for _ in range(2))
+
+    def multiply(target: View, value: Expr, left: View, right: View) -> Contraction:
+        weights = right.insert_axis(last - 1)
+        return Contraction(target.shape, store(target, value), left, (WindowGeometry(),), F32, weights)
+
+    power = fast_exp(load(scores) - load(scores).reduce("max"))
+    return [
+        multiply(
+            scores, score(accumulator(F32)), queries, keys.transpose([*range(last - 1), last, last - 1])
+        ),
+        Reduction(scores.shape, store(shares, power / power.reduce("add")), (last,)),
+        multiply(result, accumulator(F32), shares, values),
+    ]
+
+
 class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(8, 9), types=(F32,)):
     """A cache that is a variable keeps the new row; one that is a model input is read as if it had it."""
 
@@ -124,8 +150,7 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
         )
         keys[0, place.item()], values[0, place.item()] = key, value
         scores = np.einsum("hd,lhd->hl", query, keys[0, :span]) / math.sqrt(depth) + mask.ravel()[:span]
-        shares = np.exp(scores - scores.max(1, keepdims=True))
-        mixed = np.einsum("hl,lhd->hd", shares / shares.sum(1, keepdims=True), values[0, :span])
+        mixed = np.einsum("hl,lhd->hd", softmax(scores), values[0, :span])
         return (weights[3] @ mixed.ravel()).astype(F32).reshape(x.shape)
 
     def lower(self, node: Node) -> Iterator[Primitive]:
@@ -148,16 +173,12 @@ class Attention(Operator, name="ATTENTION", code=-9, tag=247, inputs=11, state=(
                 yield assign(updated, select(position(cache.shape, 1).equals(row), load(new), load(cache)))
             caches.append(View.of(updated).at(0, 0).along(0, slice(span)).transpose((1, 0, 2)))
 
-        scores, shares = (View.of(Tensor((heads, span), F32)) for _ in range(2))
-        products = load(caches[0]) * load(transposed.at(0, 0).insert_axis(1))
-        hiding = View.of(mask, (mask.size, 1)).along(0, slice(span))
-        score = products.reduce("add") * (1 / math.sqrt(depth)) + load(hiding)
-        yield Reduction(caches[0].shape, store(scores.insert_axis(2), score), (2,))
-        share = fast_exp(load(scores) - load(scores).reduce("max"))
-        yield Reduction(scores.shape, store(shares, share / share.reduce("add")), (1,))
-        mixed = Tensor((heads, 1, depth), F32)
-        stores = store(mixed, accumulator(F32))
-        yield Contraction(
-            mixed.shape, stores, shares.insert_axis(1), (WindowGeometry(),), F32, caches[1].insert_axis(1)
+        mixed, hiding = (
+            Tensor((heads, 1, depth), F32),
+            load(View.of(mask, (mask.size,)).along(0, slice(span))),
+        )
+        query, scale = transposed.at(0, 0).insert_axis(1), 1 / math.sqrt(depth)
+        yield from attention(
+            View.of(mixed), query, caches[0], caches[1], lambda total: total * scale + hiding
         )
         yield product(View.of(mixed, (1, mixed.size)), weights[3], store(rows(node.output), accumulator(F32)))
