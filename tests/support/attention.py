@@ -23,6 +23,7 @@ CHOICES = {
     "scaled": ["queries", "both", "scores", "beta"],
     "mask": ["none", "added", "added", "constant", "select", "padding", "flags"],
     "hidden": [-np.inf, LOWEST, -1e9],
+    "new": [0, 0, 1, 70],
     "cap": [0, 0, 5.0],
     "whole_softmax": [True, True, False],
 }
@@ -42,6 +43,7 @@ class Spelling(NamedTuple):
     scaled: str = "scores"
     mask: str = "added"
     hidden: float = -np.inf
+    new: int = 0  # So many last positions are made from the first, and concatenated to the rest.
     cap: float = 0
     whole_softmax: bool = True
 
@@ -103,6 +105,11 @@ class _Writer:
     def repeated(self, cache, order):
         how = self.how
         cache = self.op("TRANSPOSE", cache, np.argsort(order).tolist())
+        if 0 < how.new < how.keys:
+            past, new = (
+                self.op("SLICE", cache, [0] * 4, [-1, -1, n, -1]) for n in (how.keys - how.new, how.new)
+            )
+            cache = self.op("CONCATENATION", past, self.op("NEG", new), axis=2)
         if self.in_rows or how.group == 1:
             return cache
         batch, heads, *rest = cache.shape

@@ -96,6 +96,10 @@ class FusedAttention(Primitive):
     query_scale: float = 1.0
     key_block: int = 0  # So many keys are taken at once.
     visible: View | None = None  # (*batch, queries, blocks of keys, 1): whether any of them has a share.
+    new_keys: View | None = (
+        None  # These follow `keys` and `values`, which then cover only the first positions.
+    )
+    new_values: View | None = None
 
     @property
     def attended(self) -> Expr:
@@ -112,7 +116,7 @@ class FusedAttention(Primitive):
 
     @property
     def flops(self) -> int:
-        return 2 * (self.keys.size + self.values.size)
+        return 2 * math.prod(self.shape[:-1]) * (self.keys.shape[-1] + self.shape[-1])
 
 
 class Traits:

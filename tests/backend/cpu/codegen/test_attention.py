@@ -62,6 +62,15 @@ def test_caches_are_read_where_they_lie(grouping, order):
     assert kernels(fused(prepared(spelling, first_keys(spelling, 9))[0])) == ["attention"]
 
 
+@FORMS
+def test_a_cache_is_not_copied_to_join_its_new_rows(spelling):
+    spelling = spelling._replace(new=spelling.queries, group=2, mask="constant", scaled="both")
+    model, arrays = prepared(spelling, np.roll(first_keys(spelling, 100), -80, 1))
+    session = fused(model)
+    assert kernels(session) == ["elementwise", "elementwise", "attention"]
+    assert_same(session.run(arrays), run_reference(model, arrays), 1e-5)
+
+
 @pytest.mark.parametrize("spelling", [TOKEN._replace(heads=5, keys=2000), PROMPT._replace(queries=200)])
 def test_the_threads_change_no_byte(spelling):
     model, arrays = prepared(spelling, spelling.window(np.random.default_rng(1)))

@@ -52,18 +52,15 @@ class AttentionKernel(CpuKernel[FusedAttention]):
     def emit(self, frame: Frame) -> None:
         f, attention = frame.f, self.primitive
         axis = len(attention.shape) - 3
-        blocks = WorkGrid(attention.shape[-2:-1], {0: attention.key_block})
         stack = _Stack(frame)
         for unit in frame.row_units():
             origin = self.rows.origin(unit)[:-2]
             for count in self.rows.sizes(f, axis, origin[axis]):
                 tile = _QueryTile(attention, stack, origin, count)
                 tile.begin()
-                for block in f.loop(blocks.count):
-                    (start,) = blocks.origin(block)
-                    for _ in f.when(tile.sees(block)):
-                        for length in blocks.sizes(f, 0, start):
-                            tile.add_block(start, length)
+                tile.add_keys(attention.keys, attention.values, 0)
+                if attention.new_keys and attention.new_values:
+                    tile.add_keys(attention.new_keys, attention.new_values, attention.keys.shape[-2])
                 tile.finish()
 
 
@@ -115,6 +112,7 @@ class _QueryTile:
         self._along_queries = not has_few_queries(attention, self._target)
         self._queries = self._matrix("queries", attention.queries.shape[-1])
         self._sums = self._matrix("sums", attention.shape[-1])
+        self._scores = self._matrix("scores", attention.key_block)
         # The greatest score so far, the sum of the powers, and the latest block's factor for earlier ones.
         self._peak, self._total, self._decay = (self._matrix(name, 1) for name in ("peak", "total", "decay"))
 
@@ -127,6 +125,9 @@ class _QueryTile:
     def _by_query(self, view: View) -> View:
         return self._stack.view(self._pointer(view), [(self._count, view.strides[-3]), view.axes[-1]])
 
+    def _by_key(self, view: View, start: Index, length: int) -> View:
+        return self._stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
+
     def begin(self) -> None:
         attention = self._attention
         scaled = load(self._by_query(attention.queries)) * attention.query_scale
@@ -135,7 +136,7 @@ class _QueryTile:
         for view, value in ((self._sums, 0), (self._total, 0), (self._peak, np.finfo(F32).min)):
             self._stack.run(MapKernel(assign(view, scalar(value, F32)), self._target))
 
-    def sees(self, block: Index) -> Value | bool:
+    def _sees(self, block: Index) -> Value | bool:
         if not (visible := self._attention.visible):
             return True
         flags = self._pointer(visible, block).load(self._count if visible.strides[-3] else 1)
@@ -143,18 +144,25 @@ class _QueryTile:
             return flags
         return self._frame.f.call(f"llvm.vector.reduce.or.{mangled(flags)}", BOOL, 1, flags)
 
-    def add_block(self, start: Index, length: int) -> None:
-        attention, stack = self._attention, self._stack
-        keys, values = (
-            stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
-            for view in (attention.keys, attention.values)
-        )
+    def add_keys(self, keys: View, values: View, first: int) -> None:
+        """Takes the positions from the first on. Those that follow a cache are seldom hidden."""
+        f, blocks = self._frame.f, WorkGrid(keys.shape[-2:-1], {0: self._attention.key_block})
+        for block in f.loop(blocks.count):
+            (start,) = blocks.origin(block)
+            for _ in f.when(True if first else self._sees(block)):
+                for length in blocks.sizes(f, 0, start):
+                    self._add_block(
+                        self._by_key(keys, start, length), self._by_key(values, start, length), start + first
+                    )
+
+    def _add_block(self, keys: View, values: View, start: Index) -> None:
+        attention, stack, length = self._attention, self._stack, keys.shape[0]
 
         def in_block(view: View) -> View:
             axes = [(self._count, view.strides[-3]), (length, view.strides[-2])]
             return stack.view(self._pointer(view, start), axes)
 
-        scores = self._matrix("scores", length)
+        scores = self._scores.along(1, slice(length))
         (score,) = rewrite([attention.score], lambda expr: expr.with_view(in_block))
         self._multiply(self._queries, keys.transpose((1, 0)), store(scores, score))
         stack.run(ReductionKernel(self._powers(scores), self._target))
