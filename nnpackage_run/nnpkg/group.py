@@ -9,7 +9,18 @@ import click
 import neurun
 from nnpackage_run import flags
 
-SUBCOMMANDS = ("diff", "test", "verify", "inspect", "pack", "export", "targets", "backends", "cache")
+SUBCOMMANDS = (
+    "diff",
+    "test",
+    "verify",
+    "compare",
+    "inspect",
+    "pack",
+    "export",
+    "targets",
+    "backends",
+    "cache",
+)
 
 
 class _LazyGroup(click.Group):

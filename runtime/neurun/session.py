@@ -23,6 +23,7 @@ from neurun.store import ModelStore
 if TYPE_CHECKING:
     from neurun.frontend.package import Package
     from neurun.ir.graph import Graph, Model, Node
+    from neurun.ir.tensor import Shape
 
 
 class Session:
@@ -167,10 +168,11 @@ class Session:
         with self._context.entered(ModelError) as context, self._store.compiling(context.control):
             return self._source.models
 
-    def specialized(self) -> Graph:
-        """The graph that the current plan was made from. State follows its own inputs and outputs."""
+    def specialized(self, shapes: Sequence[Shape] | None = None) -> Graph:
+        """The graph for these input shapes, or the current ones. State follows its own inputs and outputs."""
         with self._context.entered(ModelError) as context, self._store.compiling(context.control):
-            return self._loader.driver.specialized([*context.shapes, *(each.shape for each in context.state)])
+            given = context.shapes if shapes is None else shapes
+            return self._loader.driver.specialized([*given, *(each.shape for each in context.state)])
 
     def stored_operators(self) -> list[Node]:
         """Those of the entry point and of the subgraphs that it reaches, as the file has them."""

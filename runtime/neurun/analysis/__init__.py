@@ -1,12 +1,15 @@
 """Describes a model, finds where a backend goes wrong in it, and compares it with another."""
 
-from neurun.analysis.comparison import LayerError, ModelComparison, OutputSnr, compare
+from neurun.analysis.comparison import compare
 from neurun.analysis.description import ModelSummary, Refusal, Support, describe
 from neurun.analysis.findings import Fault, NonFinite, Verdict
+from neurun.analysis.layer_errors import Disagreement, LayerError, ModelComparison, OutputSnr
+from neurun.analysis.litert import compare_with_litert
 from neurun.analysis.piece import Piece
 from neurun.analysis.verification import rounding_allowances, verify
 
 __all__ = [
+    "Disagreement",
     "Fault",
     "LayerError",
     "ModelComparison",
@@ -18,6 +21,7 @@ __all__ = [
     "Support",
     "Verdict",
     "compare",
+    "compare_with_litert",
     "describe",
     "rounding_allowances",
     "verify",

@@ -94,7 +94,7 @@ class _Pairing:
     def pairs(self) -> list[LayerPair]:
         found: dict[Node, Node] = {}
         for node in self._b.nodes:
-            if node in found:
+            if node in found or not node.outputs:
                 continue
             sources = self._b.sources(node)
             roots = list(dict.fromkeys(root for each in sources for root in self._roots.get(each, ())))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from neurun.analysis.layer_errors import LayerError, ModelComparison, OutputSnr
+from neurun.analysis.pairing import LayerPair
 from neurun.ir.tensor import Tensor
 from neurun.ops.base.common import is_quantized, quantization_of
+from neurun.records import TensorInfo
 
 MASK = 1e30  # Attention masks hold the largest floats, where any large value would do.
 _SAFE_SUMS = 1e-20, 1e30  # Between these, float32 has lost no square to underflow or overflow.
@@ -81,3 +85,37 @@ class RangeTally:
     @property
     def used(self) -> float:
         return max(min(self._most, self._high) - max(self._least, self._low), 0) / (self._high - self._low)
+
+
+class LayerTally:
+    def __init__(self, pair: LayerPair) -> None:
+        self._labels = pair.a.index, pair.a.op.name, pair.a.output.name, pair.b.index
+        self.so_far, self.own, self.range = ErrorTally(), ErrorTally(), RangeTally.of(pair.b.output)
+
+    def result(self) -> LayerError:
+        own = self.own.decibels if self.own.measured else None
+        fit = (self.range.clipped, self.range.used) if self.range else (None, None)
+        return LayerError(*self._labels, self.so_far.decibels, own, *fit)
+
+
+class ModelTally:
+    def __init__(self, outputs: Sequence[TensorInfo]) -> None:
+        self._names = [info.name for info in outputs]
+        self._layers: dict[tuple[int, int], LayerTally] = {}
+        self.outputs = [ErrorTally() for _ in outputs]
+        self.samples = 0
+
+    def layer(self, pair: LayerPair) -> LayerTally:
+        """The same one for every input shape."""
+        if (key := (pair.a.index, pair.b.index)) not in self._layers:
+            self._layers[key] = LayerTally(pair)
+        return self._layers[key]
+
+    def result(
+        self, only_in_a: list[tuple[int, str]], only_in_b: list[tuple[int, str]], bound_db: float
+    ) -> ModelComparison:
+        layers = [each.result() for each in self._layers.values()]
+        outputs = [
+            OutputSnr(name, each.decibels) for name, each in zip(self._names, self.outputs, strict=True)
+        ]
+        return ModelComparison(layers, outputs, self.samples, only_in_a, only_in_b, bound_db)
