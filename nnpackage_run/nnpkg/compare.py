@@ -78,7 +78,8 @@ def compare(
     if html:
         from nnpackage_run.reports.layers_page import layers_page
 
-        files.write_file(html, layers_page(f"{b} against {a}" if b else f"{a} against LiteRT", report))
+        title = f"{b} (B) against {a} (A)" if b else f"{a} (B) against LiteRT (A)"
+        files.write_file(html, layers_page(title, report))
     if as_json:
         show_json(report.as_json())
     else:

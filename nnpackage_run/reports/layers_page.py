@@ -11,7 +11,7 @@ from nnpackage_run.reports.markup import escaped, html_table, page, tag
 WIDTH, HEIGHT = 1100, 340
 LEFT, RIGHT, TOP, BOTTOM = 56, 1084, 14, 296  # The plot's edges.
 HIGHEST_DB, LOWEST_DB = 160, -40
-NAME_WIDTH = 70
+NAME_WIDTH = 60
 TICKS = 10
 
 

@@ -22,6 +22,7 @@ h3 { font-size: 1em; margin-bottom: 0; overflow-wrap: anywhere; }
 .note { opacity: .75; margin: .3em 0; }
 table { border-collapse: collapse; width: 100%; }
 th, td { text-align: left; padding: 2px 8px; border-bottom: 1px solid var(--faint); }
+td:last-child { overflow-wrap: anywhere; }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
 .lanes { display: grid; grid-template-columns: max-content 1fr; gap: 4px 10px; align-items: center; }
 .lane { position: relative; height: 28px; background: var(--faint); }

@@ -166,7 +166,7 @@ class Context:
             each._replace(start_ns=each.start_ns - began, end_ns=each.end_ns - began) for each in timeline
         ]
 
-    def intermediates(self, inputs: Inputs) -> list[Intermediate]:
+    def intermediates(self, inputs: Inputs, copy: bool) -> list[Intermediate]:
         given = self._converted(inputs)
         instance = self._instance([array.shape for array in given], expose=True)
         self.state[:] = [
@@ -177,7 +177,7 @@ class Context:
             instance.prepared.exposed,
         )
         return [
-            Intermediate(operator, position, info.name, info.quantization, value.copy())
+            Intermediate(operator, position, info.name, info.quantization, value.copy() if copy else value)
             for (operator, position, info), value in zip(
                 exposed, results[len(results) - len(exposed) :], strict=True
             )

@@ -188,10 +188,13 @@ class Session:
         with self._context.entered(RunError) as context:
             return context.profile(inputs)
 
-    def intermediates(self, inputs: Inputs = ()) -> list[Intermediate]:
-        """Every output of every operator, which rules out most fusion. State stays as it was."""
+    def intermediates(self, inputs: Inputs = (), copy: bool = True) -> list[Intermediate]:
+        """Every output of every operator, which rules out most fusion. State stays as it was.
+
+        Without `copy`, the values must not be written, and last until the next call.
+        """
         with self._context.entered(RunError) as context:
-            return context.intermediates(inputs)
+            return context.intermediates(inputs, copy)
 
     def reset(self) -> None:
         """Returns variables, tables and carried inputs to their initial values."""

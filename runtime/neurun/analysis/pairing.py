@@ -142,12 +142,14 @@ class _Pairing:
 
     def _alike_in_activation(self, ours: Node, theirs: Node) -> LayerPair:
         """One converter may fuse an activation that the other leaves as an operator."""
-        fused = [
-            getattr(node.op, "activation", Activation.NONE) != Activation.NONE for node in (ours, theirs)
-        ]
+        fused = [_has_activation(ours), _has_activation(theirs)]
         if fused == [False, True]:
             return LayerPair(self._a.with_activation(ours), theirs)
         return LayerPair(ours, self._b.with_activation(theirs) if fused == [True, False] else theirs)
+
+
+def _has_activation(node: Node) -> bool:
+    return getattr(node.op, "fused_activation_function", Activation.NONE) != Activation.NONE
 
 
 def _form(node: Node) -> object:

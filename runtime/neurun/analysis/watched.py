@@ -32,9 +32,12 @@ class Watched:
         self._outputs = [glue.get(each, each) for each in self.layers.graph.outputs[: len(session.outputs)]]
 
     def run(self, inputs: Arrays) -> tuple[Values, Arrays]:
-        """Each tensor as it is stored, and the outputs' real values, from the initial state."""
+        """Each tensor as it is stored, and the outputs' real values, from the initial state.
+
+        They last until the next run.
+        """
         values = dict(zip(self.layers.graph.inputs, inputs, strict=False))
-        for each in self.session.intermediates(inputs):
+        for each in self.session.intermediates(inputs, copy=False):
             if tensor := self.places.get((each.operator, each.position)):
                 values[tensor] = each.value
         if all(tensor in values for tensor in self._outputs):
