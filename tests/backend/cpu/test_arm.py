@@ -12,11 +12,23 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.named_targets import TARGETS
 from neurun.config import Tuning
 from neurun.formulas.fixed_point import Multiplier, requantize, requantize_once, tabulated
-from neurun.ir.expr import load
+from neurun.ir.expr import load, maximum
 from neurun.ir.primitives import assign
 from neurun.ir.tensor import F32, I8, I32, U8, Tensor
+from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
-from tests.support.primitives import GENERATORS, check, convolution, random_attention, random_matrix_product
+from tests.support.interpreter import interpret
+from tests.support.primitives import (
+    GENERATORS,
+    check,
+    convolution,
+    graph_of,
+    random_attention,
+    random_contraction,
+    random_matrix_product,
+    random_window,
+    run_runner,
+)
 
 pytestmark = pytest.mark.skipif(
     not machine.is_built() and not os.environ.get("CI"), reason="needs `make arm-machine`"
@@ -48,6 +60,35 @@ def test_random_primitives(core, backend, generate):
     for seed in range({random_chain: 1, random_attention: 4}.get(generate, 12)):
         rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
         assert check(backend, generate(rng), rng), f"seed {seed}"
+
+
+@pytest.fixture
+def half_backend(emulator, core):
+    if "fullfp16" not in TARGETS[core].features:
+        pytest.skip("it has no float16 arithmetic")
+    return CpuBackend(Tuning(threads=2, reduced_precision=True))
+
+
+@pytest.mark.parametrize("generate", [random_window, random_contraction, random_matrix_product])
+def test_random_primitives_in_float16(core, half_backend, generate):
+    for seed in range(8):
+        rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
+        assert check(half_backend, generate(rng), rng, tolerance=5e-3), f"seed {seed}"
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 1e-4, 1e-2), (1e-6, 0, 2e-5), (1e6, 0, 2e-5)])
+def test_a_chain_computes_in_float16_if_its_weights_fit(half_backend, size, least, most):
+    rng, chain, source = np.random.default_rng(0), [], Tensor((1, 18, 18, 32), F32)
+    for shape in [(3, 3, 32, 48), (3, 3, 48), (1, 1, 48, 400), (1, 1, 400, 20)]:
+        weights = (rng.standard_normal(shape) * size * np.prod(shape[:-1]) ** -0.5).astype(F32)
+        chain.append(convolution(source, weights, 1, len(shape) == 3, lambda total: maximum(total + 0.25, 0)))
+        source = chain[-1].stores[0].view.tensor
+    graph = graph_of(chain)
+    image, segment = rng.standard_normal(graph.inputs[0].shape, F32), half_backend.compile(graph)
+    (result,) = run_runner(segment.load(Control(2)), [image])
+    expected = interpret(chain, {graph.inputs[0]: image})[source]
+    assert "winograd input" in [kernel.name for kernel in segment.kernels]
+    assert least <= np.abs(result - expected).max() / expected.max() < most
 
 
 def test_a_worker_thread_takes_part(emulator, backend):

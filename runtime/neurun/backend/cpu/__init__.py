@@ -32,7 +32,8 @@ class CpuBackend(Backend):
                 )
             raise ConfigError(f"backend {self.name} needs llvmlite", "install it, or use opencl or reference")
         target = target or host_target(tuning.isa)
-        self.target = target._replace(reduced=tuning.reduced_precision and target.is_x86)
+        has_16_bit_products = target.is_x86 or "fullfp16" in target.features
+        self.target = target._replace(reduced=tuning.reduced_precision and has_16_bit_products)
 
     @property
     def device(self) -> str:

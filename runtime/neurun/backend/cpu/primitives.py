@@ -16,6 +16,7 @@ from neurun.ir.view import View
 from neurun.plan.packer import fingerprint
 
 SUM_BLOCK = 720  # A `Gemm` adds a longer float sum in blocks of so many terms, then adds the blocks.
+HALF_SUM_BLOCK = 128  # The same in float16.
 
 
 @dataclass(frozen=True, eq=False)

@@ -127,7 +127,7 @@ class Target(NamedTuple):
     transfers: Transfers = Transfers()
     threading: Threading = Threading()
     unrolling: Unrolling = Unrolling()
-    reduced: bool = False  # Whether float products may be formed in int16.
+    reduced: bool = False  # Whether float products may be formed in 16 bits.
     any_shape: bool = False  # Whether the packing of weights must not depend on the activations' shapes.
 
     @property
@@ -159,6 +159,16 @@ class Target(NamedTuple):
     def multiplies_by_lane(self) -> bool:
         """Whether a multiply-add can take one operand from a lane of a register."""
         return not self.is_x86
+
+    @property
+    def rounds_to_words(self) -> bool:
+        """Whether float products may be formed in int16..."""
+        return self.reduced and self.is_x86
+
+    @property
+    def computes_halves(self) -> bool:
+        """...or in float16."""
+        return self.reduced and "fullfp16" in self.features
 
     @property
     def has_fma(self) -> bool:

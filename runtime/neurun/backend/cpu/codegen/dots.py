@@ -10,7 +10,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.signs import shift_of
 from neurun.backend.cpu.llvm.values import Value, mangled
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import I8, I16, I32, U8
+from neurun.ir.tensor import F16, I8, I16, I32, U8
 
 
 class Dot(NamedTuple):
@@ -62,6 +62,7 @@ def _x86_words(target: Target, sums: Value, source: Value, weights: Value) -> Va
 
 DOTS = {
     "plain": Dot(None, None, 1, _plain),
+    "half": Dot(F16, F16, 1, _plain),
     "vnni": Dot(U8, I8, 4, _x86_bytes),
     "sdot": Dot(I8, I8, 4, _arm_bytes),
     "smull": Dot(I8, I8, 4, _arm_widened_bytes, mixes_lanes=True),

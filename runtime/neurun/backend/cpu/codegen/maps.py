@@ -14,6 +14,7 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Map
+from neurun.ir.tensor import F16
 from neurun.ir.view import ceil_div, join_axes, regrouped
 
 UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image would hinder depth-first tiling.
@@ -24,6 +25,8 @@ def vector_lanes(kernel: CpuKernel) -> int:
     sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
     registers = max(4 // min(sizes, default=4), 32 // kernel.target.vector_bytes, 1)
     widest = max(expr.dtype.itemsize for expr in kernel.primitive.expressions())
+    if all(expr.dtype == F16 for expr in varying_along(kernel.primitive.expressions(), [-1])):
+        widest = F16.itemsize
     is_short = kernel.length < kernel.target.unrolling.map_cycles
     return kernel.target.lanes * (registers if is_short else max(1, 4 // widest))
 

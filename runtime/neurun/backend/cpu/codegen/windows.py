@@ -71,7 +71,8 @@ class WindowKernel(CpuKernel[Stencil]):
         self._unrolled = math.prod(window.taps) <= target.unrolling.stencil_taps
         # NEON widens and narrows no fewer than eight bytes, which take two registers of sums.
         self._registers = 2 if target.is_aarch64 and window.source.dtype.itemsize == 1 else 1
-        self._vector = min(self._registers * target.lanes, window.shape[-1])
+        lanes = target.vector_bytes // min(window.dtype.itemsize, 4)
+        self._vector = min(self._registers * lanes, window.shape[-1])
         self._height, self._width = self._choose_tile(window)
         strip_height = target.unrolling.sliding_operations and self._strip_height(window)
         self._slides = bool(strip_height)

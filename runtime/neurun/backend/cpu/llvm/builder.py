@@ -197,9 +197,10 @@ class Function:
         self.line(f"br {condition}, label %{label}, label %{rest}")
         self._start(rest)
 
-    def keep_order(self, vectors: Sequence[Value]) -> None:
-        """Makes later loads wait until these values of vector registers are computed."""
-        constraints = ",".join([self._vector_constraint] * len(vectors) + ["~{memory}"])
+    def keep_order(self, vectors: Sequence[Value], registers: Sequence[int] = ()) -> None:
+        """Makes later loads wait until these vectors are computed. `registers` are of aarch64."""
+        places = [f"{{q{number}}}" for number in registers] or [self._vector_constraint] * len(vectors)
+        constraints = ",".join([*places, "~{memory}"])
         self.line(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})')
 
     def delayed(self, vector: Value) -> Value:

@@ -12,7 +12,6 @@ from neurun.backend.cpu.primitives import Gemm, WinogradGemms
 from neurun.compiler.primitives.unfolding import unfolded
 from neurun.ir.expr import load
 from neurun.ir.primitives import Contraction
-from neurun.ir.tensor import F32
 from neurun.ir.view import View, join_axes, regrouped
 
 
@@ -42,15 +41,18 @@ def as_gemm(contraction: Contraction, dot: str, weights: View) -> Gemm:
 def _along_pixels(gemm: Gemm) -> Gemm:
     """Where memory runs along the width, as in NCHW, vectors do too: the two operands change places."""
     width, rank = len(gemm.shape) - 2, len(gemm.shape)
-    if gemm.dtype != F32 or gemm.weights.tensor.data is None or vector_axis(gemm.stores[0].view) != width:
+    is_planar = vector_axis(gemm.stores[0].view) == width
+    if gemm.dtype.kind != "f" or gemm.weights.tensor.data is None or not is_planar:
         return gemm
     if not 0 < gemm.source.strides[width] <= MAX_SHUFFLED_STRIDE or gemm.shape[width] < 4:
         return gemm
 
+    dtype = DOTS[gemm.dot].source or gemm.weights.dtype
+
     def swapped(view: View) -> View:
         return view.transpose([*range(width), rank - 1, width, *range(rank, len(view.shape))])
 
-    filters = materialized(gemm.weights, load(gemm.weights.compact()))[1]
+    filters = materialized(gemm.weights, load(gemm.weights.compact()).cast(dtype))[1]
     return gemm.reindexed(swapped, source=swapped(filters), weights=swapped(gemm.source))
 
 

@@ -51,9 +51,9 @@ def scale_gemm(gemm: Primitive, target: Target) -> list[Primitive]:
     cycles, paired = min((_scaled_cycles(problem, target, each), each) for each in (False, True))
     if not target.overheads.rewrite < cycles < choose_tile(problem, target).cycles:
         return [gemm]
-    if (found := scaled_weights(gemm, target.reduced, paired)) is None:
+    if (found := scaled_weights(gemm, target.rounds_to_words, paired)) is None:
         return [gemm]
-    return (_rounded if target.reduced else _paired)(gemm, *found, target)
+    return (_rounded if target.rounds_to_words else _paired)(gemm, *found, target)
 
 
 def best_cycles(problem: GemmProblem, target: Target) -> float:
@@ -63,11 +63,11 @@ def best_cycles(problem: GemmProblem, target: Target) -> float:
 
 
 def _scaled_cycles(problem: GemmProblem, target: Target, paired: bool) -> float:
-    rows, group = problem.batch * problem.rows, 1 + target.reduced
+    rows, group = problem.batch * problem.rows, 1 + target.rounds_to_words
     scaled = problem._replace(k_outer=1, k_extent=problem.k, aliased=False, group=group, paired=paired)
     if problem.k_outer > 1:  # Copying the taps out also joins the image's rows.
         scaled = scaled._replace(batch=1, rows=rows)
-    possible = can_pair(problem, target, group) if paired else target.reduced
+    possible = can_pair(problem, target, group) if paired else target.rounds_to_words
     if not possible or problem.k > MAX_K or scaled.rows <= target.transfers.few_rows:
         return math.inf
     vectors = 2 * problem.k_outer * ceil_div(problem.k_extent, 2 * target.lanes)

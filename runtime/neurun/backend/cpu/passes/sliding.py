@@ -17,7 +17,7 @@ from neurun.compiler.primitives.unfolding import as_reduction, padded
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import load
 from neurun.ir.primitives import Contraction, Primitive, Window, WindowGeometry, assign
-from neurun.ir.tensor import F32, I8, I16, I32, U8, U16
+from neurun.ir.tensor import F16, F32, I8, I16, I32, U8, U16
 
 MIN_WIDENED_K = 64  # With less, adding up each column's lanes costs more than bytes save over words.
 
@@ -46,6 +46,8 @@ def lower_window(window: Primitive, target: Target) -> list[Primitive]:
 def _choose_dot(contraction: Contraction, target: Target) -> str:
     source, weights = contraction.source, contraction.weights
     on_bytes, on_words = byte_dot(target), word_dot(target)
+    if contraction.dtype == F16:
+        return "half"
     if contraction.scales and source.dtype.kind != "f" and weights.dtype == I8:
         many = math.prod(contraction.shape[:-1]) > target.transfers.few_rows
         dot = on_bytes or (on_words if many else "plain")
@@ -97,6 +99,9 @@ def lower_contraction(contraction: Primitive, target: Target) -> list[Primitive]
     if not isinstance(contraction, Contraction):
         return [contraction]
     dot = _choose_dot(contraction, target)
+    if dot == "half" and (source := contraction.source).dtype != F16:
+        copies, source = materialized(source, load(source.compact()).cast(F16))
+        return [*copies, as_gemm(replace(contraction, source=source), dot, contraction.weights)]
     if contraction.scales and dot != "plain":
         return [in_blocks(as_gemm(contraction, dot, contraction.weights), contraction.scales)]
     if narrow := with_narrow_weights(contraction, target):

@@ -40,7 +40,7 @@ def k_loops(text, target):
 
 def layer(rng, kind, side, taps, depth, channels):
     shape = (taps, taps, depth, channels)
-    if kind == "float":
+    if kind in ("float", "reduced"):
         source, weights = Tensor((1, side, side, depth), F32), rng.normal(size=shape).astype(F32)
         return convolution(source, weights, finish=lambda total: maximum(total + 1, 0))
     weights = rng.integers(-127, 128, shape).astype(I8)
@@ -53,7 +53,7 @@ def layer(rng, kind, side, taps, depth, channels):
     )
 
 
-@pytest.mark.parametrize("kind", ["float", "int8", "uint8"])
+@pytest.mark.parametrize("kind", ["float", "reduced", "int8", "uint8"])
 @pytest.mark.parametrize("name", [*TARGETS, "vnni"])
 def test_no_k_loop_spills(name, kind, monkeypatch):
     target, loops, rng = TARGETS.get(name, WITH_VNNI), [], np.random.default_rng(0)
@@ -63,7 +63,9 @@ def test_no_k_loop_spills(name, kind, monkeypatch):
         return assemble(text, target)
 
     monkeypatch.setattr(machine_code, "assemble", watched)
-    CpuBackend(Tuning(), target).compile(graph_of([layer(rng, kind, *each) for each in LAYERS]))
+    CpuBackend(Tuning(reduced_precision=kind == "reduced"), target).compile(
+        graph_of([layer(rng, kind, *each) for each in LAYERS])
+    )
     assert len(loops) >= len(LAYERS)
     for lines in loops:
         spills = [line for line in lines if re.search("Spill|Reload", line) and VECTOR.search(line)]

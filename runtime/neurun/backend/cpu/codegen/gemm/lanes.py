@@ -66,13 +66,14 @@ class LaneMicrokernel(Microkernel):
                 if (iteration, vector) not in loaded:
                     start = weights.at(iteration * self.weights_per_iteration)
                     loaded[iteration, vector] = self.weight_vector(start, vector)
-            changed = {}
+            changed = set()
             for iteration, vector in group:
                 weight = self.f.delayed(loaded[iteration, vector]) if ahead else loaded[iteration, vector]
                 for row, values in enumerate(operands[iteration]):
                     place = row * self.vectors + vector
-                    changed[place] = sums[place] = apply(sums[place], values, weight)
-            self.f.keep_order(list(changed.values()))
+                    sums[place] = apply(sums[place], values, weight)
+                    changed.add(place)
+            self.hold(sums, sorted(changed))
 
 
 class RowPairMicrokernel(LaneMicrokernel):

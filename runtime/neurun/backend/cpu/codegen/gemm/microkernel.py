@@ -10,7 +10,7 @@ operands differently is a subclass with its own `body`, and `initial` and `finis
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import even_step, nest
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
-from neurun.backend.cpu.primitives import SUM_BLOCK, Gemm
+from neurun.backend.cpu.primitives import HALF_SUM_BLOCK, SUM_BLOCK, Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import LONGEST_SUM
 from neurun.ir.tensor import BOOL, F32, I32, Shape
@@ -121,7 +121,15 @@ class Microkernel:
     def initial(self) -> list[Value]:
         if not (self.gemm.bias and self.starts_from_bias):
             return [self.zeros] * self.height * self.vectors
-        return [self.by_column(self.gemm.bias, *place) for place in np.ndindex(self.height, self.vectors)]
+        return [self._start(self.gemm.bias, *place) for place in np.ndindex(self.height, self.vectors)]
+
+    def _start(self, bias: View, row: int, vector: int) -> Value:
+        """Loading the bias for each sum spares Arm's arithmetic pipes a copy."""
+        point, target = self.point(row, vector), self.frame.target
+        is_whole = bias.strides[-1] == 1 and point.active == self.blocking.lanes
+        if is_whole and not target.is_x86 and not target.core.in_order:
+            return point.pointer(bias).load_again(point.lanes)
+        return self.by_column(bias, row, vector)
 
     def finished(self, sums: list[Value]) -> list[list[Value]]:
         return [self.finished_row(row, sums[self.places(row)]) for row in range(self.height)]
@@ -177,11 +185,15 @@ class Microkernel:
 
     def _blocks(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
         """The first body of each block, and its count. A long float sum starts each block from zero."""
-        if self.blocking.k_iterations <= LONGEST_SUM or not bodies or sums[0].dtype != F32:
+        dtype = sums[0].dtype
+        # Winograd's output transform amplifies errors.
+        halves = HALF_SUM_BLOCK // 2 if self.gemm.transformed else HALF_SUM_BLOCK
+        longest, most = (LONGEST_SUM, SUM_BLOCK) if dtype == F32 else (halves * 3 // 2, halves)
+        if self.blocking.k_iterations <= longest or not bodies or dtype.kind != "f":
             yield 0, bodies
             return
-        size, lanes = even_step(bodies, SUM_BLOCK // self.iterations_per_body), self.blocking.lanes
-        whole, memory = bodies - bodies % size, self.f.local(F32, len(sums) * lanes)
+        size, lanes = even_step(bodies, most // self.iterations_per_body), self.blocking.lanes
+        whole, memory = bodies - bodies % size, self.f.local(dtype, len(sums) * lanes)
         totals = [memory.at(place * lanes) for place in range(len(sums))]
 
         def block(first: Index, count: int) -> Iterator[tuple[Index, int]]:
@@ -228,8 +240,15 @@ class Microkernel:
             values = fresh.choose(values, 0)
         for place, vector in enumerate(vectors, row * self.vectors):
             sums[place] = self.blocking.dot.apply(target, sums[place], values, vector)
-        if (self.height + 1) * self.vectors + 1 >= target.registers:
-            self.f.keep_order(sums[self.places(row)])  # LLVM would spill a sum to load the next row early.
+        if target.multiplies_by_lane or (self.height + 1) * self.vectors + 1 >= target.registers:
+            # LLVM would spill a sum to load the next row early.
+            self.hold(sums, range(row * self.vectors, (row + 1) * self.vectors))
+
+    def hold(self, sums: list[Value], places: Collection[int]) -> None:
+        """Later loads wait for these sums. On aarch64 each has a set register, or LLVM would rotate them."""
+        target = self.frame.target
+        registers = [target.registers - 1 - place for place in places if target.architecture == "aarch64"]
+        self.f.keep_order([sums[place] for place in places], registers)
 
     # Where the operands lie
 

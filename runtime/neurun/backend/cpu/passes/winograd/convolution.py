@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from neurun.backend.cpu.passes.half_precision import suits_halves, with_half_sums
 from neurun.backend.cpu.passes.winograd.guard import Filters, WinogradTiling, check_tiles, fallback
 from neurun.backend.cpu.passes.winograd.phases import by_phases, space_to_depth
 from neurun.backend.cpu.passes.winograd.plans import AxisPlan, choose_plans, planned_pixels
@@ -57,6 +58,15 @@ def _guarded(
     return [*padding, *checks, *copies, *stages, output, fallback(conv, tiling, verdicts)]
 
 
+def _in_halves(conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool) -> list[Primitive]:
+    """With no guard, as reduced precision answers only to the largest sum."""
+    padding, conv = padded(conv, 0, _tiling(conv, plans, in_blocks).reaches(conv))
+    copies, deeper = space_to_depth(conv) if in_blocks else ([], conv)
+    *stages, gemms, output = transformed(deeper, plans)
+    assert isinstance(gemms, Contraction)
+    return [*padding, *copies, *stages, with_half_sums(gemms), output]
+
+
 def _is_plain(plans: Sequence[AxisPlan]) -> bool:
     return all(plan.form.size == 1 for plan in plans)
 
@@ -65,6 +75,8 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
     if (filters := remembered(recipe_of(conv, "filters"), partial(Filters.of, conv))) is None:
         return [conv]
 
+    halves = suits_halves(conv, target)
+    target = target if halves or not target.computes_halves else target._replace(reduced=False)
     # A corner's window has the fewest terms.
     taps = math.prod(
         max(1, geometry.taps - ceil_div(geometry.leading_pad, geometry.dilation))
@@ -73,7 +85,7 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
 
     def is_accurate(plans: Sequence[AxisPlan], in_blocks: bool = False) -> bool:
         least_terms = _tiling(conv, plans, in_blocks).least_terms * math.sqrt(math.prod(conv.taps) / taps)
-        return filters.conditioning.suits(taps * conv.k_per_tap, least_terms)
+        return halves or filters.conditioning.suits(taps * conv.k_per_tap, least_terms)
 
     (cycles, plans), in_blocks = choose_plans(conv, target, is_accurate), False
     if conv.k_per_tap < target.lanes and all(s.dilation == 1 < s.stride < s.taps for s in conv.geometries):
@@ -82,7 +94,9 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
         pixels = conv.source.size / conv.k_per_tap * planned_pixels(conv, target) / math.prod(conv.shape[:-1])
         if deeper_cycles + pixels * target.core.transform_cycles[0] < cycles:
             plans, in_blocks = deeper_plans, True
-    return [conv] if _is_plain(plans) else _guarded(conv, filters, plans, in_blocks)
+    if _is_plain(plans):
+        return [conv]
+    return _in_halves(conv, plans, in_blocks) if halves else _guarded(conv, filters, plans, in_blocks)
 
 
 def winograd(conv: Primitive, target: Target) -> list[Primitive]:

@@ -67,6 +67,10 @@ def _plans(geometry: WindowGeometry, outputs: int, transformable: bool, whole: b
     return plans
 
 
+def _lanes(conv: Contraction, target: Target) -> int:
+    return target.lanes * (2 if conv.dtype == F32 and target.computes_halves else 1)
+
+
 def _gemm_cycles(
     conv: Contraction, shape: Shape, plans: Sequence[AxisPlan], target: Target, planar: bool
 ) -> tuple[float, int]:
@@ -75,9 +79,9 @@ def _gemm_cycles(
     tiles = list(map(AxisPlan.tiles, plans, shape[conv.batch_rank : -1]))
     count, channels = math.prod([*shape[: conv.batch_rank], *tiles]), shape[-1]
     rows = count if groups == 1 and not (planar and conv.dtype == F32) else tiles[-1]
-    problem = GemmProblem(
-        products * count // rows, rows, channels, groups, conv.k_per_tap, target.lanes, 1, True
-    )._replace(by_lane=target.multiplies_by_lane)
+    lanes = _lanes(conv, target)
+    problem = GemmProblem(products * count // rows, rows, channels, groups, conv.k_per_tap, lanes, 1, True)
+    problem = problem._replace(by_lane=target.multiplies_by_lane)
     weights, size = products * problem.k * channels, 2 if target.reduced else 4
     if conv.dtype != F32:
         dot = DOTS[(products == 1 and (byte_dot(target) or widening_byte_dot(target))) or word_dot(target)]
@@ -86,7 +90,7 @@ def _gemm_cycles(
         paired = paired_words_cycles(problem, target) if products > 1 else math.inf
         return min(plain, paired), weights * (1 if problem.group == 4 else 2)
     if planar:
-        swapped = GemmProblem(problem.batch, channels, rows, 1, problem.k, target.lanes, 1)
+        swapped = GemmProblem(problem.batch, channels, rows, 1, problem.k, lanes, 1, by_lane=problem.by_lane)
         return choose_tile(swapped, target).cycles, weights * size
     return best_cycles(problem, target), weights * size
 
@@ -114,7 +118,7 @@ def _cycles(
     cycles = max(gemm, fetch) + transfers.winograd_fetch_drag * min(gemm, fetch)
     if not (sizes := [plan.form.size for plan in plans if plan.form.size > 1]):
         return cycles * target.core.winograd_worth
-    vectors = math.prod(sizes) * _transformed_vectors(conv, shape, plans, target.lanes, planar)
+    vectors = math.prod(sizes) * _transformed_vectors(conv, shape, plans, _lanes(conv, target), planar)
     spilled = max(0, vectors * target.vector_bytes - cached) if fetch else 0
     cycles += spilled * transfers.scattered_spill_cycles_per_byte
     return cycles + vectors * target.core.transform_cycles[len(sizes)]
