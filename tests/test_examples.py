@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.commands import SAMPLES, load_h5, run, save_h5
 from tests.support.corpus import corpus_path
+from tests.support.language import language_model, save_litertlm
 
 PRINTED = {
     "run_model.py": r"output .*same bytes again: True\nrefused: .*input",
@@ -28,11 +29,13 @@ def test_plugin_runs_the_published_package(tmp_path):
     np.testing.assert_array_equal(load_h5(dump)[0], np.float32([0, 1, 2] + [1.1] * 7))
 
 
-@pytest.mark.parametrize("page", ["analysis.md", "api.md", "quantization.md"])
+@pytest.mark.parametrize("page", ["analysis.md", "api.md", "generating.md", "quantization.md"])
 def test_examples_on_a_page(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (SAMPLES.parent / "docs" / page).read_text(), re.DOTALL)
     assert blocks
     (tmp_path / "samples").symlink_to(SAMPLES)
+    if page == "generating.md":
+        save_litertlm(tmp_path, language_model(), "max_num_tokens: 44").rename(tmp_path / "model.litertlm")
     monkeypatch.chdir(tmp_path)
     for block in blocks:
         run(sys.executable, "-c", block)

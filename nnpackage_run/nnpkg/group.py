@@ -16,6 +16,7 @@ SUBCOMMANDS = (
     "compare",
     "inspect",
     "pack",
+    "generate",
     "export",
     "targets",
     "backends",

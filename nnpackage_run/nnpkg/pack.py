@@ -31,6 +31,7 @@ from nnpackage_run.terminal import show, show_json
 @click.option("--goldens", is_flag=True, help="Add a test case, with the outputs of the reference backend.")
 @click.option("--load", "-l", metavar="FILE", help="The test case's inputs; default: random.")
 @click.option("--expect", metavar="FILE", help="The test case's outputs, from an oracle of your own.")
+@flags.optional("--signature", metavar="KEY", help="The entry point of the test case.")
 @flags.seed_option
 @flags.plugin_option
 @click.option("--force", "-f", is_flag=True, help="Write over a package that exists.")
@@ -46,6 +47,7 @@ def pack(
     goldens: bool,
     load: str | None,
     expect: str | None,
+    signature: str | None,
     seed: int,
     plugins: tuple[str, ...],
     force: bool,
@@ -61,6 +63,8 @@ def pack(
         raise UsageError("several models need one --io-info file each, to say how they connect")
     if expect and not load:
         raise UsageError("--expect needs --load, for the inputs that gave those outputs")
+    if signature and not (goldens or load):
+        raise UsageError("--signature chooses the entry point of a test case", "add --goldens or --load")
     name = name or Path(models[0]).stem
     path = os.path.join(outdir, f"{name.removesuffix('.nnpkg')}.nnpkg" if zipped else name)
     if os.path.lexists(path) and not force:
@@ -69,7 +73,7 @@ def pack(
     contents = _contents(models, configs, io_info)
     if goldens or load:
         load_plugins(plugins)
-        contents |= _goldens(contents, load, expect, seed)
+        contents |= _goldens(contents, load, expect, signature, seed)
     if zipped:
         os.makedirs(outdir, exist_ok=True)
         files.check_destinations([path], sources)
@@ -98,20 +102,25 @@ def _contents(
     return contents
 
 
-def _goldens(contents: Files, load: str | None, expect: str | None, seed: int) -> Files:
+def _goldens(
+    contents: Files, load: str | None, expect: str | None, signature: str | None, seed: int
+) -> Files:
     with tempfile.TemporaryDirectory() as folder:
         write_folder(folder, contents)
 
-        with neurun.Session(folder, backend="reference", inherit_placement=False) as session:
+        with neurun.Session(
+            folder, backend="reference", inherit_placement=False, signature=signature
+        ) as session:
             inputs = session_inputs(session, read_tensors(load) if load else None, seed)
             if expect is None:
                 outputs = session.run(inputs)
-                return case_files(session, inputs, outputs, measured_allowances(folder, inputs, outputs))
+                allowances = measured_allowances(folder, inputs, outputs, signature)
+                return case_files(session, inputs, outputs, allowances, signature)
             stored = read_tensors(expect).by_position([info.name for info in session.outputs]).arrays
             keys = [str(position) for position in range(len(session.outputs))]
             if set(keys) != stored.keys():
                 raise FileError(f"{expect} holds {list(stored)}, and the model's outputs are {keys}")
-            return case_files(session, inputs, [stored[key] for key in keys], {})
+            return case_files(session, inputs, [stored[key] for key in keys], {}, signature)
 
 
 def _wiring(paths: Sequence[str]) -> dict[str, Any]:

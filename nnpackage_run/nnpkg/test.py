@@ -37,6 +37,7 @@ from nnpackage_run.terminal import ProgressBar, notify, show, show_json
 )
 @click.option("--junit", metavar="FILE", help="Write the results as JUnit XML.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the cases on this Dask cluster.")
+@flags.optional("--signature", metavar="KEY", help="The entry point; default: the one that each case names.")
 @flags.plugin_option
 @flags.json_flag
 def test(
@@ -50,6 +51,7 @@ def test(
     update: bool,
     junit: str | None,
     scheduler: str | None,
+    signature: str | None,
     plugins: tuple[str, ...],
     as_json: bool,
     **tolerance: Any,
@@ -66,7 +68,11 @@ def test(
         raise UsageError("--update writes one set of goldens", "name one backend")
     packages = _packages(paths)
     files.check_destinations([junit], [*packages, skip_list, *plugins])
-    cases = [Case(path, name, Tolerance(**tolerance), update, strict) for path in packages for name in names]
+    cases = [
+        Case(path, name, Tolerance(**tolerance), update, strict, signature)
+        for path in packages
+        for name in names
+    ]
 
     skips = dict.fromkeys(skip, "") | (_read_skip_list(skip_list) if skip_list else {})
     results = {case: result for case in cases if (result := _skipped(case, skips))}

@@ -25,7 +25,7 @@ Placement comes from the environment, then from the package's config file:
 
 \b
 Exit status: 0 success, 1 usage or a missing file, 3 outputs differ, 255 failed.
-See also `nnpkg --help`: diff, test, verify, compare, inspect, pack, backends, cache.
+See also `nnpkg --help`: diff, test, verify, compare, inspect, pack, generate, backends, cache.
 """
 
 
@@ -115,6 +115,14 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
 @flags.optional("--output_shape", type=flags.IndexedList(shapes=True), help="Reshape outputs in the dump.")
 @flags.optional("--output_sizes", type=flags.IndexedList(shapes=False), help="Accepted; never needed.")
 @flags.signature_option
+@click.option("--carry", is_flag=True, help="Feed each output to the next run's input of the same name.")
+@click.option(
+    "--carry_to",
+    type=(str, str),
+    multiple=True,
+    metavar="OUTPUT INPUT",
+    help="Carry these instead. May repeat.",
+)
 @flags.force_float_option
 @flags.plugin_option
 @flags.optional(
@@ -140,8 +148,8 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
 def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any) -> int:
     """Runs PACKAGE and prints how long it took.
 
-    PACKAGE is an nnpackage, as a folder or a zip, or a .circle or .tflite file. Inputs are random unless
-    they are loaded.
+    PACKAGE is an nnpackage, as a folder or a zip, or a .circle, .tflite, .litertlm or .task file. Inputs are
+    random unless they are loaded.
 
     \b
       nnpackage_run model.nnpkg --load in.h5 --dump out.h5

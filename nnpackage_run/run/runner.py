@@ -103,6 +103,7 @@ def _open_session(
 ) -> tuple[Session, Results]:
     """The model that is to run: the one named or, under `--quantize`, the one made from it."""
     common = {"strict": options.strict, "signature": options.signature, "progress": ProgressBar("compiling")}
+    common["carry"] = dict(options.carry_to) or options.carry
     with measured.phase(LOAD):
         session = Session(options.path, force_float=options.force_float, **common)
     results = Results(options)

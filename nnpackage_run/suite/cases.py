@@ -11,7 +11,7 @@ from typing import NamedTuple
 import neurun
 from nnpackage_run.errors import FileError
 from nnpackage_run.suite.building import MANIFEST, update_zip, write_folder
-from nnpackage_run.suite.goldens import case_files, measured_allowances
+from nnpackage_run.suite.goldens import SIGNATURE_FILE, case_files, measured_allowances
 from nnpackage_run.tensors.compare import Tolerance, compare_outputs
 from nnpackage_run.tensors.files import EXPECTED_FILE, INPUT_FILE, read_packaged
 from nnpackage_run.tensors.inputs import session_inputs
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     tolerance: Tolerance
     update: bool
     strict: bool
+    signature: str | None = None
 
     @property
     def name(self) -> str:
@@ -81,8 +82,14 @@ def run_case(case: Case) -> Result:
     start = time.perf_counter()
     try:
         own = case.backend is None
+        if case.signature is None and (stored := neurun.open_package(case.path).read(SIGNATURE_FILE)):
+            case = case._replace(signature=stored.decode(errors="replace").strip())
         with neurun.Session(
-            case.path, backend=case.backend, inherit_placement=own, strict=case.strict
+            case.path,
+            backend=case.backend,
+            inherit_placement=own,
+            strict=case.strict,
+            signature=case.signature,
         ) as session:
             status, details = _check(case, session)
     except (neurun.NeurunError, MemoryError) as error:
@@ -108,7 +115,8 @@ def _check(case: Case, session: neurun.Session) -> tuple[str, list[str]]:
     if expected is not None:
         comparison = compare_outputs(outputs, session.outputs, expected, case.tolerance)
         return (PASSED, []) if comparison.matches else (DIFFERS, comparison.lines())
-    goldens = case_files(session, inputs, outputs, measured_allowances(case.path, inputs, outputs))
+    allowances = measured_allowances(case.path, inputs, outputs, case.signature)
+    goldens = case_files(session, inputs, outputs, allowances, case.signature)
     if given is not None:
         del goldens[INPUT_FILE]
     (write_folder if os.path.isdir(case.path) else update_zip)(case.path, goldens)

@@ -1,5 +1,8 @@
 """The errors that users see. Each names its cause and, in `hint`, the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class NeurunError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
@@ -45,3 +48,12 @@ class RangeFault(Exception):
     def __init__(self, operator: int) -> None:
         super().__init__(operator)
         self.operator = operator
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """For importing the libraries of one of the package's optional extras."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"{purpose} needs {error.name}", f"pip install 'nnpackage-run[{extra}]'") from error

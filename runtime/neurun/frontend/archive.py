@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import struct
 from abc import ABC, abstractmethod
 
 from neurun.errors import LimitError, ModelError, UnsupportedError
@@ -73,6 +74,17 @@ class Zip(Archive):
         self._root = self._find_root()
         self._allowance = max(FREE_ZIP_BYTES, MAX_ZIP_RATIO * os.path.getsize(path))
 
+    def holds(self, name: str) -> bool:
+        return name in self._members
+
+    def part(self, name: str, file: OnDisk) -> Contents:
+        """A member of the zip that `file` is. One that is not compressed is left where it lies."""
+        info = self._members[name]
+        if info.compress_type and (unpacked := self.read(name)):
+            return unpacked
+        header = file.part(info.header_offset, _LOCAL_HEADER.size).read()
+        return file.part(info.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header)), info.file_size)
+
     def _find_root(self) -> str:
         if MANIFEST in self._members:
             return ""
@@ -107,6 +119,7 @@ class Zip(Archive):
 
 
 _UTF8_FLAG = 0x800
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the sizes of the two fields that precede the data.
 
 
 def _member_name(name: str, flags: int = _UTF8_FLAG) -> str:

@@ -1,4 +1,4 @@
-"""Opens an nnpackage, as a folder or a zip, or a bare model file. A warm start imports this."""
+"""Opens an nnpackage, as a folder or a zip; a bundle; or a bare model file. A warm start imports this."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from neurun.errors import ModelError, UnsupportedError
@@ -54,7 +54,8 @@ class Package(NamedTuple):
     outputs: Sequence[Triple] = ()
     edges: Sequence[Edge] = ()
     notices: Sequence[str] = ()
-    archive: Archive | None = None  # None for a bare model file.
+    archive: Archive | None = None  # None for a bare model file, and for a bundle.
+    bundle: Mapping[str, Contents] = {}  # The parts of a .litertlm or .task file: see `frontend.bundle`.
 
     @property
     def files(self) -> list[str]:
@@ -72,8 +73,15 @@ def open_package(path: str | os.PathLike[str]) -> Package:
     if os.path.isdir(path):
         return _read_package(Folder(path))
     contents = OnDisk(path)
-    if contents.head.startswith(b"PK\x03\x04"):
-        return _read_package(Zip(path))
+    # MediaPipe's bundler aligns the first member by starting its zip with zeros.
+    archive = Zip(path) if contents.head.lstrip(b"\0").startswith(b"PK\x03\x04") else None
+    if archive or contents.head == b"LITERTLM":
+        from neurun.frontend.bundle import MODEL, litertlm_parts, task_parts
+
+        parts = task_parts(archive, contents) if archive else litertlm_parts(path, contents)
+        if archive and not parts:
+            return _read_package(archive)
+        return Package(path, [ModelFile(os.path.basename(path), parts[MODEL])], {}, bundle=parts)
     _check_type(path, None)
     return Package(path, [ModelFile(os.path.basename(path), contents)], {})
 

@@ -17,6 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy as shallow_copy
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -70,11 +71,24 @@ class OnDisk:
                 raise ModelError(f"{path} is not a regular file")
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
-            self.size, self._modified = self._stamp()
+            self._opened_as = self._stamp()
+            self._start, self.size = 0, self._opened_as[0]
             self._is_sparse = os.fstat(self._descriptor).st_blocks * 512 < self.size
             self.head = os.pread(self._descriptor, HEAD_BYTES, 0)
         self._digest: bytes | None = None
         self._copy: Buffer | None = None
+        self._whole: OnDisk | None = None
+
+    def part(self, start: int, size: int) -> OnDisk:
+        """Some of its bytes, as if they were a file."""
+        if not 0 <= start <= start + size <= self.size:
+            raise ModelError(f"{self._path} is truncated or damaged", "copy or export it again")
+        part = shallow_copy(self)
+        part._start, part.size, part._digest, part._copy = self._start + start, size, None, None
+        part._whole = self  # Which closes the file when it goes.
+        with self._reporting():
+            part.head = os.pread(self._descriptor, min(size, HEAD_BYTES), part._start)
+        return part
 
     def digest(self) -> bytes:
         """Needs no memory for the contents, which a warm start never holds."""
@@ -101,7 +115,7 @@ class OnDisk:
             spare = np.empty(min(self.size, _CHUNK), np.uint8).data
             for start in order:
                 if start not in digests:
-                    chunk = self._chunk(spare[: self.size - start], start)
+                    chunk = self._chunk(spare[: self.size - start], self._start + start)
                     digests[start] = xxh3_128_digest(chunk)
                     if copy:
                         copy(chunk)
@@ -122,7 +136,7 @@ class OnDisk:
                     helper.join()
             work(starts)
             digest = _digest_of(digests[start] for start in starts)
-            if self._digest is None and self._stamp() == (self.size, self._modified):
+            if self._digest is None and self._stamp() == self._opened_as:
                 self._digest = digest
         if digest != self._digest:
             raise self._overwritten()
