@@ -13,6 +13,7 @@ from benchmarks.arm.machine import CORES
 from benchmarks.cases import Case
 from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
+from benchmarks.language import compare_language
 from benchmarks.race import Pace
 from benchmarks.sharing import compare_sharing
 from benchmarks.speed import MODES, compare_scaling, compare_speed
@@ -57,7 +58,7 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 @click.argument("models", nargs=-1)
 @click.option(
     "--mode",
-    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "arm", "write-wide"]),
+    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "language", "arm", "write-wide"]),
     default="f32",
     help="What to measure.",
 )
@@ -99,6 +100,7 @@ def main(
     crowd       four processes on two cores
     sharing     threads that call one session, with one core each
     scaling     each power of two of threads, up to all
+    language    prefill, tokens and memory of models with prefill and decode signatures
     arm         modelled cycles on emulated Arm cores, beside LiteRT
     write-wide  measure nothing: write a set of untuned models into the folder MODELS
     """
@@ -109,6 +111,9 @@ def main(
     if not (paths := list(_model_paths(models or ["zoo"], match))):
         raise click.UsageError("found no .tflite or .circle file")
     pace, cores = Pace(rounds, seconds), neurun.usable_cores()
+    if mode == "language":
+        passed = [compare_language(paths, count, pace) for count in threads or sorted({1, cores})]
+        sys.exit(0 if all(passed) else 1)
     with tempfile.TemporaryDirectory() as folder:
         cases = list(_cases(paths, Path(folder)))
         if mode in MODES:

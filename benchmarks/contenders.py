@@ -27,6 +27,7 @@ class Contender:
     runtime: str  # A key of `worker.LOADERS`.
     environment: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, str] = field(default_factory=dict)
+    script: str = worker.__file__
 
     @property
     def python(self) -> str:
@@ -60,7 +61,7 @@ class Worker:
         self._outputs = Path(self._folder.name, "outputs.npz")
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [contender.python, "-P", worker.__file__],
+                [contender.python, "-P", contender.script],
                 env={**os.environ, **contender.environment},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -68,7 +69,7 @@ class Worker:
                 text=True,
                 bufsize=1,
             )
-        self.note = ""
+        self.note: Any = ""
         self.send(
             runtime=contender.runtime,
             options=contender.options,

@@ -10,6 +10,7 @@ from benchmarks.race import Pace, race
 from benchmarks.wide.files import recipes, write_models
 from neurun import Session
 from tests.support.commands import SAMPLES, run
+from tests.support.language import language_model
 from tests.support.litert import run_litert
 from tests.support.models import assert_same
 
@@ -36,6 +37,14 @@ def test_modes(models, mode, row, monkeypatch):
     brief = ["--peer", "litert", "-t", "1", "--rounds", "1", "--seconds", "0.002"]
     printed = run(sys.executable, "-m", "benchmarks", models[0], "--mode", mode, *brief).stdout
     assert re.search(r"\| conv_1x1_small " + row, printed), printed
+
+
+def test_language_mode(tmp_path, monkeypatch):
+    monkeypatch.chdir(SAMPLES.parent)
+    (tmp_path / "tiny.tflite").write_bytes(language_model())
+    brief = ["-t", "1", "--rounds", "1", "--seconds", "0.002"]
+    printed = run(sys.executable, "-m", "benchmarks", tmp_path, "--mode", "language", *brief).stdout
+    assert re.search(r"\| tiny (\| [\d.]+[x%]? ){12}\|", printed), printed
 
 
 def test_no_time_is_given_for_wrong_outputs_or_a_failure(models, tmp_path):
