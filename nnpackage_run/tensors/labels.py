@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -18,7 +20,9 @@ from nnpackage_run.terminal import counted
 
 _FORM = "a line holds the number of a class, from 0, alone or after the sample's file name"
 _PADDING = " \t\r\n,;|\"'\xa0"
-_CLASS = re.compile(r"([0-9]{1,18})(\.0+)?")
+_HEADING_LINES = 10
+_CLASS_COLUMN = re.compile(r"(label|class|target|category)s?([ _]?(id|index|number))?", re.IGNORECASE)
+_NAME_COLUMN = re.compile(r"(file|image|sample|path|name)s?([ _]?(name|path|id))?|id", re.IGNORECASE)
 
 
 class Accuracy:
@@ -82,17 +86,45 @@ def _tensor_rows(path: str) -> list[tuple[str, int]]:
 def _text_rows(path: str) -> list[tuple[str, int]]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            lines = [line.strip(_PADDING) for line in file]
-    except UnicodeError as error:
-        raise FileError(f"{path} is not UTF-8 text", "save it as UTF-8") from error
+            lines = file.read().splitlines()
+        fields = _named_columns(lines) or {at: _last_word_apart(line) for at, line in enumerate(lines)}
+    except (UnicodeError, csv.Error) as error:
+        raise FileError(f"cannot read {path}: {error}", "save it as UTF-8 text") from error
     rows = []
-    for number, line in enumerate(lines, 1):
-        last = re.split(f"[{_PADDING}]", line)[-1]
-        if label := _CLASS.fullmatch(last):
-            rows.append((line.removesuffix(last).strip(_PADDING), int(label[1])))
-        elif rows and line and not line.startswith("#"):  # Text above the first label is a heading.
-            raise FileError(f"{path}, line {number}: {last[:40]!r} is not a class", _FORM)
+    for at, (name, word) in fields.items():
+        if (label := _class_of(word)) is not None:
+            rows.append((name, label))
+        elif rows and (name or word) and not lines[at].startswith("#"):  # Above the first label, a heading.
+            raise FileError(f"{path}, line {at + 1}: {word[:40]!r} is not a class", _FORM)
     return rows
+
+
+def _last_word_apart(line: str) -> tuple[str, str]:
+    line = line.strip(_PADDING)
+    word = re.split(f"[{_PADDING}]", line)[-1]
+    return line.removesuffix(word).strip(_PADDING), word
+
+
+def _named_columns(lines: list[str]) -> dict[int, tuple[str, str]]:
+    """By line, the name and the class, if this is a table with a heading that says which they are."""
+    for (start, line), delimiter in product(enumerate(lines[:_HEADING_LINES]), ",;\t|"):
+        heading = [each.strip(_PADDING) for each in line.split(delimiter)]
+        names, classes = (list(filter(each.fullmatch, heading)) for each in (_NAME_COLUMN, _CLASS_COLUMN))
+        if len(names) == len(classes) == 1:
+            rows = csv.DictReader(lines[start + 1 :], heading, restval="", delimiter=delimiter)
+            fields = {}
+            for row in rows:
+                fields[start + rows.line_num] = row[names[0]].strip(_PADDING), row[classes[0]].strip(_PADDING)
+            return fields
+    return {}
+
+
+def _class_of(word: str) -> int | None:
+    try:
+        number = float(word)  # NumPy saves 7 as 7.000e+00.
+    except ValueError:
+        return None
+    return int(number) if number >= 0 and number.is_integer() else None
 
 
 def _by_name(path: str, rows: list[tuple[str, int]], names: Sequence[str]) -> list[int]:
@@ -103,7 +135,7 @@ def _by_name(path: str, rows: list[tuple[str, int]], names: Sequence[str]) -> li
         whole[parts].add(label)
         for start in range(len(parts)):
             endings[parts[start:]].add(label)
-    labels, users = [], dict[tuple[str, ...], str]()
+    labels, users = list[int](), dict[tuple[str, ...], str]()
     for name in names:
         spellings = PurePosixPath(name).parts, PurePosixPath(name).with_suffix("").parts
         tries = [(table, parts) for table in (whole, endings) for parts in spellings]

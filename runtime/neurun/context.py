@@ -166,7 +166,7 @@ class Context:
             each._replace(start_ns=each.start_ns - began, end_ns=each.end_ns - began) for each in timeline
         ]
 
-    def intermediates(self, inputs: Inputs, copy: bool) -> list[Intermediate]:
+    def intermediates(self, inputs: Inputs, copy: bool = True) -> list[Intermediate]:
         given = self._converted(inputs)
         instance = self._instance([array.shape for array in given], expose=True)
         self.state[:] = [

@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks.blame import spoiled
 from neurun import ConfigError, InputError, ModelError, RunError, analysis
-from neurun.ir.tensor import F32, I8
+from neurun.ir.graph import Model
+from neurun.ir.tensor import BOOL, F32, I8
 from neurun.loader import Source
 from neurun.ops.base.common import Activation
 from neurun.ops.table import OPERATORS
@@ -186,3 +187,20 @@ def test_what_litert_cannot_do_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     with pytest.raises(ConfigError, match="pip install ai-edge-litert"):
         analysis.compare_with_litert(SAMPLE, [inputs])
+
+
+def test_a_loop_is_one_layer_with_no_error_of_its_own():
+    def halving(factor):
+        condition, body, main = Builder(), Builder(), Builder()
+        loop = op("WHILE", cond_subgraph_index=1, body_subgraph_index=2)
+        result = main.add(loop, main.input((1,)), output=tensor((1,), name="small"), infer=False)
+        test = condition.add(op("GREATER"), condition.input((1,)), [1.0], output=BOOL)
+        step = body.add(op("MUL"), body.input((1,)), [factor])
+        return Model([main.graph(main.add(op("NEG"), result)), condition.graph(test), body.graph(step)])
+
+    samples = [[np.float32([2])]]
+    loop, after = analysis.compare(halving(0.5), halving(0.45), samples).layers
+
+    assert (loop.op, loop.name, loop.snr_db, loop.own_snr_db) == ("WHILE", "small", pytest.approx(20), None)
+    assert after.own_snr_db == math.inf
+    assert analysis.compare_with_litert(halving(0.5), samples)[1] is None

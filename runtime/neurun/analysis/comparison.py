@@ -17,7 +17,7 @@ from neurun.analysis.watched import Values, Watched, dequantized
 from neurun.compiler.graph.blas import numpy_settings
 from neurun.errors import InputError, ModelError
 from neurun.executor.arrays import convert_input
-from neurun.ir.graph import GLUE
+from neurun.ir.graph import GLUE, Node
 from neurun.ir.tensor import Tensor
 from neurun.loader import Source
 from neurun.ops.base.common import is_quantized, quantization_of
@@ -130,12 +130,16 @@ class _Comparer:
         theirs, actual = twins.b.run(inputs)
         for at, array in zip(self._output_order, actual, strict=True):
             self._tally.outputs[at].add(expected[at], array)
-        pairs = [pair for pair in twins.pairs if pair.a.output in ours and pair.b.output in theirs]
-        for pair in pairs:
+        pairs = []
+        for pair in twins.pairs:
+            outputs = zip(pair.a.outputs, pair.b.outputs, strict=True)
+            if not (watched := [(a, b) for a, b in outputs if a in ours and b in theirs]):
+                continue
+            pairs.append(pair)
             tally = self._tally.layer(pair)
-            for a, b in zip(pair.a.outputs, pair.b.outputs, strict=True):
+            for a, b in watched:
                 tally.so_far.add(ours[a], dequantized(b, theirs[b]))
-            if tally.range:
+            if tally.range and pair.a.output in ours:
                 tally.range.add(ours[pair.a.output])
         return pairs
 
@@ -163,7 +167,7 @@ class _Comparer:
             self._twins.close()
 
 
-def _unpaired(layers: Layers, paired: set[Any]) -> list[tuple[int, str]]:
+def _unpaired(layers: Layers, paired: set[Node]) -> list[tuple[int, str]]:
     alone = (node for node in layers.nodes if node not in paired and node.index != GLUE)
     return list(dict.fromkeys((node.index, node.op.name) for node in alone))
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neurun.analysis.isolation import IsolatedLayers
 from neurun.analysis.layer_errors import FLOAT_BOUND_DB, QUANTIZED_BOUND_DB, Disagreement, ModelComparison
-from neurun.analysis.pairing import LayerPair
+from neurun.analysis.noise import rounding_primitives
+from neurun.analysis.pairing import LayerPair, layer_name
 from neurun.analysis.rounding import judge
 from neurun.analysis.tally import ErrorTally, ModelTally
 from neurun.analysis.trace import Arrays
@@ -24,9 +25,13 @@ from neurun.executor.arrays import convert_input
 from neurun.frontend.circle import schema, write_model
 from neurun.frontend.circle.reader import format_of
 from neurun.ir.graph import Node
+from neurun.ir.tensor import Tensor
 from neurun.loader import Source
 from neurun.ops.base.common import is_quantized
 from neurun.session import Session
+
+_PLAIN_ROUNDING_DB = 100.0  # For a float operator with no primitives, from which to work out its own.
+_LOSS_DB = 20.0  # What an operator that cannot be isolated may lose from the ratio of its inputs.
 
 
 def compare_with_litert(
@@ -34,80 +39,100 @@ def compare_with_litert(
 ) -> tuple[ModelComparison, Disagreement | None]:
     """LiteRT is A, and the model on this runtime is B. Also gives the first operator that differs."""
     source = Source(model)
-    with ExitStack() as stack:
-        session = stack.enter_context(Session(source, **options))
-        litert, tally = _LiteRT(source), ModelTally(session.outputs)
-        for_shapes = stack.enter_context(ExitStack())
-        watched, found = None, dict[int, Disagreement]()
+    with Session(source, **options) as session, closing(_Referee(session, source, options)) as referee:
         for sample in samples:
-            inputs = [convert_input(array, info) for array, info in zip(sample, session.inputs, strict=True)]
-            if watched is None or watched.shapes != [array.shape for array in inputs]:
-                watched, isolated = Watched(session, [array.shape for array in inputs]), None
-            ours, outputs = watched.run(inputs)
-            theirs, expected = litert.run(watched, inputs, ours)
-            if isolated is None:
-                for_shapes.close()
-                itself = {tensor: tensor for tensor in theirs}
-                isolated = IsolatedLayers(watched.layers, itself, itself, options)
-                for_shapes.enter_context(closing(isolated))
-            own = isolated.run(theirs)
-            with numpy_settings():
-                for each, wanted, got in zip(tally.outputs, expected, outputs, strict=True):
-                    each.add(wanted, got)
-                for node in watched.layers.all_nodes:
-                    if node.outputs and all(tensor in theirs for tensor in node.outputs):
-                        _count(tally, node, theirs, ours, own)
-                        if node.index <= min(found, default=node.index) and (
-                            problem := _problem(session, node, theirs, ours, own)
-                        ):
-                            labels = node.index, node.op.name, node.output.name
-                            found.setdefault(node.index, Disagreement(*labels, problem, tally.samples))
-            tally.samples += 1
-    if not tally.samples:
+            referee.add(
+                [convert_input(each, info) for each, info in zip(sample, session.inputs, strict=True)]
+            )
+    if not referee.tally.samples:
         raise InputError("there are no samples to compare the model on")
-    return tally.result([], [], FLOAT_BOUND_DB), found[min(found)] if found else None
+    return referee.tally.result([], [], FLOAT_BOUND_DB), referee.first
 
 
-def _count(tally: ModelTally, node: Node, theirs: Values, ours: Values, own: Values) -> None:
-    layer = tally.layer(LayerPair(node, node))
-    for tensor in node.outputs:
-        expected = dequantized(tensor, theirs[tensor])
-        layer.so_far.add(expected, dequantized(tensor, ours[tensor]))
-        if tensor in own:
-            layer.own.add(expected, dequantized(tensor, own[tensor]))
-    if layer.range:
-        layer.range.add(dequantized(node.output, theirs[node.output]))
+class _Sample(NamedTuple):
+    theirs: Values
+    ours: Values
+    own: Values  # What our operators give for their values.
 
 
-def _problem(session: Session, node: Node, theirs: Values, ours: Values, own: Values) -> str:
-    if not node.op.pure:  # Random numbers are each runtime's own.
-        return ""
+class _Referee:
+    def __init__(self, session: Session, source: Source, options: dict[str, Any]) -> None:
+        self._session, self._options = session, options
+        self._litert = _LiteRT(source)
+        self._watched: Watched | None = None
+        self._isolated: IsolatedLayers | None = None
+        self.tally = ModelTally(session.outputs)
+        self.first: Disagreement | None = None
+
+    def add(self, inputs: Arrays) -> None:
+        shapes = [array.shape for array in inputs]
+        if self._watched is None or self._watched.shapes != shapes:
+            self.close()
+            self._watched = Watched(self._session, shapes)
+        ours, actual = self._watched.run(inputs)
+        theirs, expected = self._litert.run(self._watched, inputs, ours)
+        if self._isolated is None:
+            itself = {tensor: tensor for tensor in theirs}
+            self._isolated = IsolatedLayers(self._watched.layers, itself, itself, self._options)
+        sample = _Sample(theirs, ours, self._isolated.run(theirs))
+        with numpy_settings():
+            for tally, wanted, got in zip(self.tally.outputs, expected, actual, strict=True):
+                tally.add(wanted, got)
+            for node in self._watched.layers.all_nodes:
+                if outputs := [tensor for tensor in node.outputs if tensor in theirs]:
+                    self._count(node, outputs, sample)
+                    self._check(node, outputs, sample)
+        self.tally.samples += 1
+
+    def _count(self, node: Node, outputs: list[Tensor], sample: _Sample) -> None:
+        layer = self.tally.layer(LayerPair(node, node))
+        for tensor in outputs:
+            expected = dequantized(tensor, sample.theirs[tensor])
+            layer.so_far.add(expected, dequantized(tensor, sample.ours[tensor]))
+            if tensor in sample.own:
+                layer.own.add(expected, dequantized(tensor, sample.own[tensor]))
+            if layer.range and tensor is node.output:
+                layer.range.add(expected)
+
+    def _check(self, node: Node, outputs: list[Tensor], sample: _Sample) -> None:
+        if (
+            self.first and self.first.index <= node.index
+        ) or not node.op.pure:  # Each has its random numbers.
+            return
+        if problem := _problem(node, outputs, sample, self._session.settings.tuning.reduced_precision):
+            labels = node.index, node.op.name, layer_name(node)
+            self.first = Disagreement(*labels, f"its output {problem}", self.tally.samples)
+
+    def close(self) -> None:
+        if self._isolated:
+            self._isolated.close()
+            self._isolated = None
+
+
+def _problem(node: Node, outputs: list[Tensor], sample: _Sample, reduced: bool) -> str:
+    theirs, ours, own = sample
+    in_float = any(tensor.dtype.kind in "fc" for tensor in outputs)
     # We quantise floats that meet integer weights as LiteRT's default kernels do, not as these do.
-    hybrid = (
-        node.output.dtype.kind == "f"
-        and node.inputs[0].dtype.kind == "f"
-        and any(map(is_quantized, node.inputs))
-    )
-    alone = cut([node], node.outputs)
-    if node.output in own and not hybrid and all(tensor in theirs for tensor in alone.inputs):
-        inputs = [theirs[tensor] for tensor in alone.inputs]
-        actual, expected = ([values[tensor] for tensor in alone.outputs] for values in (own, theirs))
-        problem = judge(
-            alone, inputs, actual, expected, session.settings.tuning.reduced_precision, False
-        ).problem
-        return problem and f"its output {problem}"
-    if node.output in own:
-        bound, values = QUANTIZED_BOUND_DB if hybrid else FLOAT_BOUND_DB, own
-    else:  # It had our inputs, with their error.
+    hybrid = in_float and any(is_quantized(tensor) and tensor.data is not None for tensor in node.inputs)
+    alone = cut([node], outputs)
+    if node.output not in own:
+        best = QUANTIZED_BOUND_DB if hybrid else FLOAT_BOUND_DB if in_float else math.inf
         given = _decibels([tensor for tensor in node.inputs if tensor in theirs], theirs, ours)
-        integer = all(tensor.dtype.kind != "f" for tensor in (*node.inputs, *node.outputs) if tensor.size)
-        best = math.inf if integer else QUANTIZED_BOUND_DB if hybrid else FLOAT_BOUND_DB
-        bound, values = min(best, given - 20), ours
-    found = _decibels(node.outputs, theirs, values)
-    return f"its output has a signal-to-noise ratio of {found:.1f} dB" if found < bound else ""
+        found, bound = _decibels(outputs, theirs, ours), min(best, given - _LOSS_DB)
+    elif hybrid:
+        found, bound = _decibels(outputs, theirs, own), QUANTIZED_BOUND_DB
+    elif not all(each in theirs for each in alone.inputs):
+        found, bound = _decibels(outputs, theirs, own), _PLAIN_ROUNDING_DB
+    elif in_float and not rounding_primitives(node) and _decibels(outputs, theirs, own) > _PLAIN_ROUNDING_DB:
+        return ""
+    else:
+        inputs = [theirs[tensor] for tensor in alone.inputs]
+        actual, expected = ([values[tensor] for tensor in outputs] for values in (own, theirs))
+        return judge(alone, inputs, actual, expected, reduced, deep=False).problem
+    return f"has a signal-to-noise ratio of {found:.1f} dB" if found < bound else ""
 
 
-def _decibels(tensors: Sequence[Any], expected: Values, actual: Values) -> float:
+def _decibels(tensors: Sequence[Tensor], expected: Values, actual: Values) -> float:
     tally = ErrorTally()
     for tensor in tensors:
         tally.add(dequantized(tensor, expected[tensor]), dequantized(tensor, actual[tensor]))
@@ -124,7 +149,9 @@ class _LiteRT:
             raise UnsupportedError("LiteRT cannot run a package of several models", "give one model's file")
         # It reads a tflite file itself, so that a mistake in our reader shows.
         stored = [
-            bytes(contents) for _, contents in source.contents() if format_of(contents) == schema.TFLITE
+            bytes(contents)
+            for _, contents in source.contents()
+            if format_of(bytes(contents[:8])) == schema.TFLITE
         ]
         contents = stored[0] if stored else write_model(source.models[0], schema.TFLITE)
         self._open = lambda: Interpreter(
@@ -142,8 +169,9 @@ class _LiteRT:
                 interpreter.resize_tensor_input(index, array.shape)
             interpreter.allocate_tensors()
             for index, array in zip(indices, inputs, strict=True):
-                if array.size:
-                    interpreter.set_tensor(index, array)
+                if array.size:  # It would take the address of a lone string object for its text.
+                    is_lone_string = array.dtype.kind == "O" and not array.ndim
+                    interpreter.set_tensor(index, np.array(array.item()) if is_lone_string else array)
             interpreter.invoke()
             values = dict(zip(watched.layers.graph.inputs, inputs, strict=False))
             for operator in interpreter._get_ops_details():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.compiler.graph.linked import Deferred, Identity
+from neurun.compiler.graph.linked import Deferred, Identity, Loop
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
 from neurun.ops.base.arrays import real_values
@@ -87,7 +87,7 @@ class _Pairing:
         self._free = set(a.nodes)
         self._named: dict[tuple[object, str], list[Node]] = defaultdict(list)
         for node in a.nodes:
-            self._named[_form(node), _name(node)].append(node)
+            self._named[_form(node), layer_name(node)].append(node)
         # For each tensor of `b`, the partners of the nearest paired tensors that it comes from.
         self._roots: dict[Tensor, list[Tensor]] = {theirs: [ours] for theirs, ours in self._partners.items()}
 
@@ -110,7 +110,7 @@ class _Pairing:
 
     def _match(self, node: Node, roots: list[Tensor]) -> Node | None:
         form, wanted = _form(node), [self._partners.get(each) for each in self._b.sources(node)]
-        namesakes = [each for each in self._named.get((form, _name(node)), ()) if each in self._free]
+        namesakes = [each for each in self._named.get((form, layer_name(node)), ()) if each in self._free]
         if exact := [each for each in namesakes if self._a.sources(each) == wanted]:
             return self._by_weights(node, exact)
         for nearby in self._downstream(roots):
@@ -123,7 +123,7 @@ class _Pairing:
             if alike:
                 direct = [each for each in alike if self._a.sources(each) == wanted] or alike
                 return self._by_weights(node, [each for each in direct if each in namesakes] or direct)
-        return namesakes[0] if len(namesakes) == 1 and _name(node) else None
+        return namesakes[0] if len(namesakes) == 1 and layer_name(node) else None
 
     def _downstream(self, roots: list[Tensor]) -> Iterator[list[Node]]:
         """The free nodes of `a` that read these tensors, then those that read theirs, and so on."""
@@ -156,8 +156,10 @@ def _form(node: Node) -> object:
     return node.op.name, tuple(tensor.shape for tensor in node.outputs)
 
 
-def _name(node: Node) -> str:
-    return node.output.name if node.outputs else ""
+def layer_name(node: Node) -> str:
+    """That of its first output. A loop's come after its condition."""
+    outputs = node.outputs[1:] if isinstance(node.op, Loop) else node.outputs
+    return outputs[0].name if outputs else ""
 
 
 def _distance(first: Tensor | None, second: Tensor | None) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from neurun.analysis.layer_errors import LayerError, ModelComparison, OutputSnr
-from neurun.analysis.pairing import LayerPair
+from neurun.analysis.pairing import LayerPair, layer_name
 from neurun.ir.tensor import Tensor
 from neurun.ops.base.common import is_quantized, quantization_of
 from neurun.records import TensorInfo
@@ -89,7 +89,7 @@ class RangeTally:
 
 class LayerTally:
     def __init__(self, pair: LayerPair) -> None:
-        self._labels = pair.a.index, pair.a.op.name, pair.a.output.name, pair.b.index
+        self._labels = pair.a.index, pair.a.op.name, layer_name(pair.a), pair.b.index
         self.so_far, self.own, self.range = ErrorTally(), ErrorTally(), RangeTally.of(pair.b.output)
 
     def result(self) -> LayerError:

@@ -8,6 +8,7 @@ import numpy as np
 
 from neurun.analysis.pairing import Layers
 from neurun.analysis.trace import Arrays
+from neurun.compiler.graph.linked import Loop
 from neurun.ir.graph import GLUE
 from neurun.ir.tensor import Shape, Tensor
 from neurun.ops.base.arrays import real_values
@@ -27,6 +28,15 @@ class Watched:
             (node.index, position): tensor
             for node in self.layers.all_nodes
             for position, tensor in enumerate(node.outputs)
+            if not isinstance(node.op, Loop)
+        }
+        # A loop gains its condition as an output, and loses those that never change.
+        self._of_loops = {
+            (node.index, tensor.name): tensor
+            for node in self.layers.all_nodes
+            if isinstance(node.op, Loop)
+            for tensor in node.outputs[1:]
+            if [each.name for each in node.outputs[1:]].count(tensor.name) == 1
         }
         glue = {node.output: node.inputs[0] for node in self.layers.all_nodes if node.index == GLUE}
         self._outputs = [glue.get(each, each) for each in self.layers.graph.outputs[: len(session.outputs)]]
@@ -38,6 +48,8 @@ class Watched:
         """
         values = dict(zip(self.layers.graph.inputs, inputs, strict=False))
         for each in self.session.intermediates(inputs, copy=False):
+            if tensor := self._of_loops.get((each.operator, each.name)):
+                self.places[each.operator, each.position] = tensor
             if tensor := self.places.get((each.operator, each.position)):
                 values[tensor] = each.value
         if all(tensor in values for tensor in self._outputs):

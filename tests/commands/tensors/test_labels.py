@@ -19,7 +19,8 @@ def labels_of(text, names=NAMES):
     [
         "7\n0",
         "\ufeff7\r\n\r\n0\r\n",
-        "label\n7.0\n0.0\n",
+        "label\n7.0\n0.000e+00\n",
+        "label,file_name,width\n0,b.png,5\n7,a 1.jpg,6\n",
         "dogs/b.png 0\ncats/a 1.jpg 7\nother.jpg 3\n",
         'file,class\n"a 1.jpg","7"\n"b.png","0"\n',
         "Labels;;\n\nfile;class;\na 1;7;\nb;0;\n;;\n",
