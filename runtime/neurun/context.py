@@ -17,6 +17,7 @@ from neurun.executor.binding import Entry
 from neurun.executor.executable import Recent, Values
 from neurun.executor.faults import raise_explained
 from neurun.executor.instance import Instance
+from neurun.executor.state import State
 from neurun.ir.tensor import Shape
 from neurun.plan.backend import Control
 from neurun.records import Intermediate, KernelTiming
@@ -39,7 +40,7 @@ class Context:
         self.busy = False
         self._description = description = store.description
         self.shapes = [info.shape for info in description.inputs]
-        self.state: Values = list(description.state.values())  # Shared, so only ever changed in place.
+        self.state = State(description.state.values())  # Shared, so only ever changed in place.
         self.keys: list[Any] = []  # Of the last dict of inputs, in the model's order.
         self._state_is_torn = False
         self._unload()
@@ -86,14 +87,6 @@ class Context:
                 "this process was forked while another thread was changing the session's state",
                 "open a new session, or fork between runs",
             )
-
-    def restore(self, values: Values) -> None:
-        """Uses the state's own memory again where it can, since a cache may be large."""
-        for at, (old, new) in enumerate(zip(self.state, values, strict=True)):
-            if old.shape == new.shape and old.flags.writeable:
-                old[...] = new
-            else:
-                self.state[at] = new.copy()
 
     def prepare(self, shapes: Inputs) -> None:
         declared = self._description.inputs
@@ -153,6 +146,7 @@ class Context:
     def profile(self, inputs: Inputs) -> list[KernelTiming]:
         given = self._converted(inputs)
         instance = self._select([array.shape for array in given])
+        self.state.fetch()
         # State is put back afterwards: moving it aside first would time copies that no run makes.
         saved = [(array, array.copy()) for array in self.state if array.flags.writeable]
         began = perf_counter_ns()
@@ -169,6 +163,7 @@ class Context:
     def intermediates(self, inputs: Inputs, copy: bool = True) -> list[Intermediate]:
         given = self._converted(inputs)
         instance = self._instance([array.shape for array in given], expose=True)
+        self.state.fetch()
         self.state[:] = [
             array.copy() for array in self.state
         ]  # Out of the runners, which update it in place.

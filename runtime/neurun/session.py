@@ -203,6 +203,7 @@ class Session:
     def save_state(self) -> dict[str, np.ndarray]:
         with (context := self._context).lock:
             context.check_state()
+            context.state.fetch()
             return {
                 key: each.copy() for key, each in zip(self._description.initial, context.state, strict=True)
             }
@@ -213,7 +214,7 @@ class Session:
         with self._context.entered(InputError) as context:
             if state.keys() != initial.keys():
                 raise InputError("this state is not of this model", f"it has {sorted(initial) or 'none'}")
-            context.restore(
+            context.state.restore(
                 [
                     np.asarray(state[key]).astype(array.dtype, casting="equiv", copy=False)
                     for key, array in initial.items()

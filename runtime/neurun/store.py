@@ -12,8 +12,9 @@ from neurun.compiling import compiling
 from neurun.errors import ModelError
 from neurun.executor import arrays
 from neurun.executor.diagnostics import Diagnostics
-from neurun.executor.executable import Environment, Values
+from neurun.executor.executable import Environment
 from neurun.executor.instance import Instance
+from neurun.executor.state import State
 from neurun.ir.tensor import Shape
 from neurun.plan.backend import Control, StaleSegmentError
 from neurun.plan.compiled import CompiledModel, Plan
@@ -47,7 +48,7 @@ class ModelStore:
         with self._lock:
             return self._loader.plan_deferred(graph, shapes, in_loop)
 
-    def instantiate(self, shapes: list[Shape], state: Values, expose: bool, control: Control) -> Instance:
+    def instantiate(self, shapes: list[Shape], state: State, expose: bool, control: Control) -> Instance:
         """Gives a context memory for these input shapes. Compiles only if no other context has them."""
         declared, key = self.description.inputs, ((*shapes, *(array.shape for array in state)), expose)
 

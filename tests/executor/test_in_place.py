@@ -204,6 +204,25 @@ def test_carried_caches_are_state_that_signatures_share(backend):
         one.reset()
 
 
+def test_carried_caches_stay_on_the_device(monkeypatch):
+    opencl_backend()
+    import pyopencl
+
+    one = Session(cache_model(), signature="one", carry=True, backend="opencl", strict=True)
+    many, sizes, copy = one.with_signature("many"), [], pyopencl.enqueue_copy
+    many.prepare()
+    one.run(step(1, 0, 0))
+
+    def watched(queue, *ends, **options):
+        sizes.extend(each.nbytes for each in ends if isinstance(each, np.ndarray))
+        return copy(queue, *ends, **options)
+
+    monkeypatch.setattr(pyopencl, "enqueue_copy", watched)
+    assert (many.run(step(2, 1, 0, rows=3))[0] == 1).all() and (one.run(step(3, 4, 3))[0] == 2).all()
+    assert 0 < sum(sizes) < 900 * 40
+    assert one.save_state()["v"][:6, 0].tolist() == [1, 2, 2, 2, 3, 0]
+
+
 def test_an_output_may_feed_an_input_of_another_name():
     b = Builder()
     total = b.add(Add(), b.input((2,), name="total"), b.input((2,), name="x"), output=tensor(name="sum"))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from neurun.executor.executable import Executable, Values
+from neurun.executor.state import State
 from neurun.plan.backend import LARGE_ARRAY, UNFIT_ARRAYS
 
 ALIGNMENT = 64  # Kernels write large outputs in place, and store whole cache lines fastest.
@@ -17,7 +18,7 @@ Entry = Callable[[Any, Any], Values | None]
 """Runs on a caller's inputs and `out`. Gives None, having done nothing, if any needs converting."""
 
 
-def bound_entry(executable: Executable, input_count: int, output_count: int, state: Values) -> Entry | None:
+def bound_entry(executable: Executable, input_count: int, output_count: int, state: State) -> Entry | None:
     """The segment must read every input, write every output and keep the state's shapes."""
     if (action := executable.only_segment()) is None:
         return None
@@ -47,6 +48,8 @@ def bound_entry(executable: Executable, input_count: int, output_count: int, sta
     unread = [(at, state[at].shape) for at, old in enumerate(olds) if old not in fed]
 
     def run_with_state(inputs: Values, outputs: Values) -> int:
+        if state.holders:
+            state.fetch()
         updated = state.copy()
         for at, new in renewed:
             updated[at] = new()

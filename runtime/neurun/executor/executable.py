@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from neurun.compiling import compiling
 from neurun.errors import ModelError, RunError
 from neurun.executor.bursts import bursts_of
+from neurun.executor.state import Residency
 from neurun.placement.backends import BACKENDS
-from neurun.plan.backend import Control, Runner
+from neurun.plan.backend import Control, DevicePort, Runner
 from neurun.plan.compiled import Plan, Step
 from neurun.records import KernelTiming
 
@@ -101,6 +102,31 @@ class Executable:
             result if old == slot or result is argument else result.copy()
             for slot, (result, argument, old) in enumerate(triples, first)
         ]
+
+    def residency(self, first: int, count: int) -> Residency:
+        """Of the state: `count` arguments from the `first` on, which the last results replace."""
+        start = len(self.plan.outputs) - count
+        reads, results = (
+            Counter(chain(*(step.inputs for step in self.plan.steps))),
+            Counter(self.plan.outputs),
+        )
+        # By argument, for the state that is no other result too: its next value, and what that continues.
+        nexts = enumerate(zip(self.plan.outputs[start:], self._continued[start:], strict=True), first)
+        own = {old: (new, continued) for old, (new, continued) in nexts if results[new] == 1}
+        idle = {old for old, (new, _) in own.items() if new == old and not reads[old]}
+        private = {
+            old
+            for old, (new, continued) in own.items()
+            if continued == old and reads[old] == 1 and (new == old or not reads[new])
+        }
+        ports = {
+            slot - first: DevicePort(action.runner, action.step.inputs.index(slot))
+            for action in self.actions
+            if isinstance(action, SegmentAction) and action.runner.device_bytes
+            if private.issuperset(updated := action.updated().values())
+            for slot in updated
+        }
+        return Residency(ports, [at for at in range(count) if at not in ports and at + first not in idle])
 
     def family(self) -> Iterator[Executable]:
         """This, and what its steps hold; of a deferred graph, the plan that ran last."""

@@ -14,6 +14,7 @@ from neurun.errors import RangeFault
 from neurun.executor import arrays
 from neurun.executor.binding import Entry, bound_entry
 from neurun.executor.executable import Environment, Executable, Values
+from neurun.executor.state import State
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
 from neurun.placement.backends import BACKENDS
@@ -33,7 +34,7 @@ class Instance:
         description: Description,
         shapes: list[Shape],
         environment: Environment,
-        state: Values,
+        state: State,
         executor: str,
     ) -> None:
         check_bytes("running the model", prepared.peak_bytes)
@@ -53,6 +54,8 @@ class Instance:
         self._has_strings = any(dtype.hasobject for _, dtype in self._types)
         self._types += [(array.shape, array.dtype) for array in state]
         self._output_count = len(description.outputs)
+        on_device = state and any(runner.device_bytes for runner in self.executable.runners)
+        self._residency = self.executable.residency(len(shapes), len(state)) if on_device else None
         self._members: list[Executable] = []
         self._bound = bound_entry(self.executable, len(shapes), self._output_count, state)
         self._is_long = (
@@ -105,7 +108,13 @@ class Instance:
             contiguous = [np.asarray(each, order="C") for each in inputs]
             if (outputs := self._bound(contiguous, out)) is not None:
                 return outputs
-        results = executable.run(inputs + self._state)
+        if self._residency and executable.environment.timeline is None:
+            with self._state.resident(self._residency):
+                results = executable.run(inputs + self._state)
+        else:
+            if self._state.holders:
+                self._state.fetch()
+            results = executable.run(inputs + self._state)
         state = executable.kept(results, self._state, len(inputs)) if self._state else []
         outputs = results[:count]
         if out is None:

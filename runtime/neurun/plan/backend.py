@@ -6,7 +6,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,13 @@ class StaleSegmentError(RunError):
     """A driver refused to load a segment's code. Compiling it again may help."""
 
 
+class DevicePort(NamedTuple):
+    """One of a runner's inputs, as its device holds it."""
+
+    runner: Runner
+    port: int
+
+
 class Runner(ABC):
     """A segment in one context: fill `inputs`, call `run`, read `outputs`. One thread at a time may use it.
 
@@ -56,6 +63,7 @@ class Runner(ABC):
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
     device_bytes: int = 0
+    keeps_updates = False  # While set, the inputs that a run updates go neither to its device nor back.
 
     @abstractmethod
     def run(self) -> None:
@@ -71,6 +79,14 @@ class Runner(ABC):
         The inputs are not written, unless outputs lie over them, which they may.
         """
         return None
+
+    def hold(self, port: int, source: np.ndarray | DevicePort) -> None:
+        """For a runner with `device_bytes`: puts an input's values on the device."""
+        raise NotImplementedError
+
+    def fetch(self, port: int) -> None:
+        """The reverse, into the runner's own array."""
+        raise NotImplementedError
 
     def check(self, status: int) -> None:
         """Raises the error that a status stands for. With none, the arrays did not fit, and nothing ran."""

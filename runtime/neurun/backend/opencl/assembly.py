@@ -113,7 +113,7 @@ class Assembly:
             each_task=self.each_task,
             weights=layout.weights(),
             arena_bytes=layout.arena_bytes,
-            upload=layout.upload,
+            updated=layout.updated,
             status=layout.status,
             inputs=ports(self.graph.inputs),
             outputs=ports(self.graph.outputs),

@@ -20,20 +20,20 @@ def _padded(nbytes: int) -> int:
 
 
 class Layout:
-    """The arena holds outputs, variables, status, inputs and then the rest, so one copy goes each way."""
+    """The arena holds outputs, status, inputs, updated inputs and then the rest, so that copies are few."""
 
     def __init__(self, graph: Graph, stages: list[list[TileTask]], status_bytes: int) -> None:
         self.offsets: dict[Tensor, int] = {}
         self.arena_bytes = self.weight_bytes = 0
         self._constants: list[Tensor] = []
-        inputs = set(graph.inputs)
-        self._reserve([tensor for tensor in graph.outputs if tensor not in inputs])
-        upload_start = self.arena_bytes
-        self._reserve(graph.outputs)
+        updated = set(graph.inputs) & set(graph.outputs)
+        self._reserve([tensor for tensor in graph.outputs if tensor not in updated])
         self.status = self.arena_bytes
         self.arena_bytes += status_bytes
+        self._reserve([tensor for tensor in graph.inputs if tensor not in updated])
+        start = self.arena_bytes
         self._reserve(graph.inputs)
-        self.upload = (upload_start, self.arena_bytes)
+        self.updated = (start, self.arena_bytes)
 
         steps = [
             [each for task in stage for each in task.tensors if each not in self.offsets] for stage in stages

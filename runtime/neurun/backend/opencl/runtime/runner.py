@@ -12,7 +12,7 @@ import numpy as np
 
 from neurun.backend.opencl.runtime.device import open_device
 from neurun.errors import RangeFault, RunError
-from neurun.plan.backend import Control, Runner, Segment, StaleSegmentError
+from neurun.plan.backend import Control, DevicePort, Runner, Segment, StaleSegmentError
 from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
@@ -45,7 +45,7 @@ class OpenclSegment(Segment):
     each_task: list[Launch]  # The same work as one launch for each of `kernels`.
     weights: PackedWeights
     arena_bytes: int
-    upload: tuple[int, int]  # The arena's bytes that a run starts from. It ends by reading up to `status`.
+    updated: tuple[int, int]  # The arena's bytes for the inputs that a run updates. They follow the others.
     status: int  # Where two ints lie: a range fault, and whether a wait gave up.
     inputs: list[Port]
     outputs: list[Port]
@@ -62,7 +62,7 @@ class OpenclRunner(Runner):
         self._segment, self._control = segment, control
         self._device = device = open_device()
         device.add_user(self)
-        start, end = segment.upload
+        start, end = segment.updated
         with device.reporting("load the model's programs", StaleSegmentError):
             self._programs = device.load(segment.binaries)
         with device.reporting("load the model"):
@@ -78,7 +78,8 @@ class OpenclRunner(Runner):
         with device.reporting("load the model's kernels", StaleSegmentError):
             self._batches = [[self._bind(launch) for launch in batch] for batch in segment.batches]
         host[:] = 0
-        self._sent, self._received = host[start:], host[: segment.status + 8]
+        self._sent = host[segment.status :], host[segment.status : start]  # By `keeps_updates`.
+        self._received, self._updated = host[: segment.status + 8], host[start:]
         self._status = self._received[-8:].view(np.int32)
         ports = segment.inputs + segment.outputs
         arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
@@ -100,8 +101,32 @@ class OpenclRunner(Runner):
 
     def _send(self, queue: pyopencl.CommandQueue) -> pyopencl.Event:
         """The event must be kept until the run ends: dropping it waits for the copy."""
-        start = self._segment.upload[0]
-        return self._cl.enqueue_copy(queue, self._arena, self._sent, dst_offset=start, is_blocking=False)
+        sent, start = self._sent[self.keeps_updates], self._segment.status
+        return self._cl.enqueue_copy(queue, self._arena, sent, dst_offset=start, is_blocking=False)
+
+    def _receive(self, queue: pyopencl.CommandQueue) -> None:
+        if self._updated.size and not self.keeps_updates:
+            self._cl.enqueue_copy(queue, self._updated, self._arena, src_offset=self._segment.updated[0])
+        self._cl.enqueue_copy(queue, self._received, self._arena)
+
+    def hold(self, port: int, source: np.ndarray | DevicePort) -> None:
+        own, offset = self.inputs[port], self._segment.inputs[port].offset
+        with self._device.reporting("take the model's state"):
+            if isinstance(source, DevicePort):
+                other, at = source
+                assert isinstance(other, OpenclRunner)
+                places = {"src_offset": other._segment.inputs[at].offset, "dst_offset": offset}
+                self._cl.enqueue_copy(
+                    self._queue, self._arena, other._arena, byte_count=own.nbytes, **places
+                ).wait()
+            else:
+                own[...] = source
+                self._cl.enqueue_copy(self._queue, self._arena, own, dst_offset=offset)
+
+    def fetch(self, port: int) -> None:
+        with self._device.reporting("give the model's state"):
+            offset = self._segment.inputs[port].offset
+            self._cl.enqueue_copy(self._queue, self.inputs[port], self._arena, src_offset=offset)
 
     def _check(self) -> None:
         fault, stalled = self._status.tolist()
@@ -124,7 +149,7 @@ class OpenclRunner(Runner):
                 for launch in batch:
                     event = cl.enqueue_nd_range_kernel(queue, *launch)
                 ends.append(event)
-            cl.enqueue_copy(queue, self._received, self._arena)
+            self._receive(queue)
         self._check()
 
     @cached_property
@@ -146,7 +171,7 @@ class OpenclRunner(Runner):
                 if launch.clears:
                     cl.enqueue_fill_buffer(queue, self._arena, np.uint32(0), *launch.clears)
                 events.append(cl.enqueue_nd_range_kernel(queue, *arguments))
-            cl.enqueue_copy(queue, self._received, self._arena)
+            self._receive(queue)
             origin = sent.profile.queued - delay
             spans = [(event.profile.start - origin, event.profile.end - origin) for event in events]
         self._check()
