@@ -8,8 +8,8 @@ from neurun.ir.expr import walk
 from neurun.ir.tensor import F32
 from neurun.ir.view import View
 
-QUERY_TILES = (64, 48, 32, 16)  # Whole vectors on any target. The second leaves the best GEMM tiles.
-KEY_BLOCK = 64
+QUERY_TILES = (64, 48, 32, 16)  # Whole vectors on any target.
+KEY_BLOCK, STAGGERED_BLOCK = 64, 32
 MAX_TILE_BYTES = 64 << 10  # Of stack, for a tile's queries and results.
 
 
@@ -18,17 +18,21 @@ def has_few_queries(attention: FusedAttention, target: Target) -> bool:
     return attention.shape[-3] <= max(target.lanes // 2, target.transfers.few_rows)
 
 
+def _is_staggered(attention: FusedAttention) -> bool:
+    """Under a mask that differs among the queries, as a causal one does, smaller tiles leave more out."""
+    return any(expr.value.strides[-3] for expr in walk([attention.score]) if isinstance(expr.value, View))
+
+
 def query_tile(attention: FusedAttention) -> int:
-    """A size that leaves no remainder halves the code."""
+    """Of two good sizes, one that leaves no remainder halves the code."""
     count = attention.shape[-3]
     most = MAX_TILE_BYTES // F32.itemsize // (attention.queries.shape[-1] + attention.shape[-1])
-    sizes = [size for size in QUERY_TILES if size <= most]
-    even = [size for size in sizes[:2] if count % size == 0 or count < size]
-    return min(count, even[0] if even else sizes[:2][-1])
+    if attention.visible and _is_staggered(attention):
+        return min(count, STAGGERED_BLOCK if most >= STAGGERED_BLOCK else QUERY_TILES[-1])
+    sizes = [size for size in QUERY_TILES if size <= most][:2]
+    return min(count, sizes[0] if count % sizes[0] == 0 or count < sizes[0] else sizes[-1])
 
 
 def key_block(attention: FusedAttention, target: Target) -> int:
-    """Under a mask that differs among many queries, as a causal one does, smaller blocks leave more out."""
-    masks = (expr.value for expr in walk([attention.score]) if isinstance(expr.value, View))
-    is_causal = not has_few_queries(attention, target) and any(view.strides[-3] for view in masks)
-    return min(attention.shape[-2], KEY_BLOCK // 2 if is_causal else KEY_BLOCK)
+    is_small = _is_staggered(attention) and not has_few_queries(attention, target)
+    return min(attention.shape[-2], STAGGERED_BLOCK if is_small else KEY_BLOCK)

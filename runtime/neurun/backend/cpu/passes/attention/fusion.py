@@ -42,9 +42,9 @@ def fuse_attention(
     program.external |= {view.tensor for made in before.values() for each in made for view in each.reads()}
     program.drop_unused()
     for slot in program.slots():
-        if isinstance(attention := program[slot], FusedAttention):
+        if isinstance(fused := program[slot], FusedAttention):
             with suppress(NotAffineError):
-                read_past_apart(program, slot, attention)
+                read_past_apart(program, slot, fused)
     return [each for slot in program.slots() for each in (*before.get(slot, ()), program[slot])]
 
 
