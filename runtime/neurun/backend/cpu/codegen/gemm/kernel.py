@@ -76,9 +76,15 @@ def _spare_registers(gemm: Gemm, target: Target) -> int:
     return 2 * converts
 
 
+def _unpacks_freely(gemm: Gemm, target: Target) -> bool:
+    """In idle units, and in the registers of the scales. So prompts read the same 4-bit weights as tokens."""
+    return gemm.scales is not None and gemm.dot == "vnni" and target.has_masks
+
+
 def _takes_nibbles(gemm: Gemm, target: Target) -> bool:
     weights, dot = gemm.weights.tensor, DOTS[gemm.dot]
-    if weights.data is None or weights.dtype != I8 or math.prod(gemm.shape[:-1]) > target.transfers.few_rows:
+    pays = _unpacks_freely(gemm, target) or math.prod(gemm.shape[:-1]) <= target.transfers.few_rows
+    if weights.data is None or weights.dtype != I8 or not pays:
         return False
     fits = gemm.k_shape[-1] % (2 * dot.group) == 0 and math.prod(gemm.k_shape) <= MAX_NIBBLE_K
     if not fits or dot.weights not in (None, I8) or dot.mixes_lanes:
@@ -94,13 +100,14 @@ def choose_microkernel(
     if not gemm.row_terms and (has_offsets or _takes_nibbles(gemm, target)):
         by_lane = has_offsets and problem.by_lane
         kind = OffsetLaneMicrokernel if by_lane else OffsetMicrokernel if has_offsets else Int4Microkernel
+        unpacking = 0 if kind is Int4Microkernel and _unpacks_freely(gemm, target) else 7
         problem = problem._replace(
             can_split_k=False,
             suits_matrix_unit=False,
             can_pair_rows=False,
             by_lane=by_lane,
             sums_rows=has_offsets,
-            spare_registers=problem.spare_registers + (1 if by_lane else 7),
+            spare_registers=problem.spare_registers + (1 if by_lane else unpacking),
         )
     is_shared = target.any_shape and gemm.weights.tensor.data is not None
     tile = choose_tile(
