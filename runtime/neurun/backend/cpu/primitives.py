@@ -179,3 +179,8 @@ def ungated(primitive: Primitive) -> Sequence[Store]:
     if gate_of(primitive) is None:
         return primitive.stores
     return [Store(view, value.args[1]) for view, value in primitive.stores]
+
+
+def is_table(view: View) -> bool:
+    """Whether what a look-up reads has an entry for each byte, and is the same everywhere."""
+    return view.tensor.size == 256 and not (any(view.strides) or view.offset)

@@ -33,6 +33,7 @@ DIRECT: dict[Operation, Callable[..., Value]] = {
     Op.MIN: Value.minimum,
     Op.SELECT: Value.choose,
     CpuOp.ROUNDING_SHIFT_LEFT: neon.rounding_shift_left,
+    CpuOp.NEAREST_INTEGER: neon.nearest_integer,
 }
 _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
 _ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven"}
@@ -160,7 +161,10 @@ def _ldexp(target: Target, value: Value, exponent: Value) -> Value:
     if target.has_masks and value.dtype == F32:
         return _in_zmm("mask.scalef", (value, exponent), *_unmasked(f))
     facts = np.finfo(value.dtype)
-    whole = exponent.maximum(-300).equals(exponent).choose(exponent, 0).cast(I32)
+    if target.is_aarch64 and value.dtype == F32:
+        whole = neon.nearest_integer(exponent)
+    else:
+        whole = exponent.maximum(-300).equals(exponent).choose(exponent, 0).cast(I32)
     # In two steps, since the power alone may be out of range.
     for part in (whole >> 1, whole - (whole >> 1)):
         bits = (part + (facts.maxexp - 1)).cast(I32 if value.dtype == F32 else I64) << facts.nmant

@@ -10,6 +10,7 @@ from neurun.backend.cpu.codegen.kernel import Frame
 from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined, mangled
 from neurun.backend.cpu.operations import CpuOp
+from neurun.backend.cpu.primitives import is_table
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Store
@@ -187,10 +188,14 @@ class VectorPoint:
         pointer, stride = self.pointer(view), view.strides[-1]
         if distance.lanes == 1 and stride in (0, 1):
             return pointer.at(distance.cast(I64)).load(*((self.lanes, self.active) if stride else ()))
-        is_table = view.tensor.size == 256 and not (any(view.strides) or view.offset)
-        if is_table and view.dtype.itemsize == 1 and has_byte_tables(self.frame.target):
+        if is_table(view) and view.dtype.itemsize == 1 and has_byte_tables(self.frame.target):
             return self._from_registers(pointer, distance.cast(U8))
-        if is_table and view.dtype.itemsize == 4 and self.frame.target.has_masks and distance.lanes >= 16:
+        if (
+            is_table(view)
+            and view.dtype.itemsize == 4
+            and self.frame.target.has_masks
+            and distance.lanes >= 16
+        ):
             return joined([_words_from_registers(pointer, part) for part in distance.pieces(16)])
         return gather(pointer, distance + _steps(pointer, stride, self.lanes), self.active)
 

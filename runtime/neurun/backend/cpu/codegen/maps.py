@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from neurun.backend.cpu.codegen import neon
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, nest, store_views, vectors
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.operations import CpuOp
-from neurun.backend.cpu.primitives import gate_of, ungated
+from neurun.backend.cpu.primitives import gate_of, is_table, ungated
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import Op
@@ -28,7 +29,8 @@ def vector_lanes(kernel: CpuKernel) -> int:
     if all(expr.dtype == F16 for expr in varying_along(kernel.primitive.expressions(), [-1])):
         widest = F16.itemsize
     is_short = kernel.length < kernel.target.unrolling.map_cycles
-    return kernel.target.lanes * (registers if is_short else max(1, 4 // widest))
+    packs_bytes = kernel.target.is_aarch64 and 1 in sizes and widest <= 4  # It narrows whole registers best.
+    return kernel.target.lanes * (registers if is_short or packs_bytes else max(1, 4 // widest))
 
 
 def in_memory_order(primitive: Map) -> Map:
@@ -80,12 +82,20 @@ class MapKernel(CpuKernel[Map]):
 
     def emit(self, frame: Frame) -> None:
         transposed = self._transposed_loads()
+        if self.target.is_aarch64:
+            self._hold_table(frame)
         for unit in frame.row_units():
             origin = self.rows.origin(unit)
             for point in (
                 self._squares(frame, origin, transposed) if transposed else self._points(frame, origin)
             ):
                 point.perform(ungated(self.primitive))
+
+    def _hold_table(self, frame: Frame) -> None:
+        """Loads one table of bytes, which fills half the registers, ahead of all loops."""
+        views = [e.value for e in self.primitive.expressions() if e.op is Op.LOOKUP and e.dtype.itemsize == 1]
+        if len(views) == 1 and is_table(views[0]):
+            neon.table_registers(frame.pointer(views[0]))
 
     def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
         return vectors(frame.f, length, self.lanes, unroll=2 if self.length < 8 else 1)

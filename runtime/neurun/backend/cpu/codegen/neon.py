@@ -39,6 +39,11 @@ def rounding_shift_left(value: Value, count: Value) -> Value:
     return _by_register("srshl", I32, value, count)
 
 
+def nearest_integer(value: Value) -> Value:
+    """Halves go to even, and NaN to 0."""
+    return _by_register("fcvtns", I32, value)
+
+
 def round_half_away(value: Value) -> Value:
     """From float64 to int32, saturating."""
     return _by_register("sqxtn", I32, _by_register("fcvtas", I64, value))
@@ -60,10 +65,14 @@ def interleaved(rows: Sequence[Value]) -> Value:
     return _zipped(upper, lower).bitcast(rows[0].dtype)
 
 
+def table_registers(table: Pointer) -> list[Value]:
+    return [table.of(U8).at(start).load(16) for start in range(0, 256, 16)]
+
+
 def look_up_bytes(table: Pointer, indices: Value) -> Value:
     """Among 256. An instruction looks among 64, and leaves alone the lanes whose index lies past them."""
     f, parts = indices.function, []
-    registers = [table.of(U8).at(start).load(16) for start in range(0, 256, 16)]
+    registers = table_registers(table)
     for part in indices.resized(max(16, indices.lanes)).pieces(16):
         found = f.call("llvm.aarch64.neon.tbl4.v16i8", U8, 16, *registers[:4], part)
         for n in (4, 8, 12):

@@ -52,8 +52,10 @@ class ReductionKernel(CpuKernel[Reduction]):
         # The axis on which a unit holds several heads, and the distance between them.
         self._axis, self._spacing = max(box, default=None), 1
         if passes.by_columns:
-            self._axis, self._spacing = len(shape) - 1, target.lanes
-            box[self._axis] = target.lanes * (CHAINS if interleaves else 1)
+            reads_bytes = all(view.dtype.itemsize == 1 for view in self.primitive.reads())
+            registers = CHAINS if target.is_aarch64 and reads_bytes else 1  # It widens whole registers best.
+            self._axis, self._spacing = len(shape) - 1, target.lanes * registers
+            box[self._axis] = target.lanes * (CHAINS if interleaves else registers)
         elif interleaves and self._axis is not None and shape[self._axis] >= ENOUGH_ROWS:
             rows = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
             box[self._axis] = rows if passes.row_length <= MAX_INTERLEAVED_ROW else 1

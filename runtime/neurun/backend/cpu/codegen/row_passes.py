@@ -21,12 +21,13 @@ from neurun.ir.view import dense_strides
 CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
 COSTLY_OPERATIONS = 8
+_EXTREMES = {"max": Value.running_maximum, "min": Value.running_minimum}
 
 
 def _combine(reduction: Expr) -> Callable[[Value, Value], Value]:
     if reduction.dtype.kind == "b":
         return Value.__or__ if reduction.value in ("add", "max") else Value.__and__
-    return Value.running_maximum if reduction.value == "max" else DIRECT[COMBINING[reduction.value]]
+    return _EXTREMES.get(reduction.value) or DIRECT[COMBINING[reduction.value]]
 
 
 def _identity(reduction: Expr) -> float:
@@ -51,9 +52,11 @@ class RowPasses:
     def __init__(self, kernel: CpuKernel[Reduction]) -> None:
         primitive = kernel.primitive
         self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.target.lanes
+        self._packs_bytes = kernel.target.is_aarch64  # Its narrowing instructions take several registers.
         self._unrolls = kernel.length < kernel.target.unrolling.reduction_cycles
         self.by_columns = self._axes[-1] != len(self._shape) - 1
         self.row_length = math.prod(self._shape[axis] for axis in self._axes)
+        self._kept_row = self.row_length + self._lanes * (CHAINS if self._packs_bytes else 1)
         self.element_stores, self._row_stores = primitive.split_stores()
         self._level = primitive.levels()
         self._varying = varying_along(primitive.expressions(), self._axes)
@@ -68,7 +71,9 @@ class RowPasses:
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
             self._reduce(frame, heads, reductions, ready)
         if waiting:
-            for _, point in self._sweep(frame, heads, [each.value for each in waiting], None):
+            is_packed = self._packs_bytes and all(each.view.dtype.itemsize == 1 for each in waiting)
+            registers = CHAINS if is_packed else 1
+            for _, point in self._sweep(frame, heads, [each.value for each in waiting], None, registers):
                 point.perform(waiting)
         for head in heads:
             head.perform(self._row_stores)
@@ -78,7 +83,7 @@ class RowPasses:
     ) -> None:
         """One pass, which also performs the stores whose values are known by now."""
         f, terms = frame.f, [reduction.args[0] for reduction in reductions]
-        room = (self.row_length + self._lanes) * len(heads)
+        room = self._kept_row * len(heads)
         saving = {term: f.local(term.dtype, room) for term in terms if self._worth_saving(term)}
         width = heads[0].lanes if self.by_columns else min(self._lanes, power_of_two(self._shape[-1]))
         count = len(reductions)
@@ -111,16 +116,21 @@ class RowPasses:
 
     def _slot(self, point: VectorPoint, head: int, rows: Pointer) -> Pointer:
         strides = [0] * self._axes[0] + list(dense_strides(self._shape[self._axes[0] :]))
-        return locate(rows.at(head * (self.row_length + self._lanes)), strides, *point.positions)
+        return locate(rows.at(head * self._kept_row), strides, *point.positions)
 
     def _sweep(
-        self, frame: Frame, heads: list[VectorPoint], roots: list[Expr], carry: list[Value] | None
+        self,
+        frame: Frame,
+        heads: list[VectorPoint],
+        roots: list[Expr],
+        carry: list[Value] | None,
+        registers: int = 1,
     ) -> Iterator[tuple[int, VectorPoint]]:
         """Visits the rows once. With each point comes its chain of sums; the heads take those in turn."""
         for head in heads:
             head.compute(expr for expr in walk(roots, head.known) if expr not in self._varying)
-        along = 1 if self.by_columns else self._lanes
-        size = along * (CHAINS // len(heads) if self._unrolls else 1)
+        along = 1 if self.by_columns else self._lanes * registers
+        size = along * (CHAINS // len(heads) if self._unrolls and registers == 1 else 1)
         for outer, start, count in self._bodies(frame, size, carry):
             for chain, (offset, head) in enumerate(product(range(0, count, along), heads)):
                 point = self._moved(head, start, [*outer, offset], min(along, count - offset))

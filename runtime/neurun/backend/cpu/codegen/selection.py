@@ -10,12 +10,13 @@ from neurun.backend.cpu.codegen.elementary import approximate, fuse_silu
 from neurun.backend.cpu.codegen.requantize import by_rounding_instructions, in_floats
 from neurun.backend.cpu.codegen.signs import fold_flips, shifted
 from neurun.backend.cpu.operations import CpuOp
+from neurun.backend.cpu.primitives import is_table
 from neurun.backend.cpu.target import Target
 from neurun.ir.composites import expand
 from neurun.ir.expr import Expr, maximum, minimum
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
-from neurun.ir.tensor import I8, I32, U8
+from neurun.ir.tensor import F32, I8, I16, I32, U8
 
 P = TypeVar("P", bound=Primitive)
 
@@ -23,9 +24,10 @@ P = TypeVar("P", bound=Primitive)
 def select_instructions(primitive: P, target: Target) -> P:
     if any(expr.op is Op.LOGISTIC for expr in primitive.expressions()):
         primitive = primitive.with_values(fuse_silu)
-    return primitive.with_values(
-        lambda e: fold_flips(_narrowing(_requantization(approximate(e, target), target)))
+    selected = primitive.with_values(
+        lambda e: fold_flips(_narrowing(_rounding(_requantization(approximate(e, target), target), target)))
     )
+    return selected.with_values(_in_few_bits) if target.is_aarch64 else selected
 
 
 def _requantization(expr: Expr, target: Target) -> Expr:
@@ -39,6 +41,15 @@ def _requantization(expr: Expr, target: Target) -> Expr:
     return expand(expr)
 
 
+def _rounding(expr: Expr, target: Target) -> Expr:
+    """aarch64 rounds as it converts."""
+    if target.is_aarch64 and expr.op is Op.CAST and expr.dtype == I32:
+        (rounded,) = expr.args
+        if rounded.op is Op.ROUND_EVEN and rounded.dtype == F32:
+            return Expr(CpuOp.NEAREST_INTEGER, I32, rounded.args)
+    return expr
+
+
 def _narrowing(expr: Expr) -> Expr:
     """Any clamp of an int32 that is cast to a byte saturates."""
     match expr:
@@ -48,6 +59,37 @@ def _narrowing(expr: Expr) -> Expr:
             known = value.dtype == I32 and low.op is high.op is Op.CONST
             if known and _fits_a_byte(low.value, high.value, expr.dtype):
                 return _saturated(value, 0, low.value, high.value, expr.dtype)
+    return expr
+
+
+def _moved_byte(expr: Expr) -> tuple[Expr, int] | None:
+    """The byte and the number that an int32 is the sum of."""
+    match expr:
+        case Expr(op=Op.CAST, args=(byte,)) if expr.dtype == I32 and byte.dtype in (I8, U8):
+            return byte, 0
+        case Expr(op=Op.CAST, args=(word,)) if (
+            expr.dtype == I32 and word.op is CpuOp.SHIFTED and word.dtype == I16
+        ):
+            widened = word.args[0]
+            is_byte = widened.op is Op.CAST and widened.args[0].dtype in (I8, U8) and abs(word.value) <= 256
+            return (widened.args[0], word.value) if is_byte else None
+        case Expr(op=CpuOp.SHIFTED, args=(inner,)):
+            amount = expr.value
+        case Expr(op=Op.ADD | Op.SUB, args=(inner, Expr(op=Op.CONST) as constant)) if expr.dtype == I32:
+            amount = int(constant.value) if expr.op is Op.ADD else -int(constant.value)
+        case _:
+            return None
+    found = _moved_byte(inner)
+    return found and (found[0], found[1] + amount)
+
+
+def _in_few_bits(expr: Expr) -> Expr:
+    """NEON widens in steps. A zero point comes off in the first of them, and a table's index needs none."""
+    if expr.op is Op.LOOKUP and is_table(expr.value) and expr.dtype.itemsize == 1:
+        if moved := _moved_byte(expr.args[0]):
+            return Expr(Op.LOOKUP, expr.dtype, (shifted(moved[0].cast(U8), moved[1]),), expr.value)
+    elif (moved := _moved_byte(expr)) and 0 < abs(moved[1]) <= 256:
+        return shifted(moved[0].cast(I16), moved[1]).cast(I32)
     return expr
 
 

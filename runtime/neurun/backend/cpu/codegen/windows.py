@@ -69,9 +69,11 @@ class WindowKernel(CpuKernel[Stencil]):
         self._down, self._across = window.geometries
         self._pairs = False
         self._unrolled = math.prod(window.taps) <= target.unrolling.stencil_taps
-        # NEON widens and narrows no fewer than eight bytes, which take two registers of sums.
-        self._registers = 2 if target.is_aarch64 and window.source.dtype.itemsize == 1 else 1
-        lanes = target.vector_bytes // min(window.dtype.itemsize, 4)
+        # NEON compares bytes as they are. It widens no fewer than eight, which take two registers of sums.
+        on_bytes = target.is_aarch64 and window.source.dtype.itemsize == 1
+        self._sum_type = window.source.dtype if on_bytes and window.combine == "max" else window.dtype
+        self._registers = 2 if on_bytes and window.combine == "add" else 1
+        lanes = target.vector_bytes // min(self._sum_type.itemsize, 4)
         self._vector = min(self._registers * lanes, window.shape[-1])
         self._height, self._width = self._choose_tile(window)
         strip_height = target.unrolling.sliding_operations and self._strip_height(window)
@@ -165,7 +167,7 @@ class WindowKernel(CpuKernel[Stencil]):
     def _start(self, point: VectorPoint) -> Value:
         window = self.primitive
         identity = point.frame.f.constant(
-            reduction_identity(window.combine, window.dtype).item(), window.dtype
+            reduction_identity(window.combine, self._sum_type).item(), self._sum_type
         )
         return (point.load(window.bias) if window.bias else identity).spread(point.lanes)
 
@@ -254,10 +256,11 @@ class WindowKernel(CpuKernel[Stencil]):
         return start.load(point.lanes, point.active)
 
     def _finished(self, total: Value) -> Value:
-        return total - self.primitive.source_zero if self.primitive.combine == "max" else total
+        window = self.primitive
+        return total.cast(window.dtype) - window.source_zero if window.combine == "max" else total
 
     def _pixel(self, rows: list[Value]) -> Value:
-        return rows[0].cast(self.primitive.dtype)
+        return rows[0].cast(self._sum_type)
 
     def _weight(self, frame: Frame, place: list[Index]) -> Value | None:
         if (weights := self.primitive.weights) is None:

@@ -141,8 +141,13 @@ class Value:
     def running_maximum(self, term: Value) -> Value:
         """`maximum`, of a value that is not NaN."""
         if self.dtype.kind == "f" and self.function.float_extremes:
-            return self.function.generic("maximumnum", self, term)
+            return self.function.generic("maxnum", self, term)
         return self.maximum(term)
+
+    def running_minimum(self, term: Value) -> Value:
+        if self.dtype.kind == "f" and self.function.float_extremes:
+            return self.function.generic("minnum", self, term)
+        return self.minimum(term)
 
     def cast(self, dtype: np.dtype) -> Value:
         if dtype == self.dtype:
