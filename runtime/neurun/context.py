@@ -21,9 +21,10 @@ from neurun.executor.state import State
 from neurun.ir.tensor import Shape
 from neurun.plan.backend import Control
 from neurun.records import Intermediate, KernelTiming
-from neurun.store import ModelStore
+from neurun.store import ModelStore, Serving
 
-PLANS = 8  # How many choices of input shapes stay loaded.
+PLANS = 8  # How many stay loaded.
+SHAPES = 1024  # For so many choices of input shapes, it is remembered which plan serves them.
 
 Inputs = Sequence[Any] | Mapping[Any, Any]
 
@@ -48,6 +49,7 @@ class Context:
 
     def _unload(self) -> None:
         self.instances: Recent[Instance] = Recent(PLANS)
+        self._servings: Recent[Serving] = Recent(SHAPES)
         self.current: Instance | None = None
         self.entry: Entry = _no_entry  # The current instance's, once a run has shown how long it takes.
 
@@ -131,17 +133,18 @@ class Context:
     def _select(self, shapes: list[Shape]) -> Instance:
         """Makes the instance for these input shapes the current one."""
         instance = self._instance(shapes, expose=False)
+        self.shapes = shapes
         if instance is not self.current:
-            self.current, self.shapes, self.entry = instance, shapes, _no_entry
+            self.current, self.entry = instance, _no_entry
             if self.store and not instance.defers_placement:
                 self.store.summarize(instance)
         return instance
 
     def _instance(self, shapes: list[Shape], expose: bool) -> Instance:
-        key = (*shapes, *[array.shape for array in self.state], expose)
-        return self.instances.get(
-            key, lambda: self._usable_store().instantiate(shapes, self.state, expose, self.control)
-        )
+        store = self._usable_store()
+        asked = (*shapes, *[array.shape for array in self.state], expose)
+        key = self._servings.get(asked, lambda: store.serving(shapes, self.state, expose, self.control))
+        return self.instances.get(key, lambda: store.instantiate(key, shapes, self.state, self.control))
 
     def profile(self, inputs: Inputs) -> list[KernelTiming]:
         given = self._converted(inputs)

@@ -17,6 +17,7 @@ from neurun.ir.tensor import Shape
 from neurun.placement.choice import Choice
 from neurun.plan.backend import Control, Progress
 from neurun.plan.cache import Cache
+from neurun.plan.capacity import Capacity, Fit
 from neurun.plan.compiled import CompiledModel, Description, Plan
 from neurun.plan.weights import WeightStore
 
@@ -176,6 +177,14 @@ class Loader:
             return self.driver.prepare(graph, self._planner)
 
         return self._cached((shapes, expose), make, afresh, shapes)
+
+    def fit(self, capacity: Capacity, may_loop: bool) -> Fit:
+        return self._cached(("fit", capacity), lambda: self.driver.fit(capacity, may_loop))
+
+    def padded(self, capacity: Capacity, afresh: bool = False) -> CompiledModel:
+        return self._cached(
+            capacity, lambda: self.driver.prepare_padded(capacity, self._planner), afresh, capacity.shapes
+        )
 
     def plan_deferred(self, graph: Graph, shapes: list[Any], in_loop: bool) -> Plan:
         with self._weight_store(files=False, any_shape=True):

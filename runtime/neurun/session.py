@@ -101,9 +101,10 @@ class Session:
         declared, current = self._description.outputs, self._context.current
         if current is None:
             return list(declared)
+        shapes = current.prepared.plan.output_shapes(current.prepared.output_shapes, self._context.shapes)
         return [
             info._replace(shape=(-1,) * len(info.shape) if shape is None else shape)
-            for info, shape in zip(declared, current.prepared.output_shapes, strict=False)
+            for info, shape in zip(declared, shapes, strict=False)
         ]
 
     def prepare(self, shapes: Sequence[Any] | Mapping[Any, Any] | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,10 +19,12 @@ from neurun.ir.graph import Graph, Model, Node
 from neurun.ir.tensor import F32, DynamicTensor, Shape
 from neurun.limits import check_bytes
 from neurun.placement.placer import Placer
+from neurun.plan.capacity import Capacity, Fit
 from neurun.plan.compiled import CompiledModel, Description
 from neurun.records import Placed, TensorInfo
 
 if TYPE_CHECKING:
+    from neurun.compiler.lengths.padding import PaddedGraph
     from neurun.frontend.package import Package
 
 
@@ -48,6 +51,7 @@ class Driver:
         self._linked = link(models, package, signature, force_float, carry)
         self._models = models
         self._signature = signature
+        self._last_padded: dict[Capacity, PaddedGraph | None] = {}  # Its fit is asked, and then its plan.
         declared = enumerate(entry_outputs(models, package, signature))
         self._declared_outputs = [each for at, each in declared if at not in self._linked.carried[1]]
 
@@ -101,6 +105,25 @@ class Driver:
             outputs = graph.outputs + [tensor for _, _, tensor in self._linked.intermediates]
             graph = Graph(graph.inputs, outputs, graph.nodes)
         return specialize(graph, shapes)
+
+    def fit(self, capacity: Capacity, may_loop: bool) -> Fit:
+        from neurun.compiler.lengths.fit import fit_of
+
+        return fit_of(self._padded(capacity), may_loop)
+
+    def prepare_padded(self, capacity: Capacity, planner: Planner) -> CompiledModel:
+        """For a capacity whose fit is `PADDED`."""
+        padded, self._last_padded = self._padded(capacity), {}
+        assert padded
+        model = self.prepare(padded.graph, planner)
+        return replace(model, plan=model.plan.inside("padded", padded.framing, len(capacity.inputs)))
+
+    def _padded(self, capacity: Capacity) -> PaddedGraph | None:
+        from neurun.compiler.lengths.padding import pad_graph
+
+        if capacity not in self._last_padded:
+            self._last_padded = {capacity: pad_graph(self._linked.graph, capacity)}
+        return self._last_padded[capacity]
 
     def prepare(self, graph: Graph, planner: Planner) -> CompiledModel:
         """Takes what `specialized` gave."""

@@ -95,6 +95,12 @@ def is_declared(shape: Shape, info: TensorInfo) -> bool:
     )
 
 
+def unknown_axes(shape: Shape, info: TensorInfo) -> list[int]:
+    """Those that the model leaves open. A size of 1, and the stored one, are compiled for as they are."""
+    sizes = enumerate(zip(shape, info.shape, info.signature, strict=False))
+    return [axis for axis, (size, stored, declared) in sizes if declared == -1 and size not in (1, stored)]
+
+
 def shape_error(shapes: Sequence[Shape], inputs: Sequence[TensorInfo], cause: str) -> InputError:
     changed = [(shape, info) for shape, info in zip(shapes, inputs, strict=True) if shape != info.shape]
     given = ", ".join(f"{list(shape)} for input {info.name!r}" for shape, info in changed)

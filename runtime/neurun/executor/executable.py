@@ -9,12 +9,15 @@ from itertools import chain
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import numpy as np
+
 from neurun.compiling import compiling
 from neurun.errors import ModelError, RunError
 from neurun.executor.bursts import bursts_of
 from neurun.executor.state import Residency
 from neurun.placement.backends import BACKENDS
 from neurun.plan.backend import Control, DevicePort, Runner
+from neurun.plan.capacity import Framing, cropped, padded
 from neurun.plan.compiled import Plan, Step
 from neurun.records import KernelTiming
 
@@ -269,6 +272,47 @@ class LoopAction(NestingAction):
         return arguments
 
 
+class ResizingAction(Action):
+    """Runs a plan on arrays of other shapes than it was compiled for."""
+
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
+        self._inner = Executable(step.work[0], environment)
+
+    def nested(self) -> list[Executable]:
+        return [self._inner]
+
+
+class PaddedAction(ResizingAction):
+    def __init__(self, step: Step, environment: Environment) -> None:
+        super().__init__(step, environment)
+        self._framing: Framing = step.work[1]
+        self._shapes = self._framing.capacity.shapes
+
+    def compute(self, arguments: Values) -> Values:
+        framing = self._framing
+        sizes = framing.sizes([array.shape for array in arguments])
+        measures = [each.value(sizes) for each in framing.measures]
+        results = self._inner.run([*map(padded, arguments, self._shapes), *measures])
+        return [
+            cropped(result, extents, sizes) if extents else result
+            for result, extents in zip(results, framing.outputs, strict=True)
+        ]
+
+
+class ItemwiseAction(ResizingAction):
+    def compute(self, arguments: Values) -> Values:
+        batched, outputs = self.step.work[1], list[np.ndarray]()
+        count = len(arguments[batched[0]])
+        for item in range(count):
+            parts = [each[item : item + 1] if at in batched else each for at, each in enumerate(arguments)]
+            results = self._inner.run(parts)
+            outputs = outputs or [np.empty((count, *each.shape), each.dtype) for each in results]
+            for output, result in zip(outputs, results, strict=True):
+                output[item] = result
+        return [each.reshape(-1, *each.shape[2:]) for each in outputs]
+
+
 class DeferredAction(Action):
     def __init__(self, step: Step, environment: Environment) -> None:
         super().__init__(step, environment)
@@ -305,4 +349,6 @@ _ACTIONS: dict[str, type[Action]] = {
     "branch": BranchAction,
     "loop": LoopAction,
     "deferred": DeferredAction,
+    "padded": PaddedAction,
+    "itemwise": ItemwiseAction,
 }

@@ -53,6 +53,7 @@ class Instance:
         self._types = [(shape, info.dtype) for shape, info in zip(shapes, description.inputs, strict=True)]
         self._has_strings = any(dtype.hasobject for _, dtype in self._types)
         self._types += [(array.shape, array.dtype) for array in state]
+        self._has_many_shapes = any(step.kind in ("padded", "itemwise") for step in prepared.plan.steps)
         self._output_count = len(description.outputs)
         on_device = state and any(runner.device_bytes for runner in self.executable.runners)
         self._residency = self.executable.residency(len(shapes), len(state)) if on_device else None
@@ -89,7 +90,7 @@ class Instance:
         return self._bound if self._bound and not self._is_long else self._run_if_fit
 
     def _run_if_fit(self, inputs: Any, out: Any) -> Values | None:
-        if type(inputs) is not list or self._has_strings:
+        if type(inputs) is not list or self._has_strings or self._has_many_shapes:
             return None
         if self._types != [
             type(each) is np.ndarray and (each.shape, each.dtype) for each in inputs + self._state

@@ -43,6 +43,10 @@ class Choice:
         listed = settings.get("BACKENDS")
         preferences = self._listed(listed) if listed else self._default(everything)
         self.requests = Requests(preferences, bool(listed), everything, tuple(keyed), mapped, strict)
+        # Whether one plan may serve many sizes. `reference` stays an oracle, and `srcn` has no masks.
+        first = everything or next(iter(preferences), REFERENCE)
+        is_exact = settings.flag("NEURUN_EXACT_SHAPES") or self.measuring or self.scheduling
+        self.pads = first in ("cpu", "opencl") and not is_exact
         self._follows_times = self.scheduling and not everything
         self.recorded_times = self._read_times() if self._follows_times or self.measuring else None
 

@@ -48,10 +48,10 @@ def specialize(
     for tensor in inputs:
         check_shape(f"input {tensor.name!r}", tensor.shape, tensor.dtype.itemsize)
     with numpy_settings():
-        return _Builder(_Effort(at_once)).build(graph, inputs)
+        return Specializer(Effort(at_once)).build(graph, inputs)
 
 
-class _Effort:
+class Effort:
     """Shared by a graph and those nested in it, so that nesting cannot multiply the work."""
 
     def __init__(self, at_once: bool) -> None:
@@ -61,8 +61,8 @@ class _Effort:
         self.counted = 0
 
 
-class _Builder:
-    def __init__(self, effort: _Effort) -> None:
+class Specializer:
+    def __init__(self, effort: Effort) -> None:
         self._effort = effort
         self._nodes: list[Node] = []
         self._deferred_nodes: list[Node] = []
@@ -155,7 +155,7 @@ class _Builder:
                 given if given.data is not None else blank(declared, given.shape)
                 for declared, given in zip(graph.inputs, arguments, strict=True)
             ]
-            built.append(_Builder(self._effort).build(graph, inner))
+            built.append(Specializer(self._effort).build(graph, inner))
         outputs = [
             blank(declared, first.shape, Tensor if _same_shape(first, second) else DynamicTensor)
             for declared, first, second in zip(node.outputs, built[0].outputs, built[1].outputs, strict=True)
@@ -192,7 +192,7 @@ class _Builder:
         for position in carried:
             inner[position] = blank(step.inputs[position], node.inputs[position].shape)
         while True:
-            built = _Builder(self._effort).build(step, inner)
+            built = Specializer(self._effort).build(step, inner)
             changing = [
                 position
                 for position in carried
@@ -230,7 +230,7 @@ class _Builder:
         for _ in range(count % length):
             start = self._inline(step, start)
         inputs = values = [blank(tensor) for tensor in step.inputs]
-        block = _Builder(self._effort)
+        block = Specializer(self._effort)
         for _ in range(length):
             values = block._inline(step, values)
         return Graph(inputs, values, _pruned(block._nodes, values), step.name), start

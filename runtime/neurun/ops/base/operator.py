@@ -73,6 +73,7 @@ class Operator:
     control_flow: ClassVar[bool] = False  # It names other subgraphs, and linking replaces it.
     resource: ClassVar[bool] = False  # It works on a variable or a hash table, and linking replaces it.
     shapes_only: ClassVar[bool] = False  # It reads no element of its inputs.
+    shape_input: ClassVar[int | None] = None  # The input that gives sizes of its output.
     compiled_per_size: ClassVar[bool] = False  # Heavy enough for a plan for each output size that data gives.
     typed_by_operands: ClassVar[bool] = False  # LiteRT ignores its output's type, which files may leave out.
     planar: ClassVar[bool] = False  # Its kernels suit channel-planar images.

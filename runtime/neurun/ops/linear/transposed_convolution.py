@@ -55,6 +55,8 @@ def _cut(view: View, first_axis: int, parts: Iterable[slice]) -> View:
 
 
 class Transposed(Convolution, compiled_per_size=True):
+    shape_input = 0
+
     def output_shape(self, node: Node) -> Shape:
         return tuple(integers(node.inputs[0]))
 

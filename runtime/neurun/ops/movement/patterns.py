@@ -28,6 +28,8 @@ from neurun.ops.base.operator import Operator, option, require
 
 
 class Fill(Operator, name="FILL", code=94, tag=68, inputs=2, main=1):
+    shape_input = 0
+
     def infer(self, node: Node) -> list[Shape]:
         require_same_type(node.inputs[1], node.output)
         require_single(node.inputs[1])
@@ -56,6 +58,8 @@ class ZerosLike(Operator, name="ZEROS_LIKE", code=93, tag=67, family="Elementwis
 
 
 class Range(Operator, name="RANGE", code=96, tag=73, inputs=3, types=(F32, F64, I32, I64)):
+    shape_input = 1
+
     def infer(self, node: Node) -> list[Shape]:
         require_same_type(*node.inputs, node.output)
         require_single(*node.inputs)

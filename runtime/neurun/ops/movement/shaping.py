@@ -34,9 +34,10 @@ class Reshaping(Rearrangement, keeps_order=True):
 
 
 class Reshape(Reshaping, name="RESHAPE", code=22, tag=17, inputs=(1, 2), optional=(1,), scale_rule="kept"):
+    shape_input = 1
     new_shape: tuple[int, ...] | None = option(0, "int32[]", default=None)
 
-    def _requested(self, node: Node) -> list[int]:
+    def requested(self, node: Node) -> list[int]:
         operand = node.optional(1)
         if operand and operand.rank == 1 and operand.dtype == I32:
             return integers(operand)
@@ -46,7 +47,7 @@ class Reshape(Reshaping, name="RESHAPE", code=22, tag=17, inputs=(1, 2), optiona
         return integers(operand) if operand and operand.dtype.kind == "i" else list(node.output.shape)
 
     def output_shape(self, node: Node) -> Iterable[int]:
-        source, requested = node.inputs[0], self._requested(node)
+        source, requested = node.inputs[0], self.requested(node)
         shape = list(requested)
         if -1 in shape:
             known = [size for size in shape if size != -1]
@@ -98,7 +99,7 @@ class Densify(Reshaping, name="DENSIFY", code=124, tag=99):
 
 
 class Transpose(Rearrangement, name="TRANSPOSE", code=39, tag=26, inputs=2, scale_rule="kept"):
-    def _order(self, node: Node) -> list[int]:
+    def order(self, node: Node) -> list[int]:
         source, operand = node.inputs
         if not operand.size:
             return list(reversed(range(source.rank)))
@@ -107,13 +108,13 @@ class Transpose(Rearrangement, name="TRANSPOSE", code=39, tag=26, inputs=2, scal
         return order
 
     def output_shape(self, node: Node) -> Iterable[int]:
-        return [node.inputs[0].shape[axis] for axis in self._order(node)]
+        return [node.inputs[0].shape[axis] for axis in self.order(node)]
 
     def source(self, node: Node) -> View:
-        return View.of(node.inputs[0]).transpose(self._order(node))
+        return View.of(node.inputs[0]).transpose(self.order(node))
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray:
-        return arrays[0].transpose(self._order(node))
+        return arrays[0].transpose(self.order(node))
 
     def input_range(self, node: Node, position: int) -> Bounds:
         by_size = np.argsort(node.inputs[0].shape, kind="stable")
@@ -148,6 +149,8 @@ class Reverse(Rearrangement, name="REVERSE_V2", code=105, tag=81, inputs=2, scal
 
 
 class Broadcasting(Rearrangement, inputs=2):
+    shape_input = 1
+
     def output_shape(self, node: Node) -> Iterable[int]:
         source, shape = node.inputs[0], sizes(node.inputs[1])
         require(
@@ -181,6 +184,8 @@ class CustomBroadcastTo(Broadcasting, name="BroadcastTo", keys=("BROADCAST_TO",)
 
 
 class Tile(Rearrangement, name="TILE", code=69, tag=51, inputs=2, scale_rule="kept"):
+    shape_input = 1
+
     def output_shape(self, node: Node) -> Iterable[int]:
         source, operand = node.inputs
         counted(operand, source.rank)

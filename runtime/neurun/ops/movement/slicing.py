@@ -46,6 +46,8 @@ def _indexed(view: View, index: Iterable[int | slice | None]) -> View:
 
 
 class Slice(Rearrangement, name="SLICE", code=65, tag=48, inputs=3, scale_rule="kept"):
+    shape_input = 2
+
     def output_shape(self, node: Node) -> Iterable[int]:
         source, begin, size = node.inputs
         require_integers(begin)
@@ -90,6 +92,7 @@ class Slice(Rearrangement, name="SLICE", code=65, tag=48, inputs=3, scale_rule="
 
 
 class StridedSlice(Rearrangement, name="STRIDED_SLICE", code=45, tag=32, inputs=4, scale_rule="kept"):
+    shape_input = 2
     begin_mask: int = option(0, "int32", default=0)
     end_mask: int = option(1, "int32", default=0)
     ellipsis_mask: int = option(2, "int32", default=0)

@@ -1,0 +1,1 @@
+"""Lengths at run time: follows unknown dimensions through a graph, so that one plan serves many sizes."""
