@@ -61,6 +61,7 @@ class CpuKernel(ABC, Generic[P]):
     columns: WorkGrid
     cycles: float  # An estimate, for the whole.
     likelihood = 1.0  # The share of its work that a run is expected to do.
+    occupancy = 1.0  # The share of its rows, from the first on, that a mask is expected to keep.
     shared_bytes: int = 0  # Read again by every unit of rows.
     columns_read_apart = False  # Whether most units of columns read different activations.
     is_fill = False  # Whether it stores one constant, as padding does.

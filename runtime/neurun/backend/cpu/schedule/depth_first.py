@@ -93,7 +93,8 @@ class DepthFirstTiling:
         each = self.count // threads
         weights = np.array([[part.kernel.rows.weight] for part in self.chain])
         units = np.minimum(self.done, weights)[:, each::each] - np.minimum(self.redo, weights)[:, :-1:each]
-        cycles = units / weights * [[part.kernel.cycles] for part in self.chain]
+        shares = np.minimum(1, units / weights / [[part.kernel.occupancy] for part in self.chain])
+        cycles = shares * [[part.kernel.cycles] for part in self.chain]
         return cycles[:, cycles.sum(0).argmax()].tolist()
 
     def _calls(

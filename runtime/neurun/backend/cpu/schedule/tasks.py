@@ -95,7 +95,7 @@ def divide(kernel: CpuKernel, machine: Machine) -> ThreadGrid:
     choices = [ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved, 1, 1)]
     for across in (count for count in range(1, min(threads, columns) + 1) if threads % count == 0):
         down, share = min(threads // across, rows), _largest_share(kernel.columns, across)
-        work = kernel.cycles * share * _largest_share(kernel.rows, down)
+        work = kernel.cycles * share * min(1, _largest_share(kernel.rows, down) / kernel.occupancy)
         cycles = machine.overlapped(work, kernel.shared_bytes * share)
         sharing = moved * (1 if across > 1 else threading.straying_share) / max(1, down)
         choices.append(ThreadGrid(cycles + sharing + threading.barrier_cycles, down, across))

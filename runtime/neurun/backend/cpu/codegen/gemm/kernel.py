@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS
-from neurun.backend.cpu.codegen.epilogue import peel_bias
+from neurun.backend.cpu.codegen.epilogue import peel_bias, row_mask
 from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
 from neurun.backend.cpu.codegen.gemm.lanes import LaneMicrokernel, RowPairMicrokernel
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
@@ -35,6 +35,7 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import I8, Tensor
 from neurun.ir.view import View
 
+MASKED_OCCUPANCY = 0.6
 MAX_NIBBLE_K = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
 
 
@@ -140,6 +141,7 @@ class GemmKernel(CpuKernel[Gemm]):
         )
         self.columns = WorkGrid(gemm.shape, batch | {rank - 1: tile.columns})
         self.cycles += tile.cycles
+        self.occupancy = 1.0 if row_mask(self.primitive) is None else MASKED_OCCUPANCY
         iterations = self.rows.count * self.columns.count * self._blocking.k_iterations
         self.prefetch_slots = iterations // self._microkernel.body_length(self._blocking, gemm, target)
         self.columns_read_apart = any(gemm.source.strides[axis] for axis in batch)
