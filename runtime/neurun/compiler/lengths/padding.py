@@ -58,6 +58,8 @@ class _PaddingSpecializer(Specializer):
             check_shape("an input", tensor.shape, tensor.dtype.itemsize)
             self._record(tensor, tuple((each,) if isinstance(each, Length) else () for each in shape))
         built = self.build(graph, inputs)
+        # Else a shape that the real sizes would settle might be left to the run.
+        prove(not any(node.is_dynamic for node in all_nodes(built)))
         built.outputs = list(map(tracker.at_run_time, built.outputs))
         built.inputs += tracker.measures
         # A range for each element would have the capacity's shape.
