@@ -92,7 +92,9 @@ class ModelStore:
                 model = self._loader.padded(key, afresh)
             case EachItem(item, batched):
                 model = self._compiled(item, afresh)
-                model = replace(model, plan=model.plan.inside("itemwise", batched, len(self.description.inputs)))
+                model = replace(
+                    model, plan=model.plan.inside("itemwise", batched, len(self.description.inputs))
+                )
             case ExactShapes(shapes, expose):
                 model = self._loader.prepared(shapes, expose, afresh)
         self._models[key] = model

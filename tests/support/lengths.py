@@ -48,7 +48,9 @@ def encoder(width=64, heads=4):
     places = net("GATHER", net.weights(POSITIONS, width), net("RANGE", 0, length, 1))
     x = net("ADD", net("GATHER", net.weights(WORDS, width), net("SUB", ids, 1)), places)
     split = net.shape(batch, -1, heads, width // heads)
-    q, k, v = (net("TRANSPOSE", net("RESHAPE", net.dense(x, width, width), split), [0, 2, 1, 3]) for _ in "qkv")
+    q, k, v = (
+        net("TRANSPOSE", net("RESHAPE", net.dense(x, width, width), split), [0, 2, 1, 3]) for _ in "qkv"
+    )
     shares = net("SOFTMAX", net("BATCH_MATMUL", q, k, adj_y=True), beta=8.0)
     mixed = net("TRANSPOSE", net("BATCH_MATMUL", shares, v), [0, 2, 1, 3])
     x = net("ADD", x, net("RESHAPE", mixed, net.shape(batch, length, width)))
@@ -106,7 +108,10 @@ def _window(net, x, n):
 PADDED = {
     "sum": lambda net, x, n: net("SUM", net("DIV", x, x), [1]),
     "mean": lambda net, x, n: net("MEAN", net("LOG", net("ABS", x)), [1, 2], keep_dims=True),
-    "extremes": lambda net, x, n: [net("REDUCE_MIN", net("ABS", x), [1]), net("REDUCE_MAX", net("DIV", 1.0, x), 1)],
+    "extremes": lambda net, x, n: [
+        net("REDUCE_MIN", net("ABS", x), [1]),
+        net("REDUCE_MAX", net("DIV", 1.0, x), 1),
+    ],
     "product": lambda net, x, n: net("REDUCE_PROD", net("SIGN", x), [1]),
     "all": lambda net, x, n: net("REDUCE_ALL", net("NOT_EQUAL", x, 0.0, output=BOOL), [1]),
     "gram": lambda net, x, n: net("BATCH_MATMUL", net("DIV", x, x), net("LOG", net("ABS", x)), adj_x=True),
@@ -115,7 +120,9 @@ PADDED = {
     "length as data": lambda net, x, n: [net("MUL", x, net("CAST", net("SUB", n, 3), output=F32)), n],
     "heads in rows": lambda net, x, n: net("RESHAPE", net("TRANSPOSE", x, [0, 2, 1]), [-1]),
     "flat softmax": lambda net, x, n: net("SOFTMAX", net("RESHAPE", x, [1, -1]), beta=1.0),
-    "table": lambda net, x, n: net("ADD", x, net("SLICE", net.weights(POSITIONS, 6), [2, 0], net.shape(n, -1))),
+    "table": lambda net, x, n: net(
+        "ADD", x, net("SLICE", net.weights(POSITIONS, 6), [2, 0], net.shape(n, -1))
+    ),
     "strided table": lambda net, x, n: net(
         "ADD", x, net("STRIDED_SLICE", net.weights(POSITIONS, 6), [0], net.shape(n), [1])
     ),

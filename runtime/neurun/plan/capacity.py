@@ -79,7 +79,7 @@ def capacities(shapes: Sequence[Shape], unknown: Sequence[Sequence[int]]) -> Ite
     places = [(at, axis) for at, axes in enumerate(unknown) for axis in axes]
     inner = {shapes[at][axis] for at, axis in places if axis}
 
-    def rounded(chosen: list[tuple[int, int]], coarse: bool) -> Capacity:
+    def rounded(chosen: Sequence[tuple[int, int]], coarse: bool) -> Capacity:
         inputs: list[list[int | Length]] = [list(shape) for shape in shapes]
         lengths: dict[int, Length] = {}
         for at, axis in chosen:

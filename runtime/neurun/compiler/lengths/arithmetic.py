@@ -160,8 +160,8 @@ def _product(node: Node, tracker: Tracker, labels: Sequence[Sequence[Hashable]])
     *operands, result = labels
     axes: dict[Hashable, list[tuple[int, Factors]]] = {}
     for tensor, own in zip(node.inputs, operands, strict=True):
-        for label, *axis in zip(own, tensor.shape, tracker.of(tensor), strict=True):
-            axes.setdefault(label, []).append(tuple(axis))
+        for label, extent, held in zip(own, tensor.shape, tracker.of(tensor), strict=True):
+            axes.setdefault(label, []).append((extent, held))
     factors = {label: common(each) for label, each in axes.items()}
     summed = [label for label in factors if factors[label] and label not in result]
     tracker.mix(factors[label] for label in summed)

@@ -70,7 +70,8 @@ class _PaddingSpecializer(Specializer):
         batch = capacity.batch
         separate = batch not in tracker.mixed and all(node.op.pure for node in all_nodes(built))
         separate &= all(
-            each and each[0][:1] == (batch,) and lengths_in(each).count(batch) == 1 for each in outputs
+            batch and each and each[0][:1] == (batch,) and lengths_in(each).count(batch) == 1
+            for each in outputs
         )
         return PaddedGraph(built, framing, separate)
 

@@ -1,4 +1,4 @@
-"""What is known of each tensor while a graph is specialised at a capacity, and the masks that hide padding."""
+"""What is known of each tensor of a graph at a capacity, and the masks that hide its padding."""
 
 from __future__ import annotations
 
