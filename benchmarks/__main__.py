@@ -9,10 +9,12 @@ import click
 
 import neurun
 from benchmarks.arm.cycles import compare_cycles
+from benchmarks.arm.loops import compare_loops
 from benchmarks.arm.machine import CORES
 from benchmarks.cases import Case
 from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
+from benchmarks.exported import compare_exported
 from benchmarks.language import compare_language
 from benchmarks.race import Pace
 from benchmarks.sharing import compare_sharing
@@ -58,7 +60,9 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 @click.argument("models", nargs=-1)
 @click.option(
     "--mode",
-    type=click.Choice([*MODES, "startup", "crowd", "sharing", "scaling", "language", "arm", "write-wide"]),
+    type=click.Choice(
+        [*MODES, "startup", "crowd", "sharing", "scaling", "language", "arm", "armv7", "export", "write-wide"]
+    ),
     default="f32",
     help="What to measure.",
 )
@@ -102,6 +106,8 @@ def main(
     scaling     each power of two of threads, up to all
     language    prefill, tokens and memory of models with prefill and decode signatures
     arm         modelled cycles on emulated Arm cores, beside LiteRT
+    armv7       the products' inner loops on 32-bit Arm, in modelled cycles against the peak
+    export      the exported executable beside nnpackage_run
     write-wide  measure nothing: write a set of untuned models into the folder MODELS
     """
     if mode == "write-wide":
@@ -125,6 +131,10 @@ def main(
             passed = [compare_sharing(cases, count, pace) for count in threads or [cores]]
         elif mode == "arm":
             passed = [compare_cycles(cases, core, hot) for core in arm_cores or CORES]
+        elif mode == "armv7":
+            passed = [compare_loops(cases)]
+        elif mode == "export":
+            passed = [compare_exported(cases, count, pace) for count in threads or sorted({1, cores})]
         elif mode == "crowd":
             passed = [compare_crowded(cases, _installed([LITERT], peers), pace)]
         else:

@@ -33,6 +33,17 @@ def _most_run(log: str) -> dict[bytes, int]:
     return chosen
 
 
+def cycles_per_round(listings: list[str], *options: str) -> list[float]:
+    if not listings:
+        return []
+    report = _output(
+        "".join(f"# LLVM-MCA-BEGIN\n{listing}\n# LLVM-MCA-END\n" for listing in listings),
+        *("llvm-mca-19", *options, f"-iterations={ROUNDS}"),
+        *("--all-views=0", "--summary-view", "-skip-unsupported-instructions=lack-sched"),
+    )
+    return [int(total) / ROUNDS for total in re.findall(r"Total Cycles:\s+(\d+)", report)]
+
+
 def priced(log: str, pipes: str) -> list[PricedBlock]:
     """The dearest first."""
     runs = _most_run(log)
@@ -44,14 +55,9 @@ def priced(log: str, pipes: str) -> list[PricedBlock]:
         raise RuntimeError(f"an instruction ran that {pipes} lacks")
     remaining = iter(lines)
     listings = ["\n".join(next(remaining) for _ in code[::4]) for code in runs]
-    report = _output(
-        "".join(f"# LLVM-MCA-BEGIN\n{listing}\n# LLVM-MCA-END\n" for listing in listings),
-        *("llvm-mca-19", "-mtriple=aarch64", f"-mcpu={pipes}", f"-iterations={ROUNDS}"),
-        *("--all-views=0", "--summary-view", "-skip-unsupported-instructions=lack-sched"),
-    )
-    totals = re.findall(r"Total Cycles:\s+(\d+)", report)
+    totals = cycles_per_round(listings, "-mtriple=aarch64", f"-mcpu={pipes}")
     blocks = (
-        PricedBlock(count * int(total) / ROUNDS, count * len(code) // 4, count, listing, code)
+        PricedBlock(count * total, count * len(code) // 4, count, listing, code)
         for (code, count), total, listing in zip(runs.items(), totals, listings, strict=True)
     )
     return sorted(blocks, reverse=True)
