@@ -2,7 +2,6 @@
 
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -43,7 +42,7 @@ def _bytes_around(exported: ExportedModel) -> int:
 def _compare(case: Case, threads: int, pace: Pace, folder: Path) -> tuple[bool, float]:
     exported = ExportedModel(case.path, threads=threads)
     with open(program := folder / "run", "wb") as file:
-        file.writelines(map(memoryview, exported.executable))
+        file.writelines(exported.executable)
     program.chmod(0o700)
     for position, array in enumerate(case.inputs):
         array.tofile(folder / f"in.{position}")
@@ -65,8 +64,8 @@ def _compare(case: Case, threads: int, pace: Pace, folder: Path) -> tuple[bool, 
         for _ in range(pace.rounds)
     ]
     native, python = map(min, zip(*rounds, strict=True))
-    launch = sys.executable, "-S", "-c", LAUNCHER, *commands["native"]
-    start = statistics.median(float(_output(threads, *launch).split()[-2]) for _ in range(STARTS))
+    launch = sys.executable, "-S", "-c", LAUNCHER, program, "--load:raw", folder / "in"
+    start = min(float(_output(threads, *launch).split()[-2]) for _ in range(STARTS))
     figures = *map(milliseconds, (native, python)), times(native / python), milliseconds(start)
     print_row(case.name, "same" if is_same else "DIFFERENT", *figures, f"{_bytes_around(exported) / 1e3:.0f}")
     return is_same, native / python

@@ -77,7 +77,7 @@ def export(
         raise UsageError(f"cannot make {folder}: {error.strerror}", "choose another path") from error
     files.check_destinations(contents, model.package.files if model.package else ())
     for destination, chunks in contents.items():
-        files.write_file(destination, *map(memoryview, chunks), executable=destination.endswith("_run"))
+        files.write_file(destination, *chunks, executable=destination.endswith("_run"))
     if as_json:
         show_json(list(contents))
     else:

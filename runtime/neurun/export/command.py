@@ -56,9 +56,8 @@ def _sample(info: TensorInfo, bounds: Range | None) -> np.ndarray:
         return (values > 127 if info.dtype == BOOL else values).astype(info.dtype)
     shape = info.shape if any(map(np.ndim, bounds)) else min(size, SAMPLE_ELEMENTS)
     low, high = bounds
-    return np.asarray(
-        low + np.floor(rng.random(shape) * np.clip(np.subtract(high, low) + 1, 1, 2**30))
-    ).astype(info.dtype)
+    steps = np.floor(rng.random(shape) * np.minimum(np.subtract(high, low, dtype=float) + 1, 2**30))
+    return np.asarray(np.minimum(low + steps, high)).astype(info.dtype)
 
 
 class Main:

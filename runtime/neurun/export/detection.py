@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.export.doubles import exp
@@ -62,8 +63,8 @@ class Detector:
         f, (batch, rows) = self.f, self.node.outputs[1].shape
         for pointer, tensor in zip(self.outputs, self.node.outputs, strict=True):
             f.clear(pointer, tensor.nbytes)
-        for self.sample in f.each(batch):
-            self.first_row, self.found = self.sample * rows, f.variable(0)
+        for sample in f.each(batch):
+            self.sample, self.first_row, self.found = sample, sample * rows, f.variable(0)
             self._decode_those_that_pass()
             if self.op.use_regular_nms:
                 self._detect_by_class()
@@ -144,10 +145,10 @@ class Detector:
                 yield taken, self.candidate_scores.at(place).load(), end
                 count.store(f.constant(0))
                 leader.store(f.constant(0))
-                for place in f.each(left):
-                    other = self.candidates.at(place).load()
+                for at in f.each(left):
+                    other = self.candidates.at(at).load()
                     for _ in f.when(other.differs(taken) & self._clash(taken, other).equals(0)):
-                        keep(other, self.candidate_scores.at(place).load())
+                        keep(other, self.candidate_scores.at(at).load())
 
     def _write(self, row: Value, box: Value, label: Value, score: Value) -> None:
         for output, value in zip(self.outputs, (box, label, score), strict=False):
@@ -179,8 +180,9 @@ class Detector:
         """Inserts each class's boxes among the best so far."""
         f, most = self.f, self.op.max_detections
         for label in f.each(self.op.num_classes):
-            survivors = self._survivors(lambda each: self._score(each, label), self.op.detections_per_class)  # noqa: B023
-            for anchor, score, end in survivors:
+            for anchor, score, end in self._survivors(
+                partial(self._score, label=label), self.op.detections_per_class
+            ):
                 row = f.variable(self.found.load())
                 for settled in f.forever():
                     f.leave(settled, row.load().equals(0))

@@ -7,14 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from neurun.backend.cpu.llvm.linker import LinkedCode, resolved
 from neurun.backend.cpu.runtime.records import PAGE
 from neurun.backend.cpu.target import Target
 from neurun.export.module import CONSTANTS, DATA, WEIGHTS
 
-Chunk = bytes | np.ndarray  # A file is a list of these, so that its weights need not be copied.
+Chunk = bytes | memoryview  # A file is a list of these, so that its weights need not be copied.
 
 _OBJECT, _EXECUTABLE, _SHARED = 1, 2, 3
 _PROGRAM, _SYMBOLS, _STRINGS, _RELA, _HASH, _DYNAMIC, _REL, _DYNAMIC_SYMBOLS = 1, 2, 3, 4, 5, 6, 9, 11
@@ -37,7 +35,7 @@ _MACHINES = {"x86_64": (62, 0, 1), "aarch64": (183, 0, 257), "armv7": (40, 0x500
 class FileContents(NamedTuple):
     code: LinkedCode
     constants: bytes
-    weights: Sequence[np.ndarray]
+    weights: Sequence[Chunk]
     imports: Sequence[str]
 
 

@@ -107,10 +107,9 @@ def define_libc(module: Module) -> None:
     """`main` must first store the address of the auxiliary vector in `DATA`. Nothing is freed or joined."""
     for define in (_memmove, _memset, _calloc, _getauxval, _threads, _mutex, _condition):
         define(module)
-    for name, *kinds in (("clock_gettime", I32, POINTER), ("sched_yield",)):
-        f = module.define(f"libc.{name}", I32, *kinds)
-        words = [each.cast(f.index) if isinstance(each, Value) else each for each in f.parameters]
-        f.give(system_call(f, name, *words).cast(I32))
+    f = module.define("libc.clock_gettime", I32, I32, POINTER)
+    f.give(system_call(f, "clock_gettime", f.parameters[0].cast(f.index), f.parameters[1]).cast(I32))
+    system_call(module.define("libc.sched_yield", I32), "sched_yield")
 
 
 def _memmove(module: Module) -> None:

@@ -124,7 +124,7 @@ class ExportedModel:
         with _explained():
             interface = Interface(self.program, has_libc=True)
             contents = self._contents(interface)
-            files = [
+            files: list[list[elf.Chunk]] = [
                 [header(interface, self.name, self.target).encode()],
                 elf.shared_library(target, contents, exports, self.file_names[1]),
                 elf.static_library(target, contents, exports),
@@ -148,5 +148,8 @@ class ExportedModel:
         )
         check_addressable(module.target, size)
         return elf.FileContents(
-            interface.linked(), bytes(module.constants), interface.weights.parts, module.imports
+            interface.linked(),
+            bytes(module.constants),
+            [part.data for part in interface.weights.parts],
+            module.imports,
         )
