@@ -1,5 +1,6 @@
 """Writes the models, and quantised variants of some, as tflite files."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from neurun.quantization import SCHEMES, quantize
 
 # LiteRT's uint8 kernels take one scale for all of a layer's weights.
 VARIANTS = {"int8": SCHEMES["int8"], "uint8": SCHEMES["uint8"]._replace(per_channel=False)}
-VARIANTS["dr8"] = SCHEMES["int8_wo"]
+VARIANTS["dr8"] = SCHEMES["dynamic_int8"]
 
 _CORE_LAYERS = ("conv_1x1", "conv_3x3", "depthwise_3x3", "dense_rows", "max_pool", "add", "mean_image")
 _OTHER_LAYERS = (
@@ -45,7 +46,11 @@ class Recipe(NamedTuple):
         model = self.build(Net())
         if self.variant:
             model = quantize(
-                model, VARIANTS[self.variant], random_samples(model, 2), backend="reference"
+                model,
+                VARIANTS[self.variant],
+                random_samples(model, 2),
+                min_snr=-math.inf,
+                backend="reference",
             ).model
         return write_model(model, identifier=b"TFL3")
 

@@ -128,8 +128,19 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
 @flags.optional(
     "--quantize",
     "-q",
-    type=click.Choice(["uint8", "int8", "int16", "int8_wo", "int16_wo"], case_sensitive=False),
+    type=click.Choice(
+        ["uint8", "int8", "int16", "int8_wo", "int16_wo", "dynamic_int8", "int4"], case_sensitive=False
+    ),
     help="Quantise the model, save it, and run the result.",
+)
+@click.option(
+    "--keep_float", multiple=True, metavar="OPS", help="Do not quantise these: types, indices or names."
+)
+@flags.optional(
+    "--min_snr",
+    type=flags.Bounded(click.FLOAT, float("-inf"), 300),
+    metavar="DB",
+    help="Quantise only as far as this signal-to-noise ratio allows.",
 )
 @flags.optional("--qpath", metavar="FILE", help="Where the quantised model goes.")
 @click.option(
@@ -168,6 +179,8 @@ def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any)
         raise UsageError("the shape 'h5' is taken from a file", "name one with --load")
     if options.labels and not options.load:
         raise UsageError("--labels needs samples", "name them with --load")
+    if (options.keep_float or options.min_snr is not None) and not options.quantize:
+        raise UsageError("--keep_float and --min_snr steer the quantiser", "choose a scheme with --quantize")
     if options.timeout:
         stop_after(options.timeout)
 

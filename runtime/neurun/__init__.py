@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from neurun.errors import (  # noqa: F401
+    AccuracyError,
     CancelledError,
     ConfigError,
     InputError,

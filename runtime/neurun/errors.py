@@ -34,6 +34,10 @@ class InputError(NeurunError):
     """The model cannot take these inputs."""
 
 
+class AccuracyError(NeurunError):
+    """A quantised model is too far from the float model."""
+
+
 class RunError(NeurunError):
     """An operator or a device failed during a run."""
 

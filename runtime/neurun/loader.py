@@ -63,6 +63,11 @@ class Source:
                 ) from error
         return models
 
+    @property
+    def head(self) -> bytes:
+        """The first bytes of the first file, which tell its format."""
+        return bytes(self._files[0][1].head) if self._files else b""
+
     def contents(self) -> list[tuple[bytes, Buffer]]:
         """The digest and the bytes of each file, which the models' constants lie in."""
         return [(each.digest(), each.read(self.scratch_folder)) for _, each in self._files]

@@ -166,8 +166,9 @@ def test_bias_correction_removes_the_mean_error():
     weights = [[1.0] + [0.4 / 127] * 63]  # All but the first round to zero.
     model = net.model(net.op("FULLY_CONNECTED", net.input(1, 64), weights, [0.0]))
     samples = [[np.float32([[first] + [1] * 63])] for first in np.linspace(0, 1, 20)]
-    plain = SCHEMES["int8"]._replace(corrects_biases=False)
-    assert written(model, "int8", samples)[1] > written(model, plain, samples)[1] + 20
+    correcting = SCHEMES["int8"]._replace(compensates=False)
+    plain = correcting._replace(corrects_biases=False)
+    assert written(model, correcting, samples)[1] > written(model, plain, samples)[1] + 20
 
 
 def test_float16_weights_are_quantised_and_shared_ones_stay_shared():
@@ -220,7 +221,7 @@ def test_refusals():
     with pytest.raises(neurun.InputError, match="sample 1 holds NaN"):
         quantize(model, "int8", [*samples, [samples[0][0] * np.nan]])
     with pytest.raises(neurun.UnsupportedError, match="already quantised"):
-        quantize(quantize(model, "int8_wo").model, "int8", samples)
+        quantize(quantize(model, "int8_wo").to_bytes(), "int8", samples)
     net = Net()
     broken = net.model(net.op("FULLY_CONNECTED", net.input(1, 2), [[1.0, np.nan]]))
     with pytest.raises(neurun.ModelError, match="NaN or infinity"):

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from neurun.ir.graph import Graph, Node
-from neurun.ir.tensor import ABSENT, F32, NotConstantError, Quantization, Tensor
+from neurun.ir.graph import GLUE, Graph, Node
+from neurun.ir.tensor import NotConstantError, Quantization, Tensor
 from neurun.ops.base.common import Activation
 from neurun.ops.base.operator import OperandError
 from neurun.ops.table import OPERATORS, check_node
 from neurun.quantization import rules
 from neurun.quantization.calibration import Calibration
-from neurun.quantization.constants import Encoder, has_constant_weights
+from neurun.quantization.constants import Encoder
+from neurun.quantization.rules import LARGEST, LARGEST_LOGIT, has_constant_weights, is_real
 from neurun.quantization.schemes import Scheme
-
-# Larger values stand for infinity, as in masks and the padding of pools. They would swamp all the others.
-LARGEST, LARGEST_LOGIT = 1e8, 1e3
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.dtype == F32 and tensor is not ABSENT
 
 
 def _is_valid(node: Node) -> bool:
@@ -37,27 +32,67 @@ def _is_valid(node: Node) -> bool:
 
 
 class Rewriter:
-    """Each real tensor has one form that its producer writes. Other forms are converted on demand."""
+    """Each real tensor has one form that its producer writes. Other forms are converted on demand.
 
-    def __init__(self, graph: Graph, scheme: Scheme, calibration: Calibration) -> None:
+    Nodes keep their indices. Those of `exempt` stay in float32, as do the graph's edges that only they touch.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        scheme: Scheme,
+        calibration: Calibration,
+        encoder: Encoder,
+        exempt: Collection[int],
+    ) -> None:
         assert scheme.activations
-        self._graph, self._grid, self._encoder = graph, scheme.activations, Encoder(scheme)
-        self._ranges, self._means = calibration
+        self._graph, self._scheme, self._grid, self._encoder = graph, scheme, scheme.activations, encoder
+        self._ranges, self._means, self._exempt = calibration.ranges, calibration.means, exempt
         self._producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
         self._logits = {node.inputs[0] for node in graph.nodes if node.op.name == "SOFTMAX"}
+        self._variances = self._vanishing_variances()
         self._joined = self._joined_tensors()
         self._written: dict[Tensor, Tensor] = {}
         self._converted: dict[tuple, Tensor] = {}
         self._nodes: list[Node] = []
-        self.left_in_float: list[Node] = []
+        self.quantized: set[int] = set()
 
     def rewrite(self) -> Graph:
-        inputs = [self._written.setdefault(each, self._quantized(each)) for each in self._graph.inputs]
-        for node in self._graph.nodes:
+        graph, touched = self._graph, {True: set[Tensor](), False: set[Tensor]()}
+        for node in graph.nodes:
+            touched[node.index in self._exempt].update(node.inputs + node.outputs)
+        floats = touched[True] - touched[False]
+        inputs = [
+            self._written.setdefault(
+                each, replace(each) if each in floats and is_real(each) else self._quantized(each)
+            )
+            for each in graph.inputs
+        ]
+        for node in graph.nodes:
             self._add(node)
-        outputs = [self._output(each) for each in self._graph.outputs]
-        nodes = [replace(node, index=index) for index, node in enumerate(self._nodes)]
-        return Graph(inputs, outputs, nodes, self._graph.name)
+        floats.update(each for node in graph.nodes if node.index in self._exempt for each in node.outputs)
+        outputs = [self._output(each, each in floats) for each in graph.outputs]
+        return Graph(inputs, outputs, self._nodes, graph.name)
+
+    def alone(self, node: Node) -> tuple[list[Node], list[Tensor]] | None:
+        """The node in integers, between conversions from and to float32, and its results."""
+        self._written, self._converted, self._nodes = {}, {}, []
+        if not self._add_quantized(node):
+            return None
+        return self._nodes, [self._read(each, None) for each in node.outputs]
+
+    def _vanishing_variances(self) -> set[Tensor]:
+        """Those under a norm's root that would round to zero in some rows, and the squares that they sum."""
+        found: set[Tensor] = set()
+        for node in self._graph.nodes:
+            if node.op.name not in ("RSQRT", "SQRT"):
+                continue
+            chain, (low, high) = [node.inputs[0]], self._range(node.inputs[0])
+            while (producer := self._producers.get(chain[-1])) and producer.op.name in rules.AVERAGING:
+                chain.append(producer.inputs[0])
+            if producer and producer.op.name in rules.SQUARING and low < self._grid.fit(low, high).scale:
+                found.update(chain)
+        return found
 
     def _joined_tensors(self) -> dict[Tensor, Tensor]:
         """Maps a tensor that only a joining operator reads to the tensor whose range it can share."""
@@ -65,9 +100,13 @@ class Rewriter:
         readers = Counter([each for node in graph.nodes for each in set(node.inputs)] + graph.outputs)
         joined: dict[Tensor, Tensor] = {}
         for node in reversed(graph.nodes):
-            if node.op.scale_rule == "joined" and self._has_range(node.output):
+            if (
+                node.op.scale_rule == "joined"
+                and node.index not in self._exempt
+                and self._has_range(node.output)
+            ):
                 whole = joined.get(node.output, node.output)
-                joined.update((each, whole) for each in node.inputs if _is_real(each) and readers[each] == 1)
+                joined.update((each, whole) for each in node.inputs if is_real(each) and readers[each] == 1)
         return joined
 
     def _range(self, tensor: Tensor) -> tuple[float, float]:
@@ -76,7 +115,7 @@ class Rewriter:
         return self._ranges.get(tensor, (np.nan, np.nan))
 
     def _has_range(self, tensor: Tensor) -> bool:
-        if not _is_real(tensor) or tensor.variable:
+        if not is_real(tensor) or tensor.variable or tensor in self._variances:
             return False
         return bool(
             np.abs(self._range(tensor)).max() < (LARGEST_LOGIT if tensor in self._logits else LARGEST)
@@ -104,7 +143,7 @@ class Rewriter:
 
     def _read(self, tensor: Tensor, parameters: Quantization | None) -> Tensor:
         """The tensor under these parameters, or in float32 for None."""
-        if not _is_real(tensor) or (tensor.data is not None and parameters is None):
+        if not is_real(tensor) or (tensor.data is not None and parameters is None):
             return tensor
         if tensor.data is not None and parameters:
             return self._encoder.constant(tensor, self._grid, parameters)
@@ -117,38 +156,43 @@ class Rewriter:
             target = self._quantized(tensor, parameters) if parameters else replace(tensor)
             target.name = f"{tensor.name}_{op.name.lower()}{len(self._converted)}"
             self._converted[key] = target
-            self._nodes.append(Node(op, [written], [target]))
+            self._nodes.append(Node(op, [written], [target], GLUE))
         return self._converted[key]
 
-    def _output(self, tensor: Tensor) -> Tensor:
+    def _output(self, tensor: Tensor, in_float: bool) -> Tensor:
         written = self._written.get(tensor, tensor)
-        result = self._read(tensor, self._parameters(tensor) if self._has_range(tensor) else None)
+        result = self._read(
+            tensor, self._parameters(tensor) if self._has_range(tensor) and not in_float else None
+        )
         if result.name != tensor.name:  # Callers find outputs by name.
             result.name, written.name = tensor.name, result.name
         return result
 
     def _add(self, node: Node) -> None:
-        real = [each for each in node.inputs + node.outputs if _is_real(each)]
-        if real and all(map(self._has_range, real)) and self._add_quantized(node):
+        if node.index not in self._exempt and self._add_quantized(node):
+            self.quantized.add(node.index)
             return
-        if real:
-            self.left_in_float.append(node)
         inputs = [self._read(each, None) for each in node.inputs]
         # Copies, since `_output` may rename them.
         outputs = [
-            self._written.setdefault(each, replace(each)) if _is_real(each) else each for each in node.outputs
+            self._written.setdefault(each, replace(each)) if is_real(each) else each for each in node.outputs
         ]
-        self._nodes.append(Node(node.op, inputs, outputs))
+        self._nodes.append(Node(node.op, inputs, outputs, node.index))
 
     def _add_quantized(self, node: Node) -> bool:
+        real = [each for each in node.inputs + node.outputs if is_real(each)]
+        if not real or not all(map(self._has_range, real)):
+            return False
         name, constants = node.op.name, {}
         shared = None
         if (roles := rules.WEIGHTED.get(name)) and has_constant_weights(node, roles):
             source = node.inputs[roles.source]
             scale = self._parameters(source).scale
-            constants = self._encoder.weights_and_bias(node, roles, scale, self._means.get(source))
+            constants = self._encoder.weights_and_bias(
+                node, roles, self._scheme, scale, self._means.get(source)
+            )
         elif node.op.scale_rule == "kept":
-            shared = self._parameters(next(filter(_is_real, node.inputs)))
+            shared = self._parameters(next(filter(is_real, node.inputs)))
         elif node.op.scale_rule == "joined":
             shared = self._parameters(node.output)
         elif not node.op.scale_rule:
@@ -163,7 +207,7 @@ class Rewriter:
             for at, each in enumerate(node.inputs)
         ]
         self._written.update(zip(node.outputs, outputs, strict=True))
-        self._nodes.append(Node(node.op, inputs, outputs))
+        self._nodes.append(Node(node.op, inputs, outputs, node.index))
         return True
 
 

@@ -15,7 +15,9 @@ from neurun.executor.arrays import convert_input
 from neurun.executor.minmax import Ranges
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
-from neurun.quantization.rules import WEIGHTED
+from neurun.quantization.rounding import InputMoments
+from neurun.quantization.rules import WEIGHTED, embedding_table, is_dense, memory_of
+from neurun.quantization.schemes import Scheme
 from neurun.session import Session
 
 REMEDY = "give samples (--load or --minmax_runs), or first run the float model with MINMAX_DUMP=1"
@@ -24,11 +26,17 @@ REMEDY = "give samples (--load or --minmax_runs), or first run the float model w
 class Calibration(NamedTuple):
     ranges: dict[Tensor, tuple[float, float]]
     means: dict[Tensor, np.ndarray]  # Over the samples, of what weights multiply. A recording has none.
+    moments: dict[tuple, list[InputMoments]]  # Of the same, by the weights' memory.
 
 
-def measured(session: Session, graph: Graph, samples: Iterable[Sequence[np.ndarray]]) -> Calibration:
-    sources = {node.inputs[WEIGHTED[node.op.name].source] for node in graph.nodes if node.op.name in WEIGHTED}
+def measured(
+    session: Session, graph: Graph, plain: Graph, samples: Iterable[Sequence[np.ndarray]], scheme: Scheme
+) -> Calibration:
+    """`plain` is `graph` with its constants expanded."""
+    weighted = [node for node in graph.nodes if node.op.name in WEIGHTED and scheme.corrects_biases]
+    sources = {node.inputs[WEIGHTED[node.op.name].source] for node in weighted}
     runs, sums, counts = [], dict[Tensor, np.ndarray](), Counter[Tensor]()
+    moments, by_weights = _empty_moments(plain) if scheme.compensates else ({}, {})
     for number, sample in enumerate(samples):
         found = session.intermediates(sample)
         if session.save_state():
@@ -38,16 +46,42 @@ def measured(session: Session, graph: Graph, samples: Iterable[Sequence[np.ndarr
         values.update((graph.nodes[each.operator].outputs[each.position], each.value) for each in found)
         outputs = ([values[each] for each in node.outputs if each in values] for node in graph.nodes)
         runs.append(Ranges.of(inputs, outputs))
-        if not np.isfinite(runs[-1].inputs).all():
+        if scheme.activations and not np.isfinite(runs[-1].inputs).all():
             raise InputError(f"calibration sample {number} holds NaN or infinity", "leave it out")
         for tensor in sources & values.keys():
             value = values[tensor]
             if sums.setdefault(tensor, np.zeros_like(value)).shape == value.shape:
                 sums[tensor] += value
                 counts[tensor] += 1
+        for (tensor, *_), each in moments.items():
+            if tensor in values:
+                each.add(values[tensor])
     if not runs:
         raise InputError("there are no samples to calibrate on", REMEDY)
-    return Calibration(_ranges(graph, runs), {tensor: sums[tensor] / counts[tensor] for tensor in sums})
+    means = {tensor: sums[tensor] / counts[tensor] for tensor in sums}
+    return Calibration(_ranges(graph, runs), means, by_weights)
+
+
+def assumed(graph: Graph, scheme: Scheme) -> Calibration:
+    """For weights alone. Upstream's schemes then round to nearest."""
+    moments, by_weights = _empty_moments(graph) if scheme.dynamic else ({}, {})
+    for each in moments.values():
+        each.assume()
+    return Calibration({}, {}, by_weights)
+
+
+def _empty_moments(graph: Graph) -> tuple[dict[tuple, InputMoments], dict[tuple, list[InputMoments]]]:
+    """By source and window, and again by weights. Weights that are also looked up are rounded to nearest."""
+    tables = {memory_of(table) for node in graph.nodes if (table := embedding_table(node))}
+    by_source: dict[tuple, InputMoments] = {}
+    by_weights: dict[tuple, list[InputMoments]] = {}
+    for node in filter(is_dense, graph.nodes):
+        source, weights = node.inputs[:2]
+        if memory_of(weights) not in tables:
+            window = weights.shape[1:], getattr(node.op, "dilations", ())
+            moments = by_source.setdefault((source, *window), InputMoments(*window))
+            by_weights.setdefault(memory_of(weights), []).append(moments)
+    return by_source, by_weights
 
 
 def recorded(session: Session, graph: Graph) -> Calibration:
@@ -58,7 +92,7 @@ def recorded(session: Session, graph: Graph) -> Calibration:
     counts = [len(graph.nodes), len(graph.inputs)]
     if not (runs := [run for run in minmax.read_runs(path) if list(map(len, run)) == counts]):
         raise ConfigError(f"{path} holds no run of this model", REMEDY)
-    return Calibration(_ranges(graph, runs), {})
+    return Calibration(_ranges(graph, runs), {}, {})
 
 
 def _ranges(graph: Graph, runs: Sequence[Ranges]) -> dict[Tensor, tuple[float, float]]:

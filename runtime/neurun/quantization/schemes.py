@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from neurun.errors import ConfigError
 from neurun.ir.tensor import I8, I16, I32, I64, U8, Quantization, Tensor
 
 
-def _round(values: np.ndarray) -> np.ndarray:
+def rounded(values: np.ndarray) -> np.ndarray:
     """To nearest, halves away from zero."""
     return np.trunc(values + np.copysign(0.5, values))
 
@@ -20,9 +21,12 @@ class Grid(NamedTuple):
 
     dtype: np.dtype
     symmetric: bool
+    storage: str = ""  # As in `Tensor`.
 
     @property
     def limits(self) -> tuple[int, int]:
+        if self.storage == "int4":
+            return -8, 7
         info = np.iinfo(self.dtype)
         return -info.max if self.symmetric else info.min, info.max
 
@@ -35,32 +39,58 @@ class Grid(NamedTuple):
         else:
             scales = np.maximum((below + above) / (last - first), 1e-5)
         scales = np.maximum(scales, np.asarray(least_scale))
-        return Quantization.of(scales, 0 if self.symmetric else first + _round(below / scales), axis)
+        return Quantization.of(scales, 0 if self.symmetric else first + rounded(below / scales), axis)
 
     def encode(self, constant: Tensor, quantization: Quantization) -> Tensor:
         scales, zero_points = quantization.spread(max(constant.rank, 1))
-        steps = _round(constant.value.astype(float) / scales) + zero_points
+        steps = rounded(constant.value.astype(float) / scales) + zero_points
         stored = steps.clip(*self.limits).astype(self.dtype).reshape(constant.shape)
-        return Tensor.constant(stored, constant.name, quantization)
+        return self.tensor(stored, constant.name, quantization)
+
+    def tensor(self, stored: np.ndarray, name: str, quantization: Quantization) -> Tensor:
+        return replace(Tensor.constant(stored, name, quantization), storage=self.storage)
 
 
 class Scheme(NamedTuple):
+    name: str
     tag: str  # In the default file name.
     weights: Grid
-    activations: Grid | None = None  # None if they stay float32.
+    activations: Grid | None = None  # None if they are stored in float32.
     biases: Grid = Grid(I32, symmetric=True)
     per_channel: bool = True
     corrects_biases: bool = False  # For the mean error of the rounded weights. Upstream's schemes do not.
+    compensates: bool = False  # Samples decide which way each weight is rounded.
+    dynamic: bool = False  # Products quantise their float inputs during the run.
+    block: int = 0  # How many weights of a row share a scale, if not all.
+    fallback: str = ""  # The scheme of the operators that this one harms too much; by default, float32.
+    formats: tuple[str, ...] = ("circle",)  # Those whose runtimes run it. A tflite source gets the first.
 
 
 _UINT8, _INT8, _INT16 = Grid(U8, symmetric=False), Grid(I8, symmetric=True), Grid(I16, symmetric=True)
 
+INT8_WO = Scheme("int8_wo", "q8wo", _INT8, compensates=True, formats=("circle", "tflite"))
+DYNAMIC_INT8 = Scheme(
+    "dynamic_int8", "qd8", _INT8, compensates=True, dynamic=True, formats=("tflite", "circle")
+)
 SCHEMES = {
-    "uint8": Scheme("q8", _UINT8, _UINT8),
-    "int8": Scheme("qi8", _INT8, Grid(I8, symmetric=False), corrects_biases=True),
-    "int16": Scheme("q16", _INT16, _INT16, Grid(I64, symmetric=True)),
-    "int8_wo": Scheme("q8wo", _INT8),
-    "int16_wo": Scheme("q16wo", _INT16),
+    scheme.name: scheme
+    for scheme in (
+        Scheme("uint8", "q8", _UINT8, _UINT8, fallback=DYNAMIC_INT8.name),
+        INT8_WO._replace(
+            name="int8",
+            tag="qi8",
+            activations=Grid(I8, symmetric=False),
+            corrects_biases=True,
+            fallback=DYNAMIC_INT8.name,
+        ),
+        Scheme("int16", "q16", _INT16, _INT16, Grid(I64, symmetric=True)),
+        INT8_WO,
+        Scheme("int16_wo", "q16wo", _INT16),
+        DYNAMIC_INT8,
+        DYNAMIC_INT8._replace(
+            name="int4", tag="q4", weights=Grid(I8, True, "int4"), block=32, fallback=DYNAMIC_INT8.name
+        ),
+    )
 }
 
 

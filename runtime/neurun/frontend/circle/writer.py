@@ -106,7 +106,9 @@ class _Writer:
         self.codes: dict[type[Operator], int] = {}
         self.weights_only = False
         self.buffers: list[np.ndarray] = []
-        self.buffer_of: dict[tuple[int, int, str], int] = {}
+        self.buffer_of: dict[tuple, int] = {}
+        self.written: list[Tensor] = []  # Kept, so that no other constant gets the address of one.
+        self.halves: dict[Quantization, np.ndarray] = {}
         self.tensors: list[Fields] = []  # Of the subgraph being written, as is `index_of`.
         self.index_of: dict[Tensor, int] = {}
 
@@ -165,10 +167,12 @@ class _Writer:
         """Tensors that share memory share a buffer."""
         if tensor.data is None or not tensor.size:
             return 0
-        data = encodings.encode(tensor)
-        key = (data.ctypes.data, data.size, encodings.type_name(tensor))
+        name = encodings.type_name(tensor)
+        scales = tensor.quantization if encodings.is_ggml(name) else None  # Stored among the values.
+        key = (tensor.data.ctypes.data, tensor.size, name, scales)
         if key not in self.buffer_of:
-            self.buffers.append(data)
+            self.buffers.append(encodings.encode(tensor))
+            self.written.append(tensor)
             self.buffer_of[key] = len(self.buffers)
         return self.buffer_of[key]
 
@@ -182,7 +186,8 @@ class _Writer:
                 QuantizationSlot.QUANTIZED_DIMENSION: np.int32(quantization.axis),
             }
         with np.errstate(over="ignore"):
-            halves = scales.astype(F16)  # LiteRT's kernels take only these.
+            # LiteRT's kernels take only these.
+            halves = self.halves.setdefault(quantization, scales.astype(F16))
         stored = Tensor.constant(halves if (halves == scales).all() else scales, f"{name}_scales")
         zeros = Tensor.constant(zero_points.astype(I32), f"{name}_zeros") if zero_points.any() else None
         return {
