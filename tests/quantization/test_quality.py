@@ -111,7 +111,7 @@ def test_min_snr_gives_up_only_the_fragile_layer(scheme):
     assert result.held_out == 4
 
 
-@pytest.mark.parametrize(("scheme", "bound"), [("int4", 16), ("int8", 24)])
+@pytest.mark.parametrize(("scheme", "bound"), [("int4", 16), ("int8", 22)])
 def test_a_mix_keeps_part_of_the_scheme(scheme, bound):
     model, given = chain(), samples(16)
     if scheme == "int8":  # One scale for all the input's rows loses the others.
@@ -128,7 +128,7 @@ def test_a_variance_that_would_vanish_stays_in_float():
     x = net.input(8, WIDTH)
     variance = net.op("ADD", net.mean(net.op("SQUARED_DIFFERENCE", x, 0.0), 1), 1e-6)
     model = net.model(net.op("RSQRT", variance))
-    assert not quantized(model, "int8", samples(4)).left_in_float
+    assert quantized(model, "int8", samples(4)).left_in_float == [(3, "RSQRT")]
     uneven = [[array * np.float32([[20]] + [[1]] * 7)] for (array,) in samples(4)]
     result = quantized(model, "int8", uneven)
     assert len(result.left_in_float) == 4

@@ -82,15 +82,18 @@ class Rewriter:
         return self._nodes, [self._read(each, None) for each in node.outputs]
 
     def _vanishing_variances(self) -> set[Tensor]:
-        """Those under a norm's root that would round to zero in some rows, and the squares that they sum."""
+        """From a norm's squares to its root, where the squares of its faintest row would round to zero."""
         found: set[Tensor] = set()
         for node in self._graph.nodes:
             if node.op.name not in ("RSQRT", "SQRT"):
                 continue
-            chain, (low, high) = [node.inputs[0]], self._range(node.inputs[0])
+            chain = [node.inputs[0]]
             while (producer := self._producers.get(chain[-1])) and producer.op.name in rules.AVERAGING:
                 chain.append(producer.inputs[0])
-            if producer and producer.op.name in rules.SQUARING and low < self._grid.fit(low, high).scale:
+            if not producer or producer.op.name not in rules.SQUARING:
+                continue
+            least, step = self._range(chain[0])[0], self._range(chain[-1])[1] / np.ptp(self._grid.limits)
+            if least < step:
                 found.update(chain)
         return found
 

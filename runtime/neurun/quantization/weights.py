@@ -90,7 +90,7 @@ def in_upstream_form(graph: Graph) -> Graph:
     """Gives a weights-only model's layers their integers directly, marked to keep products in float."""
     marked: dict[Tensor, Tensor] = {}
     stored: dict[Tensor, Tensor] = {}
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         if (
             node.op.name == "DEQUANTIZE"
