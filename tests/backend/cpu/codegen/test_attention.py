@@ -6,7 +6,7 @@ from neurun.analysis import verify
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.host import host_targets
 from neurun.config import Tuning
-from neurun.ops.elementwise.binary import Add
+from neurun.ops.elementwise.binary import Add, Mul
 from neurun.ops.linear.matmul import BatchMatMul
 from neurun.ops.movement.shaping import Transpose
 from neurun.ops.reduction.softmax import Softmax
@@ -127,6 +127,22 @@ def test_the_mean_of_huge_values_does_not_overflow(spelling):
     model, arrays = prepared(spelling._replace(mask="none"), first_keys(spelling, 1))
     arrays[0][:], arrays[2][:] = 0, 3e38
     np.testing.assert_allclose(fused(model).run(arrays)[0], 3e38, rtol=1e-5)
+
+
+def test_a_mask_that_multiplies_the_scores_hides_nothing():
+    b = Builder()
+    queries, keys, mask = b.input((2, 1, 8)), b.input((2, 130, 8)), b.input((130,))
+    scores = b.add(Mul(), b.add(Add(), b.add(BatchMatMul(adj_y=True), queries, keys), 1.0), mask)
+    model = b.model(b.add(BatchMatMul(), b.add(Softmax(beta=1.0), scores), keys))
+    inputs = random_inputs(model, np.random.default_rng(0))
+    inputs[2][64:] = -1e35
+    assert_same(fused(model).run(inputs), run_reference(model, inputs), 1e-5)
+
+
+@FORMS
+def test_the_deepest_heads(spelling):
+    model, arrays = prepared(spelling._replace(depth=512, channels=512), first_keys(spelling, 70))
+    assert_same(fused(model, threads=2).run(arrays), run_reference(model, arrays), 1e-5)
 
 
 def test_layers_share_the_work_on_their_mask():

@@ -23,7 +23,7 @@ from neurun.ir.view import POSITIONS, View, ceil_div
 P = TypeVar("P", bound=Primitive)
 
 HIDING_GAP = 1e30  # A key whose mask is so far below the row's greatest has no share, whatever its product.
-_GENTLE = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FMA, Op.NEG, Op.MAX, Op.MIN, Op.SELECT, Op.TANH)
+_GENTLE = (Op.ACCUMULATOR, Op.ADD, Op.SUB, Op.NEG, Op.MAX, Op.MIN, Op.SELECT, Op.TANH)
 
 
 def without_uniform_constants(primitive: P) -> P:
@@ -65,9 +65,9 @@ def _from_product(score: Expr) -> set[Expr]:
 
 def _mask_of(score: Expr) -> Expr | None:
     """The score of a product of zero, if other products move it only in proportion."""
-    varying = _from_product(score)
-    for expr in (each for each in varying if each.args):
-        if expr.op not in _GENTLE or (expr.op is Op.DIV and expr.args[1] in varying):
+    for expr in _from_product(score):
+        factors = expr.args if expr.op is Op.MUL else expr.args[1:] if expr.op is Op.DIV else ()
+        if expr.op not in _GENTLE and all(each.op is not Op.CONST for each in factors):
             return None
     return rewrite([score], lambda expr: scalar(0, F32) if expr.op is Op.ACCUMULATOR else expr)[0]
 

@@ -143,6 +143,9 @@ def _joined(
 
     (score,) = rewrite([parts.logit], from_softmax)
     (score,) = rewrite([score], lambda expr: expr.with_view(lambda view: _with_last(view, (channels, 0))))
+    lookups = (expr for expr in walk([score]) if expr.op is Op.LOOKUP)
+    if any(expr.op is Op.ACCUMULATOR for expr in walk(lookups)):
+        return None
     attended = Expr(CpuOp.ATTENDED, F32, (score,))
     results = rewrite(
         (value for _, value in mixing.stores),
