@@ -161,6 +161,11 @@ class Target(NamedTuple):
         return not self.is_x86
 
     @property
+    def reloads_addends(self) -> bool:
+        """A multiply-add overwrites its addend, and a copy would take an arithmetic pipe where a load does not."""
+        return self.is_aarch64 and self.core.loads_per_cycle >= 2
+
+    @property
     def rounds_to_words(self) -> bool:
         """Whether float products may be formed in int16..."""
         return self.reduced and self.is_x86

@@ -66,7 +66,7 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
                 else first.maximum(first if first.dtype.kind == "u" else 0 - first)
             )
         case Op.FMA:
-            return f.generic("fmuladd", *args)
+            return _multiply_add(target, *f.alike(*args))
         case CpuOp.FMA_TOWARD_ZERO:
             return _in_zmm("vfmadd", args, f.constant(_TOWARD_ZERO, I32))
         case CpuOp.FRACTION:
@@ -90,6 +90,13 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
             product = product.maximum(-(2.0**30)).minimum(2.0**30)
             return (product + f.generic("copysign", float(np.nextafter(0.5, 0)), product)).cast(I32)
     raise NotImplementedError(expr.op)
+
+
+def _multiply_add(target: Target, left: Value, right: Value, addend: Value) -> Value:
+    f = left.function
+    if target.reloads_addends and addend.number and addend.lanes > 1:
+        addend = f.loaded_constant(addend.number, addend.dtype, addend.lanes)
+    return f.generic("fmuladd", left, right, addend)
 
 
 def _in_zmm(name: str, operands: Sequence[Value], *options: Value) -> Value:

@@ -94,6 +94,8 @@ def finish_rows(
     stores = ungated(kernel.primitive)
     leaves = [expr for expr in kernel.primitive.expressions() if expr.op is Op.ACCUMULATOR]
     most = 4 // min(4, min(store.view.dtype.itemsize for store in stores))
+    if frame.target.is_aarch64 and any(expr.op is Op.FMA for expr in kernel.primitive.expressions()):
+        most = 4  # A polynomial waits for each of its terms, so several go side by side.
     for row, vectors in rows:
         done, lanes = 0, vectors[0].lanes
         while done < len(vectors):

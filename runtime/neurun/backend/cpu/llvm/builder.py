@@ -83,6 +83,13 @@ class Function:
         elements = ", ".join(f"{type_name(dtype)} {_literal(number, dtype)}" for number in numbers)
         return Value(self, f"<{elements}>", dtype, len(numbers))
 
+    def loaded_constant(self, number: float, dtype: np.dtype, lanes: int) -> Value:
+        """Read from memory each time, into a register of its own."""
+        value = self.constant(number, dtype, lanes)
+        name = f"@{mangled(value)}.{np.array(number, dtype).tobytes().hex()}"
+        self.declarations.add(f"{name} = private constant {value}, align 16")
+        return self.effect(f"load volatile {value.type}, ptr {name}, align 16", dtype, lanes)
+
     def first_lanes(self, active: int, lanes: int) -> Value:
         return self.vector([lane < active for lane in range(lanes)], BOOL)
 

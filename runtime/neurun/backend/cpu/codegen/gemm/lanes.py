@@ -24,6 +24,9 @@ class LaneMicrokernel(Microkernel):
         length = target.vector_bytes // (blocking.k_per_iteration * gemm.source.dtype.itemsize)
         return min(length, 4) if target.is_armv7 else length  # Its instructions name only four lanes.
 
+    def body_size(self, sums: list[Value]) -> int:
+        return len(sums) * self.iterations_per_body
+
     def row_vectors(self, source: Pointer) -> list[Value]:
         size = self.iterations_per_body * self.blocking.k_per_iteration
         return [with_signedness(self.blocking.dot, row.load(size)) for row in self.rows(source)]

@@ -133,10 +133,8 @@ class Microkernel:
         return [self._start(self.gemm.bias, *place) for place in np.ndindex(self.height, self.vectors)]
 
     def _start(self, bias: View, row: int, vector: int) -> Value:
-        """Loading the bias for each sum spares Arm's arithmetic pipes a copy."""
-        point, target = self.point(row, vector), self.frame.target
-        is_whole = bias.strides[-1] == 1 and point.active == self.blocking.lanes
-        if is_whole and not target.is_x86 and not target.core.in_order:
+        point = self.point(row, vector)
+        if self.frame.target.reloads_addends and bias.strides[-1] == 1 and point.active == self.blocking.lanes:
             return point.pointer(bias).load_again(point.lanes)
         return self.by_column(bias, row, vector)
 
@@ -223,11 +221,15 @@ class Microkernel:
         if bodies * self.iterations_per_body * len(sums) <= limits.whole_k_multiply_adds:
             copies = max(1, bodies)
         else:
-            copies = max(1, min(limits.k_loop_bodies, limits.k_loop_multiply_adds // len(sums)))
+            copies = max(1, min(limits.k_loop_bodies, limits.k_loop_multiply_adds // self.body_size(sums)))
         looped = bodies - bodies % copies
         for index in self.f.loop(first + looped, first, copies, sums) if looped else ():
             yield from ((index, copy) for copy in range(copies))
         yield from ((first, copy) for copy in range(looped, bodies))
+
+    def body_size(self, sums: list[Value]) -> int:
+        """What counts against the limit on unrolling."""
+        return len(sums)
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
         self.iteration(sums, source, weights)
