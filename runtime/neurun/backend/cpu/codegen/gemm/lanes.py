@@ -31,12 +31,28 @@ class LaneMicrokernel(Microkernel):
         size = self.iterations_per_body * self.blocking.k_per_iteration
         return [with_signedness(self.blocking.dot, row.load(size)) for row in self.rows(source)]
 
-    def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
-        self.multiply_rows(sums, self.row_vectors(source), weights)
+    def short_rows(self, source: Pointer) -> list[Value]:
+        """Vectors that start with a single K iteration."""
+        dot, size = self.blocking.dot, self.blocking.k_per_iteration
+        real, length = min(size, self.blocking.k_shape[-1]), self.iterations_per_body * size
+        if dot.group > 1 and real == size:  # LLVM would take a few bytes one by one.
+            words = (row.of(I32).load(size // 4).resized(self.blocking.lanes) for row in self.rows(source))
+            rows = [each.bitcast(source.dtype) for each in words]
+        else:
+            rows = [row.load(size, real).resized(length) for row in self.rows(source)]
+        return [with_signedness(dot, self.f.delayed(row)) for row in rows]
 
-    def multiply_rows(self, sums: list[Value], rows: list[Value], weights: Pointer) -> None:
+    def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
+        self.multiply_rows(sums, self.row_vectors(source), weights, self.iterations_per_body)
+
+    def iteration(self, sums: list[Value], source: Pointer, weights: Pointer, repeated: int = 0) -> None:
+        self.multiply_rows(sums, self.short_rows(source), weights, 1, repeated)
+
+    def multiply_rows(
+        self, sums: list[Value], rows: list[Value], weights: Pointer, iterations: int, repeated: int = 0
+    ) -> None:
         dot = self.blocking.dot
-        operands = [[self._lane(row, lane) for row in rows] for lane in range(self.iterations_per_body)]
+        operands = [[self._lane(row, lane) for row in rows] for lane in range(iterations)]
         self.stream_weights(sums, operands, weights, lambda *values: dot.apply(self.frame.target, *values))
 
     def _lane(self, row: Value, lane: int) -> Value:
@@ -111,10 +127,7 @@ class RowPairMicrokernel(LaneMicrokernel):
         self.stream_weights(sums, [lower, upper], weights, multiply_matrices)
 
     def iteration(self, sums: list[Value], source: Pointer, weights: Pointer, repeated: int = 0) -> None:
-        real = min(self.blocking.k_per_iteration, self.blocking.k_shape[-1])
-        rows = [row.load(self.blocking.k_per_iteration, real) for row in self.rows(source)]
-        rows = [with_signedness(self.blocking.dot, row.resized(self.length)) for row in rows]
-        self.stream_weights(sums, [_zipped(rows, 0)], weights, multiply_matrices)
+        self.stream_weights(sums, [_zipped(self.short_rows(source), 0)], weights, multiply_matrices)
 
 
 def _zipped(vectors: Sequence[Value], half: int) -> list[Value]:

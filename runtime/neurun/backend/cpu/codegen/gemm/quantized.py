@@ -11,11 +11,6 @@ from neurun.ir.tensor import F32, I8, I16, I32
 class OffsetMicrokernel(Microkernel):
     """Each column's weights lack an offset, so each row is summed too. Those sums follow the tile's."""
 
-    @property
-    def _summing_weights(self) -> int:
-        """How many of a vector's weights take part in a row's sum."""
-        return self.length
-
     def initial(self) -> list[Value]:
         return super().initial() + [self.zeros] * self.height
 
@@ -24,8 +19,7 @@ class OffsetMicrokernel(Microkernel):
     ) -> None:
         super().multiply_row(sums, row, values, vectors, repeated)
         size, extent, place = self.blocking.k_per_iteration, self.blocking.k_shape[-1], row - self.height
-        counted = [repeated <= n % size < extent and n < self._summing_weights for n in range(self.length)]
-        ones = self.f.vector(counted, I8)
+        ones = self.f.vector([repeated <= lane % size < extent for lane in range(self.length)], I8)
         sums[place] = self.blocking.dot.apply(self.frame.target, sums[place], values, ones)
 
     def finished(self, sums: list[Value]) -> list[list[Value]]:
@@ -38,15 +32,14 @@ class OffsetMicrokernel(Microkernel):
 class OffsetLaneMicrokernel(OffsetMicrokernel, LaneMicrokernel):
     """One instruction sums a row's whole vector, so each lane has only a part of the row's sum."""
 
-    @property
-    def _summing_weights(self) -> int:
-        return self.blocking.k_per_iteration
-
-    def multiply_rows(self, sums: list[Value], rows: list[Value], weights: Pointer) -> None:
-        ones = self.f.constant(1, I8, self.length)
+    def multiply_rows(
+        self, sums: list[Value], rows: list[Value], weights: Pointer, iterations: int, repeated: int = 0
+    ) -> None:
+        count = min(iterations * self.blocking.k_per_iteration, self.blocking.k_shape[-1])
+        ones = self.f.vector([repeated <= n < count for n in range(self.length)], I8)
         for place, row in enumerate(rows, -self.height):
             sums[place] = self.blocking.dot.apply(self.frame.target, sums[place], row, ones)
-        super().multiply_rows(sums, rows, weights)
+        super().multiply_rows(sums, rows, weights, iterations, repeated)
 
     def finished(self, sums: list[Value]) -> list[list[Value]]:
         totals = sums[-self.height :]

@@ -13,6 +13,7 @@ from neurun.ir.view import ceil_div
 WIDE = 32  # Threads divide a GEMM by its columns if it has this many for each row.
 DIVIDED_ROWS = 24  # With fewer, threads divide a batch of products rather than the rows of each.
 MATRIX_ROWS, MATRIX_SUMS = 16, 4  # In a register of AMX, and the registers that hold sums.
+WIDENED_ROWS = 4.5  # With fewer, each of a widening product's three instructions waits for the one before.
 TYPICAL_ROWS = 120  # Most tiles' heights divide it, so no remainder sways a choice.
 
 
@@ -69,7 +70,7 @@ def _issued(problem: GemmProblem, rows: int, vectors: int, split_k: int) -> tupl
     if _in_row_pairs(problem, split_k):
         return ceil_div(rows, 2) * (vectors + 1), rows / 2 + vectors
     if problem.mixes_lanes:
-        return 3 * rows * vectors, rows + vectors
+        return 3 * max(rows, WIDENED_ROWS) * vectors, rows + vectors
     return rows * vectors, (rows / problem.lanes if problem.by_lane and split_k == 1 else rows) + vectors
 
 
