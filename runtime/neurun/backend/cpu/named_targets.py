@@ -19,7 +19,11 @@ from neurun.backend.cpu.target import (
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _ARMV8_2 = frozenset({"dotprod", "fullfp16", "lse", "rdm"})
-_ARM = NEON._replace(unrolling=Unrolling(k_loop_multiply_adds=96, whole_k_multiply_adds=128, sliding_operations=640))
+_ARM = NEON._replace(
+    unrolling=Unrolling(
+        k_loop_multiply_adds=96, whole_k_multiply_adds=128, epilogue_cycles=400, sliding_operations=640
+    )
+)
 
 
 def _caches(l1_bytes: int, l1_ways: int, l2_bytes: int, l3_bytes: int) -> Caches:

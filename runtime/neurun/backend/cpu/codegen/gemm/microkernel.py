@@ -134,7 +134,11 @@ class Microkernel:
 
     def _start(self, bias: View, row: int, vector: int) -> Value:
         point = self.point(row, vector)
-        if self.frame.target.reloads_addends and bias.strides[-1] == 1 and point.active == self.blocking.lanes:
+        if (
+            self.frame.target.reloads_addends
+            and bias.strides[-1] == 1
+            and point.active == self.blocking.lanes
+        ):
             return point.pointer(bias).load_again(point.lanes)
         return self.by_column(bias, row, vector)
 
