@@ -64,7 +64,7 @@ def _core(pipes: float, loads: float, divide: float, in_order: bool = False) -> 
         sqrt_cycles=divide,
         gather_cycles=3 + 4 / loads,
         multiply_high_cycles=4 / pipes,
-        transform_cycles=(2.8 / pipes, 3.8 / pipes, 5.2 / pipes),
+        transform_cycles=(3.4 / pipes, 4.8 / pipes, 6.8 / pipes),
     )
 
 

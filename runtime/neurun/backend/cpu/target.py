@@ -162,7 +162,7 @@ class Target(NamedTuple):
 
     @property
     def reloads_addends(self) -> bool:
-        """A multiply-add overwrites its addend, and a copy would take an arithmetic pipe where a load does not."""
+        """A multiply-add overwrites its addend. A copy would take an arithmetic pipe; a load does not."""
         return self.is_aarch64 and self.core.loads_per_cycle >= 2
 
     @property
