@@ -14,6 +14,7 @@ class CpuOp:
     NEAREST_INTEGER = Operation()  # Halves to even.
     NEAR_ANGLE = Operation()  # See `angles`.
     SATURATE = Operation()  # Adds the node's value to an int32, and narrows to a byte.
+    SHIFT_AND_SATURATE = Operation()  # See `neon`.
     FLIP, SHIFTED = Operation(), Operation()  # See `signs`.
     ATTENDED = Operation()  # See `FusedAttention`.
     PREDICATED, GATED = Operation(), Operation()  # See the backend's `primitives`.

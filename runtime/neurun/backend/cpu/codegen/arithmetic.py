@@ -81,6 +81,8 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
             return near_angle(first)
         case CpuOp.SATURATE:
             return _saturate(target, first, expr.value, expr.dtype)
+        case CpuOp.SHIFT_AND_SATURATE:
+            return neon.shift_and_saturate(first, args[1], expr.value, expr.dtype)
         case Op.MULTIPLY_HIGH:
             return _multiply_high(target, expr.value, *args)
         case Op.ROUND_PRODUCT:

@@ -55,6 +55,19 @@ def saturate(value: Value, offset: int, dtype: np.dtype) -> Value:
     return _by_register("sqxtun" if dtype == U8 else "sqxtn", dtype, words)
 
 
+def shift_and_saturate(value: Value, count: Value, offset: int, dtype: np.dtype) -> Value:
+    """`saturate` after a `rounding_shift_left` by 17 less. It spares the one pipe that shifts and narrows.
+
+    The upper halves of the shifted lanes hold the result and one bit more, which the last narrowing rounds.
+    """
+    f, moved = value.function, _by_register("sqshl", I32, value, count)
+    words = moved.bitcast(I16).pick(range(1, 2 * moved.lanes, 2))
+    words = f.generic("sadd.sat", words, 2 * offset) if offset else words
+    name = f"llvm.aarch64.neon.{'sqrshrun' if dtype == U8 else 'sqrshrn'}.v8i8"
+    parts = words.resized(max(8, words.lanes)).pieces(8)
+    return joined([f.call(name, dtype, 8, part, f.constant(1, I32)) for part in parts]).resized(words.lanes)
+
+
 def _zipped(first: Value, second: Value) -> Value:
     return first.pick([lane + side * first.lanes for lane in range(first.lanes) for side in (0, 1)], second)
 

@@ -112,6 +112,17 @@ def _by_one_rounding(expr: Expr) -> Expr | None:
     return None
 
 
+def join_shift_and_narrowing(expr: Expr) -> Expr:
+    """A rule for `rewrite`, where channels have their own shifts. LLVM joins them where all share one."""
+    if expr.op is not CpuOp.SATURATE or expr.args[0].op is not CpuOp.ROUNDING_SHIFT_LEFT:
+        return expr
+    value, count = expr.args[0].args
+    if count.op is not Op.LOAD:
+        return expr
+    counts = _parameter(count.value.tensor.value + 17, count.value)
+    return Expr(CpuOp.SHIFT_AND_SATURATE, expr.dtype, (value, counts), expr.value)
+
+
 def in_floats(expr: Expr) -> Expr | None:
     """Four operations, with the slope in two float32 parts, where a multiply-add can round toward zero."""
     rule, (zero_point, low, high) = _rule(expr), expr.value

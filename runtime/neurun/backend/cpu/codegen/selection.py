@@ -7,7 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from neurun.backend.cpu.codegen.elementary import approximate, fuse_silu
-from neurun.backend.cpu.codegen.requantize import by_rounding_instructions, in_floats
+from neurun.backend.cpu.codegen.requantize import (
+    by_rounding_instructions,
+    in_floats,
+    join_shift_and_narrowing,
+)
 from neurun.backend.cpu.codegen.signs import fold_flips, shifted
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import is_table
@@ -27,7 +31,11 @@ def select_instructions(primitive: P, target: Target) -> P:
     selected = primitive.with_values(
         lambda e: fold_flips(_narrowing(_rounding(_requantization(approximate(e, target), target), target)))
     )
-    return selected.with_values(_in_few_bits) if target.is_aarch64 else selected
+    return (
+        selected.with_values(lambda e: join_shift_and_narrowing(_in_few_bits(e)))
+        if target.is_aarch64
+        else selected
+    )
 
 
 def _requantization(expr: Expr, target: Target) -> Expr:
