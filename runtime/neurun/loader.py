@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import mmap
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from xxhash import xxh3_128_digest
 
 from neurun.compiling import check_cancelled
 from neurun.config import Settings
@@ -128,21 +131,27 @@ class Loader:
     def _cached(
         self, part: object, make: Callable[[], T], afresh: bool = False, shapes: Sequence[Shape] = ()
     ) -> T:
-        entry = self._cache.load((self._key, part)) if self._keeps_plans and not afresh else None
-        if entry and (value := WeightStore(self._cache, self._model).attach(entry)):
+        if not afresh and (value := self._found(part)):
             return value
-        from neurun.plan.packer import detach
-
         driver = self.driver
         with self._weight_store(any_shape=bool(shapes) and not driver.is_only_shape(shapes)) as store:
             value = make()
-            if not (self._keeps_plans and driver.cacheable):
-                return value
-            entry = detach(store, value)
-            if store.are_cached(entry.packs):
-                self._cache.store((self._key, part), entry)
-            # As a warm start has it: its constants are those that other plans share.
-            return store.attach(entry) if entry.packs else value
+            return self._kept(part, value, store) if driver.cacheable else value
+
+    def _found(self, part: object) -> Any:
+        entry = self._cache.load((self._key, part)) if self._keeps_plans else None
+        return entry and WeightStore(self._cache, self._model).attach(entry)
+
+    def _kept(self, part: object, value: T, store: WeightStore) -> T:
+        from neurun.plan.packer import detach
+
+        if not self._keeps_plans:
+            return value
+        entry = detach(store, value)
+        if store.are_cached(entry.packs):
+            self._cache.store((self._key, part), entry)
+        # As a warm start has it: its constants are those that other plans share.
+        return store.attach(entry) if entry.packs else value
 
     def _weight_store(self, files: bool = True, any_shape: bool = False) -> WeightStore:
         cache = self._cache if self._identity else Cache(None)
@@ -190,6 +199,20 @@ class Loader:
         return self._cached(
             capacity, lambda: self.driver.prepare_padded(capacity, self._planner), afresh, capacity.shapes
         )
+
+    def pad_deferred(self, graph: Graph, capacity: Capacity) -> Plan | None:
+        """None if each size needs its own plan. It reads no file, and the graph is its own key."""
+        from neurun.compiler.graph.linked import all_nodes
+
+        if not all(node.op.builtin for node in all_nodes(graph)):
+            return None
+        part = (xxh3_128_digest(pickle.dumps(graph)), capacity)
+        if not (found := self._found(part)):
+            from neurun.compiler.lengths.fit import padded_plan
+
+            with self._weight_store(files=False, any_shape=True) as store:
+                found = self._kept(part, padded_plan(graph, capacity, self._planner) or Fit.EXACT, store)
+        return found if isinstance(found, Plan) else None
 
     def plan_deferred(self, graph: Graph, shapes: list[Any], in_loop: bool) -> Plan:
         with self._weight_store(files=False, any_shape=True):

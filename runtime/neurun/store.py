@@ -68,6 +68,10 @@ class ModelStore:
         with self._lock:
             return self._loader.plan_deferred(graph, shapes, in_loop)
 
+    def pad_deferred(self, graph: Graph, capacity: Capacity) -> Plan | None:
+        with self._lock:
+            return self._loader.pad_deferred(graph, capacity)
+
     def serving(self, shapes: list[Shape], state: State, expose: bool, control: Control) -> Serving:
         """Which compiled model runs at these input shapes. No earlier call sways the answer."""
         if self._pads and not expose:
@@ -105,7 +109,9 @@ class ModelStore:
         declared = self.description.inputs
 
         def load(prepared: CompiledModel) -> Instance:
-            environment = Environment(control, self.plan_deferred)
+            environment = Environment(
+                control, self.plan_deferred, self.pad_deferred if self._choice.pads else None
+            )
             return Instance(prepared, self.description, shapes, environment, state, self._executor)
 
         with self.compiling(control):

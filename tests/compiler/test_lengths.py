@@ -3,7 +3,7 @@ import pytest
 
 from neurun import InputError, NeurunError, RunError, Session
 from neurun.frontend.circle.writer import write_model
-from neurun.ir.tensor import F32, I32
+from neurun.ir.tensor import BOOL, F32, I32, I64
 from neurun.plan.capacity import capacity_of
 from tests.support import lengths
 from tests.support.lengths import EXACT, PADDED, OpenBuilder, classifier, encoder, of_sequence
@@ -154,3 +154,19 @@ def test_exact_shapes_can_be_asked_for():
     for length in (3, 4):
         session.run([floats(1, length, 6)])
     assert session.compiled == 2
+
+
+def test_shapes_that_depend_on_data_stay_on_generated_code(tmp_path):
+    net = OpenBuilder()
+    scores, rows = net.input([80]), net.input([80, 6])
+    chosen = net("GATHER_ND", rows, net("WHERE", net("GREATER", scores, 0.0, output=BOOL), output=I64))
+    mapped = net("FULLY_CONNECTED", chosen, net.weights(8, 6), None)
+    model = write_model(net.model(mapped, net("SUM", net("EXP", mapped), [0])))
+    settings = {"NEURUN_CACHE": 1, "NEURUN_CACHE_DIR": tmp_path}
+    sessions = [Counting(model, settings=settings) for _ in range(3)]
+    for session in sessions:
+        for count in (7, 0, 1, 32, 33, 20, 64):
+            inputs = [np.where(np.arange(80) < count, 1, -1).astype(F32), floats(80, 6)]
+            assert_same(session.run(inputs), Session(model, backend="reference").run(inputs), 2e-5)
+        assert [each.op for each in session.placement if each.backend != "cpu"] == ["WHERE"]
+    assert [each.compiled for each in sessions] == [3, 0, 0]

@@ -15,9 +15,10 @@ from neurun.compiling import compiling
 from neurun.errors import ModelError, RunError
 from neurun.executor.bursts import bursts_of
 from neurun.executor.state import Residency
+from neurun.ir.tensor import DynamicTensor, Tensor
 from neurun.placement.backends import BACKENDS
 from neurun.plan.backend import Control, DevicePort, Runner
-from neurun.plan.capacity import Framing, cropped, padded
+from neurun.plan.capacity import Capacity, Framing, capacities, cropped, padded
 from neurun.plan.compiled import Plan, Step
 from neurun.records import KernelTiming
 
@@ -39,21 +40,28 @@ class Recent(Generic[Item]):
         self.items: OrderedDict[Hashable, Item] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], Item]) -> Item:
-        if key in self.items:
-            self.items.move_to_end(key)
-        else:
+        if key not in self.items:
             if len(self.items) == self._capacity:
                 self.items.popitem(last=False)
             self.items[key] = make()
+        return self.use(key)
+
+    def use(self, key: Hashable) -> Item:
+        self.items.move_to_end(key)
         return self.items[key]
 
 
 class Environment:
     """What all the steps of one context share."""
 
-    def __init__(self, control: Control, plan_deferred: Callable[[Graph, Values, bool], Plan]) -> None:
+    def __init__(
+        self,
+        control: Control,
+        plan_deferred: Callable[[Graph, Values, bool], Plan],
+        pad_deferred: Callable[[Graph, Capacity], Plan | None] | None = None,
+    ) -> None:
         self.control = control
-        self.plan_deferred = plan_deferred
+        self.plan_deferred, self.pad_deferred = plan_deferred, pad_deferred
         self.timeline: list[KernelTiming] | None = None  # Kernels are timed only while this is a list.
 
     @contextmanager
@@ -318,13 +326,35 @@ class DeferredAction(Action):
         super().__init__(step, environment)
         self._plans: Recent[Executable] = Recent(DEFERRED_PLANS)
         self._sizes: tuple[int, ...] = step.work[1]
+        inputs = step.work[0].inputs
+        may_pad = environment.pad_deferred and not self._sizes and not any(each.variable for each in inputs)
+        self._unknown = [_open_axes(tensor) for tensor in inputs] if may_pad else []
+        self._unfit: set[Capacity] = set()
 
     def compute(self, arguments: Values) -> Values:
         shapes = [array.shape for array in arguments]
+        unknown = [
+            [axis for axis in axes if axis < len(each)]
+            for axes, each in zip(self._unknown, shapes, strict=False)
+        ]
+        for capacity in capacities(shapes, unknown, has_batch=False):
+            if executable := self._padded(capacity):
+                return executable.run(arguments)
         key = (*shapes, *[arguments[at].tobytes() for at in self._sizes])
         for at in self._sizes[::-1]:
             shapes[at] = arguments.pop(at)
         return self._plans.get(key, lambda: self._load(shapes)).run(arguments)
+
+    def _padded(self, capacity: Capacity) -> Executable | None:
+        environment = self.environment
+        if capacity in self._plans.items:
+            return self._plans.use(capacity)
+        if capacity not in self._unfit and environment.pad_deferred:
+            with compiling(environment.control.cancel):
+                if plan := environment.pad_deferred(self.step.work[0], capacity):
+                    return self._plans.get(capacity, lambda: Executable(plan, environment))
+            self._unfit.add(capacity)
+        return None
 
     def _load(self, shapes: Values) -> Executable:
         graph, _, in_loop = self.step.work
@@ -336,6 +366,13 @@ class DeferredAction(Action):
 
     def nested(self) -> list[Executable]:
         return list(self._plans.items.values())[-1:]
+
+
+def _open_axes(tensor: Tensor) -> list[int]:
+    """Those whose sizes data is likely to change. A wrong guess only costs more plans."""
+    if not isinstance(tensor, DynamicTensor):
+        return []
+    return [axis for axis, size in enumerate(tensor.signature or ()) if size == -1] or [0]
 
 
 def _met_in_run(error: ModelError) -> Exception:

@@ -74,10 +74,15 @@ def capacity_of(size: int, least: int = 2) -> int:
     return whole * 3 // 4 if HALF_STEPS_FROM < size <= whole * 3 // 4 else whole
 
 
-def capacities(shapes: Sequence[Shape], unknown: Sequence[Sequence[int]]) -> Iterator[Capacity]:
-    """Those to try, the one that serves most sizes first. `unknown` lists axes of each shape."""
+def capacities(
+    shapes: Sequence[Shape], unknown: Sequence[Sequence[int]], has_batch: bool = True
+) -> Iterator[Capacity]:
+    """Those to try, the one that serves most sizes first. `unknown` lists axes of each shape.
+
+    A batch multiplies all the work, so its capacity is never coarse.
+    """
     places = [(at, axis) for at, axes in enumerate(unknown) for axis in axes]
-    inner = {shapes[at][axis] for at, axis in places if axis}
+    inner = {shapes[at][axis] for at, axis in places if axis or not has_batch}
 
     def rounded(chosen: Sequence[tuple[int, int]], coarse: bool) -> Capacity:
         inputs: list[list[int | Length]] = [list(shape) for shape in shapes]
@@ -93,7 +98,7 @@ def capacities(shapes: Sequence[Shape], unknown: Sequence[Sequence[int]]) -> Ite
     if min(inner, default=math.inf) <= COARSE_CAPACITY:
         yield rounded(places, coarse=True)
     yield rounded(places, coarse=False)
-    if inner and (leading := [(at, axis) for at, axis in places if not axis]):
+    if has_batch and inner and (leading := [(at, axis) for at, axis in places if not axis]):
         yield rounded(leading, coarse=False)
 
 

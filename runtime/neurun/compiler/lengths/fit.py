@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from neurun.compiler.lengths.padding import PaddedGraph
-from neurun.compiler.planner import peak_bytes
+from neurun.compiler.lengths.padding import PaddedGraph, pad_graph
+from neurun.compiler.planner import Planner, peak_bytes
+from neurun.ir.graph import Graph
 from neurun.ops.linear.base import Linear
 from neurun.ops.linear.convolution import Convolution
-from neurun.plan.capacity import Fit
+from neurun.plan.capacity import Capacity, Fit
+from neurun.plan.compiled import Plan
 
 ITEM_WORK = 1 << 22  # In multiply-adds. Beside this, a round of a loop in Python costs little.
 # An item hides the time to read the weights if it uses each so often. Convolutions cannot skip padding, so
@@ -33,3 +35,11 @@ def fit_of(padded: PaddedGraph | None, may_loop: bool) -> Fit:
     if may_loop and padded.has_separate_items and total >= items * max(ITEM_WORK, reuse * weights):
         return Fit.ITEMWISE
     return Fit.PADDED if convolved <= PADDED_CONVOLUTIONS and peak <= PADDED_BYTES else Fit.EXACT
+
+
+def padded_plan(graph: Graph, capacity: Capacity, planner: Planner) -> Plan | None:
+    """For a part of a model whose shapes depend on data."""
+    padded = pad_graph(graph, capacity)
+    if padded is None or fit_of(padded, may_loop=False) is not Fit.PADDED:
+        return None
+    return planner.plan(padded.graph).inside("padded", padded.framing, len(capacity.inputs))

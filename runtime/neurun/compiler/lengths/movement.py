@@ -20,7 +20,7 @@ from neurun.ir.graph import Node
 from neurun.ir.tensor import I32, Tensor
 from neurun.ops.base.common import integers, normalize_axis
 from neurun.ops.base.operator import Operator
-from neurun.ops.movement.gather import Gathering
+from neurun.ops.movement.gather import Gathering, GatherNd
 from neurun.ops.movement.joining import Concatenation, Pack, Splitting, Unpack
 from neurun.ops.movement.padding import Bordering
 from neurun.ops.movement.patterns import Fill, MatrixBandPart, OneHot, Range, ZerosLike
@@ -233,3 +233,12 @@ def _gather(op: Gathering, node: Node, tracker: Tracker) -> list[Extents]:
     elif indices.data is None or indices.data.min() < 0 or indices.data.max() >= table.shape[axis]:
         node.inputs[1 - op.main] = tracker.masked(indices, 0)
     return [of_table[:axis] + of_indices[shared:] + of_table[axis + 1 :]]
+
+
+@follow.register
+def _gather_points(op: GatherNd, node: Node, tracker: Tracker) -> list[Extents]:
+    table, points = node.inputs
+    depth, of_table, of_points = points.shape[-1], tracker.of(table), tracker.of(points)
+    prove(not of_points[-1] and not any(of_table[:depth]))
+    node.inputs[1] = tracker.masked(points, 0)
+    return [of_points[:-1] + of_table[depth:]]
