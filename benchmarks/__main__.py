@@ -16,6 +16,7 @@ from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
 from benchmarks.exported import compare_exported
 from benchmarks.language import compare_language
+from benchmarks.lengths import compare_lengths
 from benchmarks.race import Pace
 from benchmarks.sharing import compare_sharing
 from benchmarks.speed import MODES, compare_scaling, compare_speed
@@ -61,7 +62,19 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
 @click.option(
     "--mode",
     type=click.Choice(
-        [*MODES, "startup", "crowd", "sharing", "scaling", "language", "arm", "armv7", "export", "write-wide"]
+        [
+            *MODES,
+            "startup",
+            "crowd",
+            "sharing",
+            "scaling",
+            "language",
+            "lengths",
+            "arm",
+            "armv7",
+            "export",
+            "write-wide",
+        ]
     ),
     default="f32",
     help="What to measure.",
@@ -105,6 +118,7 @@ def main(
     sharing     threads that call one session, with one core each
     scaling     each power of two of threads, up to all
     language    prefill, tokens and memory of models with prefill and decode signatures
+    lengths     inputs whose unknown dimensions change from run to run
     arm         modelled cycles on emulated Arm cores, beside LiteRT
     armv7       the products' inner loops on 32-bit Arm, in modelled cycles against the peak
     export      the exported executable beside nnpackage_run
@@ -127,6 +141,8 @@ def main(
             passed = [compare_speed(cases, chosen, count, pace) for count in threads or sorted({1, cores})]
         elif mode == "startup":
             passed = [compare_startup(cases, count, rounds) for count in threads or [cores]]
+        elif mode == "lengths":
+            passed = [compare_lengths(cases, count, rounds) for count in threads or sorted({1, cores})]
         elif mode == "sharing":
             passed = [compare_sharing(cases, count, pace) for count in threads or [cores]]
         elif mode == "arm":

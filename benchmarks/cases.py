@@ -65,6 +65,10 @@ class Case:
             problem if not self._quantized or self._difference(outputs, self._exact, False) else ""
         )
 
+    def difference(self, outputs: Sequence[np.ndarray], wanted: Arrays) -> str:
+        """The same, against another runtime's outputs for other inputs."""
+        return self._difference(outputs, wanted, self._quantized)
+
     def _difference(self, outputs: Sequence[np.ndarray], wanted: Arrays, rough: bool) -> str:
         if [(each.shape, each.dtype.name) for each in outputs] != [(e.shape, e.dtype.name) for e in wanted]:
             return "differs (in its outputs' shapes or types)"

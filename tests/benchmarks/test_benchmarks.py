@@ -9,8 +9,11 @@ from benchmarks.contenders import LITERT, NEURUN, Contender
 from benchmarks.race import Pace, race
 from benchmarks.wide.files import recipes, write_models
 from neurun import Session
+from neurun.frontend.circle.schema import TFLITE
+from neurun.frontend.circle.writer import write_model
 from tests.support.commands import SAMPLES, run
 from tests.support.language import language_model
+from tests.support.lengths import PADDED, of_sequence
 from tests.support.litert import run_litert
 from tests.support.models import assert_same
 
@@ -45,6 +48,14 @@ def test_language_mode(tmp_path, monkeypatch):
     brief = ["-t", "1", "--rounds", "1", "--seconds", "0.002"]
     printed = run(sys.executable, "-m", "benchmarks", tmp_path, "--mode", "language", *brief).stdout
     assert re.search(r"\| tiny (\| [\d.]+[x%]? ){12}\|", printed), printed
+
+
+def test_lengths_mode(tmp_path, monkeypatch):
+    monkeypatch.chdir(SAMPLES.parent)
+    (tmp_path / "tiny.tflite").write_bytes(write_model(of_sequence(PADDED["sum"]), TFLITE))
+    brief = ["-t", "1", "--rounds", "1"]
+    printed = run(sys.executable, "-m", "benchmarks", tmp_path, "--mode", "lengths", *brief).stdout
+    assert re.search(r"\| tiny \| 200 (\| [\d.]+x? ){5}\|", printed), printed
 
 
 def test_no_time_is_given_for_wrong_outputs_or_a_failure(models, tmp_path):

@@ -104,9 +104,8 @@ def test_shapes_that_depend_on_data(backend):
         x = normal(6, seed=seed) - 9 * (seed == 3)
         assert_same(session.run([x]), [x[x > 0] * 2, -x])
     assert session.outputs[1].shape == (6,)
-    late = backend or "reference"
-    fixed = backend or "cpu"
-    assert [each.backend for each in session.placement] == [fixed, "reference", late, late, fixed]
+    chosen = backend or "cpu"
+    assert [each.backend for each in session.placement] == [chosen, "reference", chosen, chosen, chosen]
 
 
 def test_heavy_work_after_a_shape_from_data_is_compiled():
