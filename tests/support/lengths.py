@@ -26,7 +26,7 @@ class OpenBuilder(Builder):
         return (self.rng.standard_normal(shape) / shape[-1] ** 0.5).astype(F32)
 
     def size(self, source, axis):
-        return self("GATHER", self("SHAPE", source, output=I32), axis)
+        return self("GATHER", self("SHAPE", source, output=I32, out_type=2), axis)
 
     def shape(self, *sizes):
         return self("PACK", *sizes, values_count=len(sizes))
