@@ -14,7 +14,7 @@ from neurun.backend.cpu.primitives import is_table
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Store
-from neurun.ir.tensor import BOOL, I32, I64, U8, U64
+from neurun.ir.tensor import BOOL, F32, I32, I64, U8, U64
 from neurun.ir.view import POSITIONS, View
 
 MAX_SHUFFLED_STRIDE = 4  # Up to here, loading the whole stretch beats loading each element.
@@ -169,7 +169,16 @@ class VectorPoint:
                 return self._lookup(expr.value, args[0])
             case Op.CHECKED:
                 return self._checked(args[0], *expr.value)
+            case Op.MUL | Op.FMA if self.frame.factors and expr.dtype == F32:
+                lanes = max(arg.lanes for arg in args)
+                args = (*(self._by_lane(factor, lanes) for factor in args[:2]), *args[2:])
         return render(self.frame.target, expr, *args)
+
+    def _by_lane(self, factor: Value, lanes: int) -> Value:
+        if factor.number is None or factor.number not in self.frame.factors:
+            return factor
+        register, lane = self.frame.factors[factor.number]
+        return register.pick([lane] * lanes)
 
     def _position(self, view: View) -> Value:
         f = self.frame.f

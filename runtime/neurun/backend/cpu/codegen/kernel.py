@@ -14,7 +14,7 @@ import numpy as np
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.codegen.selection import select_instructions
 from neurun.backend.cpu.llvm.builder import Function
-from neurun.backend.cpu.llvm.values import Index, Pointer
+from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import Traits
 from neurun.backend.cpu.runtime.records import REGION_BITS, Region
 from neurun.backend.cpu.target import Core, Target
@@ -172,6 +172,7 @@ class Frame:
         self.f = f
         self.target = kernel.target
         self._kernel = kernel
+        self.factors: dict[float, tuple[Value, int]] = {}  # Constants that lie in a lane of a register.
         table, regions = (
             each.of(dtype)._replace(constant=True)
             for each, dtype in zip(f.pointers, (I64, f.index), strict=True)

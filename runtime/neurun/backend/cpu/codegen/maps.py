@@ -15,9 +15,10 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Map
-from neurun.ir.tensor import F16
+from neurun.ir.tensor import F16, F32
 from neurun.ir.view import ceil_div, join_axes, regrouped
 
+MAX_HELD_FACTORS = 32
 UNIT_SPAN = 2048  # Elements. A unit that lay across many rows of an image would hinder depth-first tiling.
 
 
@@ -25,6 +26,8 @@ def vector_lanes(kernel: CpuKernel) -> int:
     """How many elements to take at once: several registers' worth, so that the narrowest type fills one."""
     sizes = [view.dtype.itemsize for view in store_views(kernel.primitive) if view.strides[-1]]
     registers = max(4 // min(sizes, default=4), 32 // kernel.target.vector_bytes, 1)
+    if kernel.target.is_aarch64 and kernel.length < kernel.target.unrolling.map_cycles / 4:
+        registers = 4  # Its addresses take instructions of their own.
     widest = max(expr.dtype.itemsize for expr in kernel.primitive.expressions())
     if all(expr.dtype == F16 for expr in varying_along(kernel.primitive.expressions(), [-1])):
         widest = F16.itemsize
@@ -84,6 +87,7 @@ class MapKernel(CpuKernel[Map]):
         transposed = self._transposed_loads()
         if self.target.is_aarch64:
             self._hold_table(frame)
+            self._hold_factors(frame)
         for unit in frame.row_units():
             origin = self.rows.origin(unit)
             for point in (
@@ -96,6 +100,20 @@ class MapKernel(CpuKernel[Map]):
         views = [e.value for e in self.primitive.expressions() if e.op is Op.LOOKUP and e.dtype.itemsize == 1]
         if len(views) == 1 and is_table(views[0]):
             neon.table_registers(frame.pointer(views[0]))
+
+    def _hold_factors(self, frame: Frame) -> None:
+        """Four to a register. A transform has too many for one each, so LLVM would keep remaking them."""
+        products = [e for e in self.primitive.expressions() if e.op in (Op.MUL, Op.FMA) and e.dtype == F32]
+        factors = (arg for each in products for arg in each.args[:2] if arg.op is Op.CONST)
+        numbers, lanes = (
+            sorted({float(each.value) for each in factors if abs(each.value) > 0}),
+            self.target.lanes,
+        )
+        if lanes <= len(numbers) <= MAX_HELD_FACTORS:
+            for first in range(0, len(numbers), lanes):
+                held = numbers[first : first + lanes]
+                register = frame.f.delayed(frame.f.vector((held * lanes)[:lanes], F32))
+                frame.factors |= {number: (register, lane) for lane, number in enumerate(held)}
 
     def _vectors(self, frame: Frame, length: int) -> Iterator[tuple[Index, int]]:
         return vectors(frame.f, length, self.lanes, unroll=2 if self.length < 8 else 1)
