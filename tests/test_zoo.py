@@ -15,14 +15,18 @@ from tests.support.models import assert_same
 SKELETONS = sorted(Path(inflate.__file__).parent.glob("*.skeleton"))
 
 
-@pytest.mark.parametrize("backend", chosen_backends("reference cpu"))
-@pytest.mark.parametrize("skeleton", SKELETONS, ids=lambda path: path.stem)
-def test_model(skeleton, backend):
+def zoo_model(skeleton):
     model = read_model(bytes(inflate.inflate(skeleton)))
     graph = model.graphs[0]
     # Random weights give nearly even probabilities, which would hide an error in what comes before them.
     graph.outputs += [node.inputs[0] for node in graph.nodes[-2:] if node.op.name == "SOFTMAX"]
-    data = write_model(model, b"TFL3")
+    return write_model(model, b"TFL3")
+
+
+@pytest.mark.parametrize("backend", chosen_backends("reference cpu"))
+@pytest.mark.parametrize("skeleton", SKELETONS, ids=lambda path: path.stem)
+def test_model(skeleton, backend):
+    data = zoo_model(skeleton)
     with Session(data, backend=backend, strict=backend != "srcn", settings={"NEURUN_CACHE": "0"}) as session:
         session.prepare()
         inputs = random_session_inputs(session, np.random.default_rng(0))

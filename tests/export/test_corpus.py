@@ -10,6 +10,7 @@ from neurun.export import ExportedModel, program
 from tests.support.corpus import corpus_path, model_files, random_session_inputs
 from tests.support.exports import run_exported
 from tests.support.models import assert_same
+from tests.test_zoo import SKELETONS, zoo_model
 
 EVERYTHING = os.environ.get("EXPORT_CASES") == "all"
 TARGETS = ["host", "cortex-a53", "cortex-a76", "cortex-a7"]
@@ -17,28 +18,37 @@ STRIDE = 1 if EVERYTHING else 60
 CASES = [
     (name, target) for at, target in enumerate(TARGETS) for name in model_files()[7 * at % STRIDE :: STRIDE]
 ]
+ZOO = [(skeleton, target) for target in TARGETS for skeleton in SKELETONS]
 
 
-def assert_like_the_host(outputs, expected, target):
-    """Another target sums floats in another order, and NEON takes denormals for zero."""
+def check(model, target, folder, runs=1, tolerance=1e-4):
+    """Another target sums floats in another order. Integers must be equal."""
+    exported = ExportedModel(model, target=target, threads=2)
+    with Session(model, threads=2, signature=exported.program.entries[0].signature or None) as session:
+        inputs = random_session_inputs(session, np.random.default_rng(0))
+        expected = [session.run(inputs) for _ in range(runs)][-1]
+    outputs = run_exported(exported, inputs, folder, "-r", runs)
+    assert_same(outputs, expected, tolerance)
     if target == "host":
         assert [each.tobytes() for each in outputs] == [each.tobytes() for each in expected]
-    else:
-        assert_same(outputs, expected, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_an_exported_model_gives_a_sessions_results(name, target, tmp_path):
     try:
-        exported = ExportedModel(corpus_path(name), target=target, threads=2)
+        check(corpus_path(name), target, tmp_path, runs=2)
     except UnsupportedError as error:
         pytest.skip(error.message)
-    with Session(
-        corpus_path(name), threads=2, signature=exported.program.entries[0].signature or None
-    ) as session:
-        inputs = random_session_inputs(session, np.random.default_rng(0))
-        expected = [session.run(inputs) for _ in range(2)][-1]
-    assert_like_the_host(run_exported(exported, inputs, tmp_path, "-r", 2), expected, target)
+
+
+@pytest.mark.parametrize(
+    ("skeleton", "target"),
+    [each for each in ZOO if EVERYTHING or (each[0].stem, each[1]) == ("mobilenet_v2_int8", "host")],
+    ids=lambda each: getattr(each, "stem", each),
+)
+def test_the_zoo(skeleton, target, tmp_path):
+    # Where activations are quantised during the run, a last bit can become a step.
+    check(zoo_model(skeleton), target, tmp_path, tolerance=0.02 if "dr8" in skeleton.stem else 1e-4)
 
 
 def test_nine_tenths_of_the_corpus_are_accepted(monkeypatch):
