@@ -238,6 +238,38 @@ def test_an_output_may_feed_an_input_of_another_name():
             Session(model, carry=carry)
 
 
+def test_carried_state_outlives_a_change_of_length_and_may_grow(backend):
+    b = Builder()
+    new, at = b.input((1, 4), name="new", signature=(-1, 4)), b.input((2,), I32, name="at")
+    cache = b.add(DynamicUpdateSlice(), b.input((50, 4), name="cache"), new, at, output=tensor(name="cache"))
+    past = b.input((1, 4), name="past", signature=(-1, 4))
+    past = b.add(OPERATORS["CONCATENATION"](axis=0), past, new, output=tensor(name="past"))
+    session = Session(b.model(cache, past, b.add(Add(), new, new)), carry=True, backend=backend, strict=True)
+    rows = random_array(np.random.default_rng(0), (15, 4))
+    for start, end in ((0, 1), (1, 6), (6, 8), (8, 15)):
+        assert_same(session.run([rows[start:end], [start, 0]]), [2 * rows[start:end]])
+    state = session.save_state()
+    assert_same(
+        [state["cache"], state["past"]], [np.pad(rows, ((0, 35), (0, 0))), np.pad(rows, ((1, 0), (0, 0)))]
+    )
+
+
+def test_a_loop_updates_its_value_in_place_and_leaves_the_input_alone(backend):
+    main, test, body = Builder(), Builder(), Builder()
+    (count, table), (turn, _), (at, rows) = ((b.input((1,), I32), b.input((9,))) for b in (main, test, body))
+    following = body.add(Add(), at, [1])
+    seen = body.add(Gather(), rows, at)
+    updated = body.add(DynamicUpdateSlice(), rows, body.add(Add(), seen, seen), following)
+    loop = OPERATORS["WHILE"](cond_subgraph_index=1, body_subgraph_index=2)
+    _, result = main.add(loop, count, table, outputs=[tensor((1,), I32), tensor((9,))], infer=False)
+    going = test.add(OPERATORS["LESS"](), turn, [8], output=BOOL)
+    model = Model([main.graph(result), test.graph(going), body.graph(following, updated)])
+    session, ones = Session(model, backend=backend, strict=True), np.ones(9, F32)
+    for start in (0, 3, 0):
+        assert session.run([[start], ones])[0].tolist() == [2 ** max(n - start, 0) for n in range(9)]
+    assert (ones == 1).all() and "scatter" in kernels(session)
+
+
 def test_a_resource_variable_is_updated_where_it_lies(backend):
     b = Builder()
     handle = b.add(VarHandle(shared_name="cache"), output=tensor((), I32, storage="resource"), infer=False)

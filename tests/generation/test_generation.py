@@ -77,7 +77,7 @@ def test_sampling_follows_the_softmax_and_the_seed(tmp_path):
 
 
 def test_text_streams_in_whole_characters_and_never_shows_a_stop():
-    stream = TextStream(HuggingFaceTokenizer(tokenizer_json().encode()), list("é".encode()), ["abc"])
+    stream = TextStream(HuggingFaceTokenizer(tokenizer_json().encode()), list("日本".encode()), ["abc"])
     assert [stream.add(byte) for byte in "日abxabc".encode()] == ["", "", "日", "", "", "abx", "", "", ""]
     assert stream.stopped and stream.rest() == ""
 

@@ -10,6 +10,7 @@ from itertools import count
 from neurun.errors import ModelError, needing_extra
 
 CONTEXT_TOKENS = 4  # Enough to hold any one character.
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # What a part of one decodes to.
 
 
 class Tokenizer(ABC):
@@ -87,7 +88,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._bytes = {letter: byte for byte, letter in self._letters.items()}
 
     def encode(self, text: str) -> list[int]:
-        tokens = []
+        tokens: list[int] = []
         for part in self._control.split(text):
             spelled = part.encode().decode("latin-1").translate(self._letters) if self._letters else part
             tokens += [self._controls[part]] if part in self._controls else self._own.encode(spelled)
@@ -117,7 +118,8 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # A token's text may depend on those before it, as a leading space does.
-        self._context = list(prompt[-CONTEXT_TOKENS:])
+        tails = (list(prompt[-length:]) for length in range(1, CONTEXT_TOKENS + 1))
+        self._context = next((each for each in tails if INCOMPLETE not in tokenizer.decode(each)), [])
         self._pending: list[int] = []
         self._held = ""
         self.stopped = False
@@ -128,7 +130,7 @@ class TextStream:
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        if (new := self._new_text()).endswith("\N{REPLACEMENT CHARACTER}") or not new:
+        if (new := self._new_text()).endswith(INCOMPLETE) or not new:
             return ""
         self._context, self._pending, text = self._pending, [], self._held + new
         if found := [text.index(stop) for stop in self._stops if stop in text]:

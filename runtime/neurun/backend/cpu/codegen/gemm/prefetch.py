@@ -46,7 +46,11 @@ class Prefetcher:
         panel, size = tile.weights.of(U8), tile.weights_per_iteration * tile.weights.dtype.itemsize
         lines, row = ceil_div(tile.iterations_per_prefetch * size, CACHE_LINE), row_unit - frame.first_row
         streams = []
-        if typical_tiles == 1 and self._kernel.rows.box[-2] > frame.target.transfers.few_rows:
+        # Unpacking weights keeps the core from running far enough ahead by itself, as many rows do.
+        is_busy = (
+            self._kernel.rows.box[-2] > frame.target.transfers.few_rows or tile.iterations_per_vector > 1
+        )
+        if typical_tiles == 1 and is_busy:
             streams.append(Stream(panel.at(frame.target.transfers.prefetch_distance), size, lines))
         elif typical_tiles > 1:
             rate = (self._tiles + (size - 1)) // self._tiles
