@@ -40,10 +40,9 @@ class Measurements:
     def warm_up(self, session: Session, inputs: Sequence[np.ndarray], count: int) -> None:
         """Memory is sampled here, so that the sampling never disturbs a timed run."""
         if count := max(count, self.poller is not None):
-            state = session.save_state()
             with self._watch(EXECUTE):
                 _repeat(session, inputs, count, self.warmups, ProgressBar("warming up"))
-            session.restore_state(state)
+            session.reset()
 
     def execute(
         self, session: Session, inputs: Sequence[np.ndarray], count: int, delay_us: int

@@ -199,7 +199,8 @@ class Session:
 
     def reset(self) -> None:
         """Returns variables, tables and carried inputs to their initial values."""
-        self.restore_state(self._description.state)
+        with self._context.entered(InputError) as context:
+            context.state.restore(list(self._description.state.values()), are_initial=True)
 
     def save_state(self) -> dict[str, np.ndarray]:
         with (context := self._context).lock:

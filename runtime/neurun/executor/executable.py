@@ -114,6 +114,17 @@ class Executable:
             for slot, (result, argument, old) in enumerate(triples, first)
         ]
 
+    def homes(self, first: int, count: int) -> dict[int, Any]:
+        """By position in the state, the runners' arrays in which it is updated. See `residency`."""
+        fed = {
+            slot: own
+            for action in self.actions
+            if isinstance(action, SegmentAction)
+            for slot, own in action.feeds
+        }
+        olds = enumerate(self._continued[len(self._continued) - count :], first)
+        return {old - first: fed[old] for old, continued in olds if old == continued}
+
     def residency(self, first: int, count: int) -> Residency:
         """Of the state: `count` arguments from the `first` on, which the last results replace."""
         start = len(self.plan.outputs) - count

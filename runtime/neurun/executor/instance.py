@@ -77,12 +77,22 @@ class Instance:
             for runner in self.executable.runners[-1:]:
                 updated = {*map(id, runner.inputs)}
                 [each.copy() for each in runner.outputs if id(each) not in updated]
+        if self._bound:
+            self._house_state()
         if self._is_long or not self._bound or not all(are_short):
             return False
         if not self._state:
             with suppress(RangeFault):
                 self._bound([np.zeros(*each) for each in self._types], None)
         return True
+
+    def _house_state(self) -> None:
+        """Copies initial values to where a run can update them, as the first run would."""
+        first = len(self._types) - len(self._state)
+        for at, own in self.executable.homes(first, len(self._state)).items():
+            if not self._state[at].flags.writeable:
+                own[...] = self._state[at]
+                self._state[at] = own
 
     @property
     def entry(self) -> Entry:

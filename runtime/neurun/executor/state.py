@@ -35,14 +35,14 @@ class State(list[Any]):
             holder.runner.fetch(holder.port)
             del self.holders[at]
 
-    def restore(self, values: list[Any]) -> None:
+    def restore(self, values: list[Any], are_initial: bool = False) -> None:
         """Uses the same memory again where it can, since a cache may be large."""
         self.holders, self._settled_for = {}, None
         for at, (old, new) in enumerate(zip(self, values, strict=True)):
             if old.shape == new.shape and old.flags.writeable:
                 old[...] = new
             else:
-                self[at] = new.copy()
+                self[at] = new if are_initial else new.copy()
 
     @contextmanager
     def resident(self, residency: Residency) -> Iterator[None]:
