@@ -155,7 +155,7 @@ def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None 
     candidates = [_matrix_tile(problem, target)] if has_unit and matrix_k(problem.k_extent) else []
     for split_k in _splits(problem):
         across = problem.lanes // split_k
-        widest = target.registers // 4 + 4 * _in_row_pairs(problem, split_k)
+        widest = target.registers // 4 + 4 * (problem.can_pair_rows and split_k == 2)
         for vectors in range(1, min(ceil_div(problem.columns, across), widest) + 1):
             columns = min(vectors * across, problem.columns)
             if problem.by_lane and columns % problem.lanes and columns < problem.columns:
