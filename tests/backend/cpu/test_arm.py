@@ -12,15 +12,17 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.named_targets import TARGETS
 from neurun.config import Tuning
 from neurun.formulas.fixed_point import Multiplier, requantize, requantize_once, tabulated
-from neurun.ir.expr import load, maximum
-from neurun.ir.primitives import assign
+from neurun.ir.expr import accumulator, load, maximum
+from neurun.ir.primitives import Contraction, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I8, I32, U8, Tensor
+from neurun.ir.view import View
 from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.interpreter import interpret
 from tests.support.primitives import (
     GENERATORS,
     check,
+    constant,
     convolution,
     graph_of,
     random_attention,
@@ -60,6 +62,17 @@ def test_random_primitives(core, backend, generate):
     for seed in range({random_chain: 1, random_attention: 4}.get(generate, 12)):
         rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
         assert check(backend, generate(rng), rng), f"seed {seed}"
+
+
+@pytest.mark.parametrize(("limit", "scaled"), [(127, False), (127, True), (7, True)])
+def test_one_row_reads_weights_that_are_packed_for_any_shape(backend, limit, scaled, monkeypatch):
+    monkeypatch.setattr("neurun.backend.cpu.serves_any_shape", lambda: True)
+    rng, sums = np.random.default_rng(0), F32 if scaled else I32
+    weights = View.of(Tensor.constant(rng.integers(-limit, limit, (1, 384, 48)).astype(I8)))
+    stores, source = store(Tensor((1, 48), sums), accumulator(sums)), View.of(Tensor((1, 384), I8))
+    scales = constant(rng, (12, 48)) if scaled else None
+    product = Contraction((1, 48), stores, source, (WindowGeometry(),), sums, weights, scales)
+    assert ("4-bit product" in check(backend, [product], rng)) == (limit == 7)
 
 
 @pytest.fixture

@@ -45,13 +45,15 @@ def lower_window(window: Primitive, target: Target) -> list[Primitive]:
 
 def _choose_dot(contraction: Contraction, target: Target) -> str:
     source, weights = contraction.source, contraction.weights
-    on_bytes, on_words = byte_dot(target), word_dot(target)
+    on_bytes, widening, on_words = byte_dot(target), widening_byte_dot(target), word_dot(target)
     if contraction.dtype == F16:
         return "half"
     if contraction.scales and source.dtype.kind != "f" and weights.dtype == I8:
         many = math.prod(contraction.shape[:-1]) > target.transfers.few_rows
         dot = on_bytes or (on_words if many else "plain")
         block = contraction.k_per_tap // contraction.scales.shape[0]
+        if not many and widening and block % target.vector_bytes == 0 and _suits_widening(contraction):
+            dot = widening
         return dot if max(contraction.taps) == 1 and block % DOTS[dot].group == 0 else "plain"
     if contraction.dtype != I32 or source.dtype.itemsize > 2 or weights.dtype.itemsize > 2:
         return "plain"
@@ -59,7 +61,7 @@ def _choose_dot(contraction: Contraction, target: Target) -> str:
         k_axes = tuple(range(contraction.batch_rank, len(weights.shape) - 1))
         if weights.dtype == I8 or np.ptp(weights.compact().array().astype(I32), k_axes).max() < 256:
             return on_bytes
-    if (widening := widening_byte_dot(target)) and _suits_widening(contraction):
+    if widening and _suits_widening(contraction):
         return widening
     fits = source.dtype in (I8, U8) or (source.dtype == I16 and not contraction.source_zero)
     pairs = weights.tensor.data is not None or contraction.k_per_tap % DOTS[on_words].group == 0

@@ -87,8 +87,9 @@ def _takes_nibbles(gemm: Gemm, target: Target) -> bool:
     pays = _unpacks_freely(gemm, target) or math.prod(gemm.shape[:-1]) <= target.transfers.few_rows
     if weights.data is None or weights.dtype != I8 or not pays:
         return False
-    fits = gemm.k_shape[-1] % (2 * dot.group) == 0 and math.prod(gemm.k_shape) <= MAX_NIBBLE_K
-    if not fits or dot.weights not in (None, I8) or dot.mixes_lanes:
+    iteration = dot.group * (target.lanes if dot.mixes_lanes else 1)
+    fits = gemm.k_shape[-1] % (2 * iteration) == 0 and math.prod(gemm.k_shape) <= MAX_NIBBLE_K
+    if not fits or dot.weights not in (None, I8):
         return False
     return all(part.min() >= -8 and part.max() < 8 for part in (weights.value.flat[:256], weights.value))
 

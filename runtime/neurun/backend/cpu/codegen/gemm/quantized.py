@@ -57,11 +57,11 @@ class Int4Microkernel(Microkernel):
     @property
     def _in_upper_halves(self) -> bool:
         """Bytes have no cheap arithmetic shift, so their weights stay 16 times too large."""
-        return self.blocking.dot.group > 1
+        return self.blocking.dot.group > 1 and not self.blocking.dot.mixes_lanes
 
     @property
     def starts_from_bias(self) -> bool:
-        return not self._in_upper_halves
+        return super().starts_from_bias and not self._in_upper_halves
 
     def finished_row(self, row: Index, vectors: list[Value]) -> list[Value]:
         if self._in_upper_halves:
@@ -72,6 +72,8 @@ class Int4Microkernel(Microkernel):
         if self._in_upper_halves:
             shifts_bytes = not self.frame.target.is_x86
             return both << 4 if shifts_bytes else (both.bitcast(I16) << 4).bitcast(I8) & -16, both & -16
+        if self.blocking.dot.mixes_lanes:  # Products 16 times too large would not fit int16.
+            return both << 4 >> 4, both >> 4
         words = both.cast(I32)
         if self.frame.target.has_masks and self.gemm.dtype == F32:
             permute, table = "llvm.x86.avx512.permvar.sf.512", self.f.vector([*range(8), *range(-8, 0)], F32)

@@ -158,7 +158,8 @@ def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None 
         widest = target.registers // 4 + 4 * (problem.can_pair_rows and split_k == 2)
         for vectors in range(1, min(ceil_div(problem.columns, across), widest) + 1):
             columns = min(vectors * across, problem.columns)
-            if problem.by_lane and columns % problem.lanes and columns < problem.columns:
+            is_ragged = columns % problem.lanes and columns < problem.columns
+            if is_ragged and (problem.by_lane or problem.mixes_lanes):
                 continue  # Its epilogue would work on parts of vectors.
             most = min(max(1, _most_rows(problem, target, vectors, split_k)), problem.rows)
             most = min(most, target.caches.l1_ways if problem.aliased else target.unrolling.tile_rows)
