@@ -59,6 +59,12 @@ def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
+def release_free_memory() -> None:
+    """glibc keeps what small blocks have freed. Other C libraries have no such call."""
+    if trim := getattr(libc(), "malloc_trim", None):
+        trim(0)
+
+
 def restore_default_action(signal: int) -> None:
     """On any thread, unlike `signal.signal`."""
     libc().signal(signal, None)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,7 +128,7 @@ def test_long_slices_that_collide_add_up_in_order_on_any_threads(dtype, backend)
         session.run(inputs)
 
 
-def add_cache_graph(rows, names=("k", "v")):
+def cache_graph(rows, names, length):
     """Writes `rows` rows into each cache, and gives the row `wanted` of the first."""
     b = Builder()
     new, start, wanted = (
@@ -135,17 +136,17 @@ def add_cache_graph(rows, names=("k", "v")):
         b.input((2,), I32, name="at"),
         b.input((), I32, name="wanted"),
     )
-    caches = [b.add(DynamicUpdateSlice(), b.input((900, 40), name=name), new, start) for name in names]
+    caches = [b.add(DynamicUpdateSlice(), b.input((length, 40), name=name), new, start) for name in names]
     graph = b.graph(*caches, b.add(Gather(), caches[0], wanted))
     inputs = {each.name: at for at, each in enumerate(b.inputs)}
     return graph, inputs, {name: at for at, name in enumerate([*names, "row"])}
 
 
-def cache_model():
+def cache_model(length=900):
     entries = {
-        "many": add_cache_graph(3, ("v", "k")),
-        "one": add_cache_graph(1),
-        "keys": add_cache_graph(1, ["k"]),
+        "many": cache_graph(3, "vk", length),
+        "one": cache_graph(1, "kv", length),
+        "keys": cache_graph(1, "k", length),
     }
     signatures = {key: Signature(at, *entry[1:]) for at, (key, entry) in enumerate(entries.items())}
     return write_model(Model([entry[0] for entry in entries.values()], signatures))
@@ -283,3 +284,18 @@ def test_a_resource_variable_is_updated_where_it_lies(backend):
     assert len(kernels(session)) == 2 and kernels(session)[0] == "scatter"
     session.reset()
     assert session.run(step(1, 0, 1))[0][0] == 0
+
+
+def test_signatures_hold_one_copy_of_a_carried_cache():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    model, size = cache_model(length=200_000), 2 * 200_000 * 40 * 4
+    one = Session(model, signature="one", carry=True, backend="cpu")
+    many = one.with_signature("many")
+    assert one.placement and many.placement
+    before = resident_bytes()
+    for session, rows in ((one, 1), (many, 3)):
+        session.prepare()
+        session.run(step(1, 0, 0, rows))
+    assert 0.9 * size < resident_bytes() - before < 1.25 * size

@@ -101,10 +101,12 @@ class Decoder:
         return [*chunks, (self._decode, 1)]
 
     def _check(self, tokens: Sequence[int]) -> None:
-        if not 0 < len(tokens) <= self.capacity - self.position:
-            room = self.capacity - self.position
+        if not len(tokens):
+            raise InputError("the prompt has no tokens")
+        if len(tokens) > (room := self.capacity - self.position):
             raise InputError(
-                f"there are {len(tokens):,} tokens, and the model takes 1 or more, with room for {room:,}"
+                f"the prompt has {len(tokens):,} tokens, and the model has room for {room:,}",
+                "shorten it, or export the model with a longer cache",
             )
         if not 0 <= min(tokens) <= max(tokens) < self.vocabulary_size:
             raise InputError(

@@ -14,6 +14,7 @@ from neurun.errors import InputError, RunError
 from neurun.generation import formats
 from neurun.generation.decoder import Decoder
 from neurun.generation.tokenizers import TextStream
+from neurun.system import release_free_memory
 
 Ending = Literal["end token", "stop text", "max tokens", "cache full"]
 
@@ -50,6 +51,7 @@ class Generator:
             self._format = formats.of_bundle(package.bundle if package else {})
         else:
             self._format = formats.of_checkpoint(os.fspath(tokenizer))
+        release_free_memory()  # Parsing a tokenizer takes twice what it keeps.
 
     def generate(
         self,
@@ -71,7 +73,9 @@ class Generator:
             or (max_tokens is not None and max_tokens < 1)
             or "" in stops
         ):
-            raise InputError("temperature and seed cannot be negative, max_tokens 0, or a stop text empty")
+            raise InputError(
+                "temperature and seed must be 0 or more, max_tokens 1 or more, and no stop text empty"
+            )
         decoder, chat, rng = self.decoder, self._format, np.random.default_rng(seed)
         given = chat.tokens(prompt, system, raw)
         decoder.position = 0

@@ -173,8 +173,8 @@ class CpuRunner(Runner):
             block.reshape(-1)[:: mmap.PAGESIZE].sum()
         touched = np.ones(len(firsts := self._memory[:: mmap.PAGESIZE]), bool)
         for offset, size, region in image.tables.ports[list(image.updated.values())].tolist():
-            if region:  # It will lie in the caller's array.
-                touched[offset // mmap.PAGESIZE + 1 : (offset + size) // mmap.PAGESIZE] = False
+            if region:  # It may lie elsewhere, and one byte would fill a whole huge page.
+                touched[-(-offset // mmap.PAGESIZE) : -(-(offset + size) // mmap.PAGESIZE)] = False
         firsts[touched] = 0
         flops = sum(kernel.flops for kernel in self._segment.kernels) / self._threads
         if flops > SHORT_RUN_FLOPS or sum(each.nbytes for each in [*read, self._memory]) > SHORT_RUN_BYTES:
