@@ -47,10 +47,15 @@ def run(number: int, inputs: Arrays, timed: bool) -> tuple[list[tuple[int, int]]
     return _counted(infer)
 
 
-def run_litert(path: str, inputs: Arrays) -> None:
-    infer, _ = load_litert(path, inputs, 1)
-    infer()  # The first run also lays its operators out.
+def run_litert(path: str, inputs: Arrays) -> bool:
+    """Says whether it could."""
+    try:
+        infer, _ = load_litert(path, inputs, 1)
+        infer()  # The first run also lays its operators out.
+    except (RuntimeError, ValueError):
+        return False
     _counted(infer)
+    return True
 
 
 def serve() -> None:
