@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from benchmarks.worker import Arrays, load_litert
-from neurun.errors import NeurunError
+from neurun.errors import NeurunError, RangeFault
 from neurun.plan.backend import Control, Runner, Segment
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def serve() -> None:
         function, arguments = pickle.load(sys.stdin.buffer)
         try:
             reply = function(*arguments)
-        except NeurunError as error:
+        except (NeurunError, RangeFault) as error:
             reply = error
         pickle.dump(reply, replies, protocol=5)
         replies.flush()
