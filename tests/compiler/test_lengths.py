@@ -76,6 +76,21 @@ def test_empty_single_and_very_long(name):
         hold(session, model, [floats(1, length, 6)])
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_chains(seed):
+    model = lengths.random_chain(seed)
+    session, oracle = Session(model), Session(model, backend="reference")
+    for shape in [(3, 5), (4, 32), (3, 3)]:
+        inputs = [floats(*shape, 4)]
+        try:
+            expected = oracle.run(inputs)
+        except NeurunError as error:
+            with pytest.raises(type(error)):
+                session.run(inputs)
+        else:
+            np.testing.assert_allclose(session.run(inputs)[0], expected[0], 1e-3, 1e-3, strict=True)
+
+
 def test_bytes_depend_on_neither_history_nor_threads_nor_cache(tmp_path):
     model, settings = write_model(encoder(256)), {"NEURUN_CACHE": 1, "NEURUN_CACHE_DIR": tmp_path}
     used = Counting(model, threads=1, settings=settings)

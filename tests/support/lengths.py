@@ -99,6 +99,12 @@ def _counts(net, x, n):
     return [net("FLOOR_DIV", 100, positive), net("POW", 2, net("SUB", positive, 1))]
 
 
+def _segment_products(net, x, n):
+    shape = net("SHAPE", x, output=I32, out_type=2)
+    wide = net("BROADCAST_TO", x, net("BROADCAST_ARGS", shape, [2, 1, 1]))
+    return [wide, net("RESHAPE", x, net("UNSORTED_SEGMENT_PROD", shape, [0, 0, 1], 2))]
+
+
 def _window(net, x, n):
     y = net("EXPAND_DIMS", net("ADD", x, 1.0), 1)
     return net("CONV_2D", y, net.weights(8, 1, 4, 6), None, stride_w=1, stride_h=1)
@@ -134,6 +140,8 @@ PADDED = {
         net("PAD", x, [[1, 0], [0, 0], [2, 1]]),
     ],
     "labels": lambda net, x, n: net("ONE_HOT", net("ARG_MAX", x, 2, output=I32), 6, 1.0, 0.0, axis=1),
+    "last": lambda net, x, n: net("STRIDED_SLICE", x, [0, -1], [1, 0], [1, 1], shrink_axis_mask=2),
+    "segment products": _segment_products,
     "causal": _causal,
     "checked integers": _counts,
     "window": _window,
@@ -142,7 +150,6 @@ PADDED = {
 }
 # At capacity, each of these would read, count or place something else.
 EXACT = {
-    "last": lambda net, x, n: net("STRIDED_SLICE", x, [0, -1], [1, 0], [1, 1], shrink_axis_mask=2),
     "but first": lambda net, x, n: net("SLICE", x, [0, 1, 0], [-1, -1, -1]),
     "first 32": lambda net, x, n: net("STRIDED_SLICE", x, [0, 0], [1, 32], [1, 1]),
     "reversed": lambda net, x, n: net("REVERSE_V2", x, [1]),
@@ -155,3 +162,50 @@ EXACT = {
     "place of greatest": lambda net, x, n: net("ARG_MAX", net("NEG", net("ABS", x)), 1, output=I32),
     "norm along": lambda net, x, n: net("L2_NORMALIZATION", net("TRANSPOSE", net("EXP", x), [0, 2, 1])),
 }
+
+
+def random_chain(seed):
+    """A few operators on [batch, length, 4], drawn with no regard to whether they can be padded."""
+    net, rng = OpenBuilder(), np.random.default_rng(seed)
+    x, rank = net.open(-1, -1, 4), 3
+
+    def axis():
+        return int(rng.integers(rank))
+
+    def sizes():
+        return [net.size(x, each) for each in range(rank)]
+
+    def merged():
+        first, second, *rest = sizes()
+        return net("RESHAPE", x, net.shape(net("MUL", first, second) if rng.integers(2) else -1, *rest))
+
+    def sliced():
+        begin, end = rng.choice([0, 0, 0, 1, -1], rank), rng.choice([1, 2, -1, 32], rank)
+        masks = {
+            "begin_mask": int(rng.integers(1 << rank)),
+            "end_mask": (1 << rank) - 1 ^ int(rng.integers(4)),
+        }
+        return net("STRIDED_SLICE", x, begin.tolist(), end.tolist(), [1] * rank, **masks)
+
+    # The change of rank, the least rank, and the operators.
+    steps = [
+        (0, 1, lambda: net("TRANSPOSE", x, rng.permutation(rank).tolist())),
+        (0, 1, lambda: net("SOFTMAX", x, beta=1.0)),
+        (0, 1, lambda: net("SUB", x, net("MEAN", x, [axis()], keep_dims=True))),
+        (0, 1, lambda: net("COS", net("CUMSUM", x, axis(), reverse=bool(rng.integers(2))))),
+        (0, 1, lambda: net("RESHAPE", x, net.shape(*(sizes()[each] for each in rng.permutation(rank))))),
+        (0, 1, lambda: net("CONCATENATION", x, net("COS", x), axis=axis())),
+        (0, 1, lambda: net("DIV", x, net("CAST", net.size(x, axis()), output=F32))),
+        (0, 1, lambda: net("ADD", x, net("CAST", net("RANGE", 0, sizes()[-1], 1), output=F32))),
+        (0, 1, lambda: net("GATHER", x, [0, int(rng.integers(2))], axis=axis())),
+        (0, 1, sliced),
+        (0, 2, lambda: net("BATCH_MATMUL", net("COS", x), net("COS", x), adj_x=True)),
+        (1, 1, lambda: net("PACK", x, net("COS", x), values_count=2, axis=axis())),
+        (-1, 2, lambda: net("REDUCE_MIN", net("COS", x), [axis()])),
+        (-1, 2, merged),
+    ]
+    for _ in range(3):
+        possible = [each for each in steps if rank >= each[1]]
+        change, _, step = possible[rng.integers(len(possible))]
+        x, rank = step(), rank + change
+    return net.model(x)

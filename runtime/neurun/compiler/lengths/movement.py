@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from functools import singledispatch
 
-from neurun.compiler.graph.linked import Identity
+import numpy as np
+
+from neurun.compiler.graph.linked import Identity, blank
 from neurun.compiler.lengths.extents import (
     UnprovenError,
     common,
@@ -20,7 +22,8 @@ from neurun.ir.graph import Node
 from neurun.ir.tensor import I32, Tensor
 from neurun.ops.base.common import integers, normalize_axis
 from neurun.ops.base.operator import Operator
-from neurun.ops.movement.gather import Gathering, GatherNd
+from neurun.ops.elementwise.binary import Sub
+from neurun.ops.movement.gather import Gather, Gathering, GatherNd
 from neurun.ops.movement.joining import Concatenation, Pack, Splitting, Unpack
 from neurun.ops.movement.padding import Bordering
 from neurun.ops.movement.patterns import Fill, MatrixBandPart, OneHot, Range, ZerosLike
@@ -183,6 +186,18 @@ def _prefix(tracker: Tracker, factors: Factors, extent: int, end: int | None, na
     return result
 
 
+def _last(tracker: Tracker, source: Tensor, axis: int) -> Tensor:
+    """The last real position on an axis, which stays with an extent of 1."""
+    extents = tracker.of(source)
+    prove(is_one_length(extents[axis]))
+    tracker.mix([extents[axis]])
+    operands = [tracker.product(extents[axis], I32), Tensor.constant(np.ones(1, I32))]
+    index = tracker.glue(Sub(), operands, Tensor((), I32))
+    result = tracker.glue(Gather(axis=axis), [source, index], blank(source))
+    tracker.extents[result] = (*extents[:axis], (), *extents[axis + 1 :])
+    return result
+
+
 @follow.register
 def _slice(op: Slice, node: Node, tracker: Tracker) -> list[Extents]:
     (source, begin, size), extents = node.inputs, []
@@ -211,7 +226,10 @@ def _strided_slice(op: StridedSlice, node: Node, tracker: Tracker) -> list[Exten
             extents.append(())
         else:
             (factors, extent), shrinks = axes.pop(0), op.shrink_axis_mask >> bit & 1
-            if factors or named:
+            takes_last = start == -1 and not op.begin_mask >> bit & 1 and (shrinks or op.end_mask >> bit & 1)
+            if factors and takes_last and step == 1:
+                node.inputs[0], factors = _last(tracker, node.inputs[0], source.rank - len(axes) - 1), ()
+            elif factors or named:
                 prove(step == 1 and (start == 0 or op.begin_mask >> bit & 1))
                 last = 1 if shrinks else None if op.end_mask >> bit & 1 else stop
                 prove(last is None or last > 0)

@@ -19,6 +19,8 @@ from neurun.ops.elementwise.binary import Add, Mul
 from neurun.ops.elementwise.convert import Cast
 from neurun.ops.movement.gather import Gather
 from neurun.ops.movement.joining import Splitting, Unpack
+from neurun.ops.movement.scatter import UnsortedSegmentProd
+from neurun.ops.movement.shaping import BroadcastArgs
 from neurun.ops.reduction.reduce import ReduceProd
 
 LARGEST_SIZE = np.iinfo(I32).max
@@ -39,8 +41,16 @@ def powers_after(node: Node, known: Mapping[Tensor, np.ndarray], count: int) -> 
             return [powers[0] + powers[1]]
         case Add() if not all(each.value.any() for each in inputs):
             return [powers[0] + powers[1]]
-        case ReduceProd() if inputs[1] not in known and _fits(inputs[0].value.prod(op.axes(node), F64)):
+        case ReduceProd() if inputs[1] not in known and _fits(_bound(inputs[0])):
             return [powers[0].sum(op.axes(node)).reshape(*node.output.shape, count)]
+        case UnsortedSegmentProd() if (
+            known.keys().isdisjoint(inputs[1:]) and node.output.size and _fits(_bound(inputs[0]))
+        ):
+            ids, segments = inputs[1].value, range(node.output.shape[0])  # As in a converted Einsum.
+            return [np.stack([powers[0][ids == each].sum(0) for each in segments])]
+        case BroadcastArgs() if inputs[0].shape == inputs[1].shape:
+            agree = (powers[0] == powers[1]).all(-1) | (inputs[0].value == 1) | (inputs[1].value == 1)
+            return [np.maximum(powers[0], powers[1])] if agree.all() else None
     if op.joins:
         copied = range(len(inputs))
     elif isinstance(op, Rearrangement | Gather | Unpack | Splitting):
@@ -58,6 +68,11 @@ def powers_after(node: Node, known: Mapping[Tensor, np.ndarray], count: int) -> 
         return run_node(replace(node, inputs=operands), [each.data for each in operands])
 
     return [np.stack(each, -1) for each in zip(*map(moved, range(count)), strict=True)]
+
+
+def _bound(factors: Tensor) -> np.ndarray:
+    """On the product of any of them."""
+    return np.maximum(np.abs(factors.value.astype(F64)), 1).prod()
 
 
 def _fits(products: np.ndarray) -> bool:
