@@ -8,6 +8,7 @@ from neurun.plan.capacity import capacity_of
 from tests.support import lengths
 from tests.support.lengths import EXACT, PADDED, OpenBuilder, classifier, encoder, of_sequence
 from tests.support.models import assert_same
+from tests.support.opencl import opencl_backend
 
 
 class Counting(Session):
@@ -162,6 +163,23 @@ def test_the_rest_of_a_session_works_at_a_capacity():
     session.run([ids], out)
     assert_same(out, session.run([ids]))
     assert_same([session.intermediates([ids])[-1].value], out[1:], 2e-5)
+
+
+def test_on_opencl():
+    opencl_backend()
+    model = encoder(8, 2)
+    session = Session(model, backend="opencl", strict=True)
+    for length in (32, 7):
+        hold(session, model, [words(1, length)])
+        assert {each.backend for each in session.placement if each.ran} == {"opencl"}
+
+
+@pytest.mark.parametrize("executor", ["Dataflow", "Parallel"])
+def test_across_backends(executor):
+    model = encoder(8, 2)
+    session = Session(model, op_backends={"SOFTMAX": "reference"}, settings={"EXECUTOR": executor})
+    hold(session, model, [words(3, 7)])
+    assert {each.op for each in session.placement if each.backend == "reference"} == {"SOFTMAX"}
 
 
 def test_exact_shapes_can_be_asked_for():

@@ -10,7 +10,7 @@ from neurun.ops.linear.convolution import Convolution
 from neurun.plan.capacity import Capacity, Fit
 from neurun.plan.compiled import Plan
 
-ITEM_WORK = 1 << 22  # In multiply-adds. Beside this, a round of a loop in Python costs little.
+ITEM_WORK = 1 << 21  # In multiply-adds. Beside this, a round of a loop in Python costs little.
 # An item hides the time to read the weights if it uses each so often. Convolutions cannot skip padding, so
 # a loop pays sooner.
 PRODUCT_REUSE, CONVOLUTION_REUSE = 128, 16
