@@ -21,6 +21,7 @@ from neurun.ir.view import View
 
 S = TypeVar("S", Gemm, Stencil)
 Row = tuple[Index, list[Value]]  # Its place in the tile, and its sums.
+SIDE_BY_SIDE = 16  # Floats. Four of Arm's vectors hide the latency of a multiply-add.
 
 
 def peel_bias(primitive: S, correction: np.ndarray) -> S:
@@ -65,11 +66,18 @@ def row_mask(gemm: Gemm) -> Expr | None:
     return None
 
 
+def _waits_for_terms(kernel: CpuKernel) -> bool:
+    """On Arm a polynomial takes several vectors side by side, and the registers that the tile would hold."""
+    terms = sum(expr.op is Op.FMA for expr in kernel.primitive.expressions())
+    return kernel.target.is_aarch64 and terms > 3
+
+
 def finish_tile(
     frame: Frame, kernel: CpuKernel, origin: Sequence[Index], sums: list[list[Value]], width: int
 ) -> None:
     """Performs the stores for `sums[row][vector]`. Rows lie on the last axis but one."""
-    most = frame.target.unrolling.epilogue_cycles * kernel.likelihood
+    is_crowded = _waits_for_terms(kernel) and width >= SIDE_BY_SIDE
+    most = 0 if is_crowded else frame.target.unrolling.epilogue_cycles * kernel.likelihood
     unrolled = len(sums) == 1 or kernel.length * len(sums) * len(sums[0]) <= most
     finish_rows(frame, kernel, origin, enumerate(sums) if unrolled else _in_a_loop(frame.f, sums), width)
 
@@ -94,12 +102,11 @@ def finish_rows(
     stores = ungated(kernel.primitive)
     leaves = [expr for expr in kernel.primitive.expressions() if expr.op is Op.ACCUMULATOR]
     most = 4 // min(4, min(store.view.dtype.itemsize for store in stores))
-    if frame.target.is_aarch64 and any(expr.op is Op.FMA for expr in kernel.primitive.expressions()):
-        most = 4  # A polynomial waits for each of its terms, so several go side by side.
+    waits = _waits_for_terms(kernel)
     for row, vectors in rows:
         done, lanes = 0, vectors[0].lanes
         while done < len(vectors):
-            count = min(most, power_of_two(len(vectors) - done + 1) // 2)
+            count = min(SIDE_BY_SIDE // lanes if waits else most, power_of_two(len(vectors) - done + 1) // 2)
             active = min(count * lanes, width - done * lanes)
             total = joined(vectors[done : done + count]).resized(power_of_two(active))
             shift = [*[0] * (len(origin) - 2), row, done * lanes]

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS
-from neurun.backend.cpu.codegen.epilogue import peel_bias, row_mask
+from neurun.backend.cpu.codegen.epilogue import SIDE_BY_SIDE, peel_bias, row_mask
 from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
 from neurun.backend.cpu.codegen.gemm.lanes import LaneMicrokernel, RowPairMicrokernel
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
@@ -43,6 +43,8 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
     *outer, rows, columns = gemm.shape
     source, dot = gemm.source, DOTS[gemm.dot]
     paired = gemm.row_terms is not None
+    has_room = target.is_aarch64 and not (dot.mixes_lanes or gemm.scales)
+    interleaves = has_room and any(expr.op.elementary for expr in gemm.expressions())
     is_native = dot.source is not None or source.dtype.kind == "f"
     by_lane = target.multiplies_by_lane and source.strides[-1] == 1 and is_native
     return GemmProblem(
@@ -63,6 +65,7 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
         # Its last tile of rows overlaps the one before, which would change a variable twice.
         suits_matrix_unit=not gemm.scales and set(gemm.writes()).isdisjoint(gemm.reads()),
         by_lane=by_lane,
+        epilogue_columns=SIDE_BY_SIDE if interleaves else 1,
         can_pair_rows=by_lane and gemm.dot == "sdot" and "i8mm" in target.features,
         mixes_lanes=dot.mixes_lanes,
     )

@@ -34,6 +34,7 @@ class GemmProblem(NamedTuple):
     by_lane: bool = False  # Whether a whole vector of each row can be loaded.
     mixes_lanes: bool = False  # See `Dot`.
     can_pair_rows: bool = False  # See `RowPairMicrokernel`.
+    epilogue_columns: int = 1  # That the epilogue should have side by side.
     sums_rows: bool = False  # Each row has a further sum, of its own elements.
 
     @property
@@ -158,7 +159,7 @@ def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None 
         widest = target.registers // 4 + 4 * (problem.can_pair_rows and split_k == 2)
         for vectors in range(1, min(ceil_div(problem.columns, across), widest) + 1):
             columns = min(vectors * across, problem.columns)
-            is_ragged = columns % problem.lanes and columns < problem.columns
+            is_ragged = columns % max(problem.lanes, problem.epilogue_columns) and columns < problem.columns
             if is_ragged and (problem.by_lane or problem.mixes_lanes):
                 continue  # Its epilogue would work on parts of vectors.
             most = min(max(1, _most_rows(problem, target, vectors, split_k)), problem.rows)
