@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from neurun import InputError, NeurunError, RunError, Session
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
+from neurun.backend.cpu.codegen.gemm.masking import row_mask
 from neurun.frontend.circle.writer import write_model
 from neurun.ir.tensor import BOOL, F32, I32, I64
 from neurun.plan.capacity import capacity_of
@@ -105,6 +107,22 @@ def test_bytes_depend_on_neither_history_nor_threads_nor_cache(tmp_path):
         for other in others:
             assert_same(other, first)
     assert (used.compiled, warm.compiled) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "model", [encoder(), of_sequence(PADDED["quantised"]), of_sequence(PADDED["hybrid"])]
+)
+def test_products_with_weights_skip_the_padding(model, monkeypatch):
+    masks = []
+
+    def emit(kernel, frame, emit=GemmKernel.emit):
+        masks.extend([row_mask(kernel.primitive)] if kernel.shared_bytes else [])
+        emit(kernel, frame)
+
+    monkeypatch.setattr(GemmKernel, "emit", emit)
+    session = Session(model)
+    session.prepare([(1, 9, *session.inputs[0].shape[2:])])
+    assert masks and all(masks)
 
 
 def test_an_earlier_nan_does_not_linger():

@@ -14,7 +14,7 @@ from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, joined
 from neurun.backend.cpu.primitives import Gemm, Stencil, ungated
-from neurun.ir.expr import Expr, accumulator, varying_along, walk
+from neurun.ir.expr import Expr, accumulator
 from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
@@ -51,19 +51,6 @@ def _by_column(term: Expr) -> np.ndarray | None:
     ):
         return None
     return term.value.compact().array()
-
-
-def row_mask(gemm: Gemm) -> Expr | None:
-    """A condition, alike along each row, without which no store uses the sums."""
-    nodes = list(gemm.expressions())
-    for choice in (expr for expr in nodes if expr.op is Op.SELECT):
-        condition, _, otherwise = choice.args
-        if varying_along(walk([condition]), [-1]):
-            continue
-        regardless = walk([condition, otherwise, *(value for _, value in gemm.stores)], {choice})
-        if all(expr.op is not Op.ACCUMULATOR for expr in regardless):
-            return None if any(expr.op is Op.CHECKED for expr in nodes) else condition
-    return None
 
 
 def _waits_for_terms(kernel: CpuKernel) -> bool:

@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS
-from neurun.backend.cpu.codegen.epilogue import SIDE_BY_SIDE, peel_bias, row_mask
+from neurun.backend.cpu.codegen.epilogue import SIDE_BY_SIDE, peel_bias
 from neurun.backend.cpu.codegen.gemm.amx import AmxMicrokernel
 from neurun.backend.cpu.codegen.gemm.lanes import LaneMicrokernel, RowPairMicrokernel
+from neurun.backend.cpu.codegen.gemm.masking import row_mask
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel
 from neurun.backend.cpu.codegen.gemm.paired import PairedMicrokernel
 from neurun.backend.cpu.codegen.gemm.prefetch import Prefetcher
@@ -60,6 +61,7 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
         and not (paired or gemm.scales),
         aliased=source.strides[len(outer)] * source.dtype.itemsize % target.caches.l1_way_bytes == 0,
         paired=paired,
+        masked=row_mask(gemm) is not None,
         spare_registers=_spare_registers(gemm, target),
         sums_per_vector=1 + (gemm.scales is not None),
         # Its last tile of rows overlaps the one before, which would change a variable twice.
@@ -178,12 +180,14 @@ class GemmKernel(CpuKernel[Gemm]):
 
     def _emit_tiles(self, frame: Frame) -> None:
         f, last = frame.f, len(self.primitive.shape) - 1
-        prefetcher = Prefetcher(self, self._blocking, frame)
+        mask = row_mask(self.primitive)
+        prefetcher = Prefetcher(self, self._blocking, frame, mask)
         for column_unit in frame.column_units():
             corner = self.columns.origin(column_unit)
             for width in self.columns.sizes(f, last, corner[last]):
                 for row_unit in self._row_units(frame):
                     origin = [a + b for a, b in zip(corner, self.rows.origin(row_unit), strict=True)]
                     for height in self.rows.sizes(f, last - 1, origin[last - 1]):
-                        tile = self._microkernel(self, self._blocking, frame, origin, height, width)
-                        tile.emit(prefetcher.of_tile(tile, row_unit, column_unit))
+                        for _ in mask.unless_discarded(frame, origin, height, width) if mask else [None]:
+                            tile = self._microkernel(self, self._blocking, frame, origin, height, width)
+                            tile.emit(prefetcher.of_tile(tile, row_unit, column_unit))

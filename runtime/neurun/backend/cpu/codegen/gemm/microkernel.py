@@ -12,13 +12,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from neurun.backend.cpu.codegen.dots import Dot, with_signedness
-from neurun.backend.cpu.codegen.epilogue import finish_tile, row_mask
+from neurun.backend.cpu.codegen.epilogue import finish_tile
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, load_strided, locate
 from neurun.backend.cpu.codegen.gemm.packing import last_iteration_start
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
@@ -109,17 +108,9 @@ class Microkernel:
     def emit(self, prefetch: Prefetch) -> None:
         sums = self.initial()
         add_extent = self._add_scaled_extent if self.gemm.scales else self.add_extent
-        for _ in self._unless_discarded(sums):
-            for taps in nest(self.f, self.blocking.k_shape[:-1], sums):
-                add_extent(sums, taps, prefetch)
+        for taps in nest(self.f, self.blocking.k_shape[:-1], sums):
+            add_extent(sums, taps, prefetch)
         finish_tile(self.frame, self.kernel, self.origin, self.finished(sums), self.width)
-
-    def _unless_discarded(self, sums: list[Value]) -> Iterator[bool]:
-        """Skips the K loop if a mask discards all the tile's rows, as it does past the end of a sequence."""
-        if (mask := row_mask(self.gemm)) is None:
-            return iter([True])
-        kept = reduce(Value.__or__, (self.point(row, 0).value(mask) for row in range(self.height)))
-        return filter(None, self.f.branches(kept, sums))
 
     # Before and after the K loop
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from neurun.backend.cpu.codegen.epilogue import row_mask
-from neurun.backend.cpu.codegen.evaluation import VectorPoint
+from neurun.backend.cpu.codegen.gemm.masking import RowMask
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking, Microkernel, Prefetch
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.llvm.values import Index, Pointer, Value
+from neurun.backend.cpu.llvm.values import Index, Pointer
 from neurun.backend.cpu.runtime.records import CACHE_LINE
-from neurun.ir.expr import Expr
 from neurun.ir.tensor import U8
 from neurun.ir.view import ceil_div
 
@@ -21,22 +19,12 @@ class Stream(NamedTuple):
     lines: int  # In a loop body.
 
 
-def _working_tiles(kernel: CpuKernel, frame: Frame, mask: Expr | None) -> Value:
-    """A call's row tiles, up to the last one whose first row a mask keeps. The rest prefetch nothing."""
-    if mask is None:
-        return frame.end_row - frame.first_row
-    end = [frame.first_row + 1]
-    for unit in frame.f.loop(frame.end_row, frame.first_row, carry=end):
-        end[0] = VectorPoint(frame, kernel.rows.origin(unit), [], 1).value(mask).choose(unit + 1, end[0])
-    return end[0] - frame.first_row
-
-
 class Prefetcher:
     """A call's row tiles fetch the next panel between them, and all its tiles the bytes `ahead`."""
 
-    def __init__(self, kernel: CpuKernel, blocking: Blocking, frame: Frame) -> None:
-        self._kernel, self._frame, self._mask = kernel, frame, row_mask(kernel.primitive)
-        self._tiles = _working_tiles(kernel, frame, self._mask)
+    def __init__(self, kernel: CpuKernel, blocking: Blocking, frame: Frame, mask: RowMask | None) -> None:
+        self._kernel, self._frame, self._mask = kernel, frame, mask
+        self._tiles = mask.working_tiles(frame, kernel.rows) if mask else frame.end_row - frame.first_row
         if kernel.fetches_ahead:
             iterations = self._tiles * (frame.end_column - frame.first_column) * blocking.k_iterations
             self._ahead_rate = (frame.ahead_bytes + iterations - 1) // iterations

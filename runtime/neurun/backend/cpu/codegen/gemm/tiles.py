@@ -31,6 +31,7 @@ class GemmProblem(NamedTuple):
     spare_registers: int = 0
     sums_per_vector: int = 1
     suits_matrix_unit: bool = False
+    masked: bool = False  # Its last rows may be discarded.
     by_lane: bool = False  # Whether a whole vector of each row can be loaded.
     mixes_lanes: bool = False  # See `Dot`.
     can_pair_rows: bool = False  # See `RowPairMicrokernel`.
@@ -43,7 +44,8 @@ class GemmProblem(NamedTuple):
 
     def for_packing(self, target: Target) -> GemmProblem:
         """The problem whose best form the weights are packed for."""
-        return self._replace(batch=1, rows=TYPICAL_ROWS, aliased=False) if target.any_shape else self
+        typical = self._replace(batch=1, rows=TYPICAL_ROWS, aliased=False, masked=False)
+        return typical if target.any_shape else self
 
 
 class RegisterTile(NamedTuple):
@@ -116,6 +118,8 @@ def _priced(problem: GemmProblem, target: Target, rows: int, columns: int, split
             (problem.columns, columns) if problem.rows < problem.columns / WIDE else (problem.rows, rows)
         )
         cycles *= 1 + _imbalance(*divided) / 2
+    if problem.masked:  # Half of the last tile that runs is wasted, and about half the rows are real.
+        cycles *= 1 + rows / problem.rows
     cycles += (len(parts) - 1) * (target.overheads.tile_variant + cycles / 400)
     return RegisterTile(rows, columns, split_k, cycles, in_row_pairs=_in_row_pairs(problem, split_k))
 
