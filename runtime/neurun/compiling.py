@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -11,6 +12,8 @@ from contextvars import ContextVar
 from ctypes import c_int32
 
 from neurun.errors import CancelledError, RunError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 _cancel: ContextVar[c_int32 | None] = ContextVar("cancel", default=None)
 _threads: list[int] = []  # Once for each stretch that it is in.
@@ -33,6 +36,20 @@ def compiling(cancel: c_int32 | None = None) -> Iterator[None]:
     finally:
         _cancel.reset(token)
         _threads.remove(thread)
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """A compile keeps most of the objects that it makes, so Python would search them over and over."""
+    young, *older = gc.get_threshold()
+    raises = 0 < young < _OBJECTS_BETWEEN_COLLECTIONS
+    if raises:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        if raises:
+            gc.set_threshold(young, *older)
 
 
 def check_cancelled() -> None:

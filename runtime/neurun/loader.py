@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 import pickle
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_digest
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import check_cancelled, few_collections
 from neurun.config import Settings
 from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
@@ -23,6 +24,7 @@ from neurun.plan.cache import Cache
 from neurun.plan.capacity import Capacity, Fit
 from neurun.plan.compiled import CompiledModel, Description, Plan
 from neurun.plan.weights import WeightStore
+from neurun.system import release_free_memory
 
 if TYPE_CHECKING:
     from neurun.compiler.driver import Driver
@@ -133,6 +135,13 @@ class Loader:
     ) -> T:
         if not afresh and (value := self._found(part)):
             return value
+        with few_collections():
+            value = self._made(part, make, shapes)
+            gc.collect(1)  # The compiler's leavings would otherwise add to the memory of the first run.
+        release_free_memory()
+        return value
+
+    def _made(self, part: object, make: Callable[[], T], shapes: Sequence[Shape]) -> T:
         driver = self.driver
         with self._weight_store(any_shape=bool(shapes) and not driver.is_only_shape(shapes)) as store:
             value = make()

@@ -11,7 +11,7 @@ from neurun.compiler.graph.blas import numpy_settings
 from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_nodes, written
 from neurun.compiler.graph.partition import cut_apart, dependencies, partition
 from neurun.compiler.graph.specialize import specialize
-from neurun.compiler.primitives.lowering import lower
+from neurun.compiler.primitives.lowering import lower, lowering_once
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import DynamicTensor, Shape, Tensor
 from neurun.limits import check_bytes
@@ -75,6 +75,7 @@ class Planner:
         return self.plan(static, in_loop, light=may_skip and _is_light(static))
 
     @numpy_settings()  # Extreme scales and weights may overflow while they are lowered and packed.
+    @lowering_once()
     def plan(self, graph: Graph, in_loop: bool = False, light: bool = False) -> Plan:
         leaves = [node for node in graph.nodes if not isinstance(node.op, Nesting)]
         decisions = self.placer.place(leaves, light)

@@ -72,8 +72,8 @@ class View(NamedTuple):
 
     def with_axes(self, axes: Sequence[tuple[int, int]], offset: int = 0) -> View:
         """A view of the same tensor from (extent, stride) pairs, moved by `offset`."""
-        shape = tuple(int(extent) for extent, _ in axes)
-        strides = tuple(int(stride) if extent != 1 else 0 for extent, stride in axes)
+        shape = tuple([int(extent) for extent, _ in axes])
+        strides = tuple([int(stride) if extent != 1 else 0 for extent, stride in axes])
         return View(self.tensor, shape, strides, self.offset + int(offset))
 
     @property

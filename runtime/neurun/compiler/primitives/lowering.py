@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from neurun.compiling import check_cancelled
@@ -13,10 +16,29 @@ from neurun.ops.base.operator import NoLoweringError
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index with int32.
 
+_lowered: ContextVar[dict[Node, list[Primitive]]] = ContextVar("lowered")
 
-def lower(node: Node) -> list[Primitive]:
+
+@contextmanager
+def lowering_once() -> Iterator[None]:
+    """Inside, the primitives that placing a node looks at are kept for compiling it."""
+    token = _lowered.set({})
+    try:
+        yield
+    finally:
+        _lowered.reset(token)
+
+
+def lower(node: Node, last_use: bool = False) -> list[Primitive]:
     """Raises `NoLoweringError`, with the reason, if the node has no form that a generated backend takes."""
     check_cancelled()
+    kept = _lowered.get({})
+    if node not in kept:
+        kept[node] = _checked_primitives(node)
+    return kept.pop(node) if last_use else kept[node]
+
+
+def _checked_primitives(node: Node) -> list[Primitive]:
     if all(tensor.size == 0 for tensor in node.outputs):
         raise NoLoweringError("its outputs are empty")
     try:

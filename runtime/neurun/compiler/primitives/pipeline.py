@@ -25,7 +25,8 @@ PASSES = (
 
 
 def primitives_of(graph: Graph) -> list[Primitive]:
-    program = Program((each for node in graph.nodes for each in lower(node)), graph.inputs + graph.outputs)
+    lowered = (each for node in graph.nodes for each in lower(node, last_use=True))
+    program = Program(lowered, graph.inputs + graph.outputs)
     for rewrite in PASSES:
         rewrite(program)
     return program.primitives()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -39,9 +40,10 @@ def decode(name: str, raw: memoryview, count: int) -> np.ndarray:
     """The first `count` elements of a buffer. Plain types are mapped, not copied."""
     dtype = DTYPES[name]
     if bits := _PACKED_BITS.get(name):
-        packed = _take(raw, U8, -(-count * bits // 8))
-        raised = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=U8)
-        return (raised.view(dtype) >> (8 - bits)).reshape(-1)[:count]
+        # Each byte becomes a word, with an element at the top of each of its bytes.
+        words = _take(raw, U8, -(-count * bits // 8)).astype(f"u{8 // bits}")
+        raised = reduce(np.bitwise_or, (words << (8 - bits) * (n + 1) for n in range(8 // bits)))
+        return raised.view(dtype)[:count] >> (8 - bits)
     if name == "bfloat16":
         return (_take(raw, U16, count).astype(U32) << 16).view(F32)
     if name == "string":

@@ -60,13 +60,10 @@ class WorkGrid:
         self.counts = [ceil_div(extent, step) for extent, step in zip(shape, self.box, strict=True)]
         self.count = math.prod(self.counts)
         self._overlapping = [axis for axis in overlapping if shape[axis] % self.box[axis]]
-
-    @property
-    def weight(self) -> float:
-        """The count of boxes, but a short last one, where there is only one such, counts as its fraction."""
-        longest = max(range(len(self.counts)), key=self.counts.__getitem__)
+        longest = self.counts.index(max(self.counts))
         is_line = self.counts[longest] == self.count and not self._overlapping
-        return self.shape[longest] / self.box[longest] if is_line else self.count
+        self.weight = shape[longest] / self.box[longest] if is_line else self.count
+        """The count of boxes, but a short last one, where there is only one such, counts as its fraction."""
 
     def cuts(self, parts: int) -> list[int]:
         """Where to divide the boxes into parts of equal work."""

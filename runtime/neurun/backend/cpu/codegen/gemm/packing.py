@@ -38,5 +38,5 @@ def pack(weights: np.ndarray, panel: int, across: int, unit: int, dtype: np.dtyp
 
 def to_nibbles(weights: np.ndarray, unit: int) -> np.ndarray:
     """Halves the last axis: of two K iterations of `unit` weights, the first takes the lower bits."""
-    iterations = weights.reshape(*weights.shape[:-1], -1, 2, unit)
-    return (iterations[..., 0, :] & 15 | iterations[..., 1, :] << 4).reshape(*weights.shape[:-1], -1)
+    words = (np.ascontiguousarray(weights) & 15).view(f"u{unit}")  # NumPy is slow on short inner axes.
+    return np.ascontiguousarray(words[..., ::2] | words[..., 1::2] << 4).view(weights.dtype)
