@@ -80,7 +80,7 @@ def emulated(core: str, log: Path | None = None) -> Iterator[Emulator]:
     """Meanwhile, this process's `cpu` and `srcn` backends are that core's."""
     emulator = Emulator(core, log)
     with emulator.process:
-        processor = emulator.call(system.processor)
+        processor = emulator.call(guest.processor)
         with (
             patch.multiple(system, processor=lambda: processor, architecture=lambda: "aarch64"),
             patch.object(CpuSegment, "load", lambda *given: EmulatedRunner(emulator, *given)),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from benchmarks.worker import Arrays, load_litert
+from neurun import system
 from neurun.errors import NeurunError, RangeFault
 from neurun.plan.backend import Control, Runner, Segment
 
@@ -28,6 +29,10 @@ def _counted(work: Callable[[], T]) -> T:
         return result
     finally:
         gc.enable()
+
+
+def processor() -> system.Processor:
+    return system.processor()
 
 
 def load(number: int, segment: Segment, threads: int, living: set[int]) -> None:

@@ -2,13 +2,14 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 LAB = Path(os.environ.get("ARM_LAB", Path.home() / ".cache/arm-lab"))
-_PLUGIN = LAB / "block_counter.so"  # Built last.
+_PLUGIN = LAB / "block_counter.so"  # The last that setup.sh builds.
 _ARMV8 = "fp asimd evtstrm aes pmull sha1 sha2 crc32 cpuid"
 _ARMV8_2 = f"{_ARMV8} atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
 
@@ -36,10 +37,12 @@ def is_built() -> bool:
 
 def build() -> None:
     if not is_built():
-        subprocess.run([HERE / "setup.sh", LAB], check=True)
+        subprocess.run([HERE / "setup.sh", LAB, sys.executable], check=True)
+    for core in CORES:
+        _make_root(core)
 
 
-def _root(core: str) -> Path:
+def _make_root(core: str) -> None:
     """qemu looks for every absolute path under its root first, so each core's root has its own cpuinfo."""
     root, (_, _, part, features) = LAB / core, CORES[core]
     if not (cpuinfo := root / "proc/cpuinfo").exists():
@@ -51,7 +54,6 @@ def _root(core: str) -> Path:
             f"CPU variant\t: 0x2\nCPU part\t: {part:#x}\nCPU revision\t: 0\n\n"
         )
         cpuinfo.write_text("".join(f"processor\t: {n}\n{rest}" for n in range(os.cpu_count() or 1)))
-    return root
 
 
 def python(core: str, *arguments: Any, log: Path | None = None, **options: Any) -> subprocess.Popen:
@@ -63,5 +65,5 @@ def python(core: str, *arguments: Any, log: Path | None = None, **options: Any) 
         "OPENBLAS_NUM_THREADS": "1",
     }
     plugin = ["-plugin", f"{_PLUGIN},log={log}"] if log else []
-    qemu = ["qemu-aarch64", "-cpu", CORES[core].qemu, "-L", str(_root(core)), *plugin]
+    qemu = ["qemu-aarch64", "-cpu", CORES[core].qemu, "-L", str(LAB / core), *plugin]
     return subprocess.Popen([*qemu, LAB / "root/usr/bin/python3.11", *arguments], env=environment, **options)

@@ -11,7 +11,7 @@ from benchmarks.wide.files import recipes, write_models
 from neurun import Session
 from neurun.frontend.circle.schema import TFLITE
 from neurun.frontend.circle.writer import write_model
-from tests.support.commands import SAMPLES, run
+from tests.support.commands import SAMPLES, needs_arm_machine, require_tool, run
 from tests.support.language import language_model
 from tests.support.lengths import PADDED, of_sequence
 from tests.support.litert import run_litert
@@ -40,6 +40,18 @@ def test_modes(models, mode, row, monkeypatch):
     brief = ["--peer", "litert", "-t", "1", "--rounds", "1", "--seconds", "0.002"]
     printed = run(sys.executable, "-m", "benchmarks", models[0], "--mode", mode, *brief).stdout
     assert re.search(r"\| conv_1x1_small " + row, printed), printed
+
+
+@needs_arm_machine
+def test_arm_mode(models, monkeypatch):
+    require_tool("llvm-mca-19")
+    monkeypatch.chdir(SAMPLES.parent)
+    printed = run(
+        sys.executable, "-m", "benchmarks", models[0], "--mode", "arm", "--core", "cortex-a76"
+    ).stdout
+    cells = re.search(r"\| conv_1x1_small " + r"\| ([\d.]+)x? " * 6, printed)
+    least = 10 * 10 * 16 * 32 / 8 / 1e6  # It does eight multiply-adds in a cycle.
+    assert least < float(cells[1]) < 10 * least and least < float(cells[2]) < 10 * least, printed
 
 
 def test_language_mode(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
+from benchmarks.arm import machine
 from neurun.frontend.circle import write_model
 from neurun.ir.graph import Model
 from neurun.ir.tensor import BOOL
@@ -54,6 +55,11 @@ def error_of(*words, status=255, **environment):
     assert (result.stdout, len(lines)) == ("", 1), result
     assert lines[0].startswith("error: ")
     return lines[0]
+
+
+needs_arm_machine = pytest.mark.skipif(
+    not machine.is_built() and not os.environ.get("CI"), reason="needs `make arm-machine`"
+)
 
 
 def require_tool(name):

@@ -18,6 +18,7 @@ from neurun.ir.tensor import F32, I8, I32, U8, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
+from tests.support.commands import needs_arm_machine
 from tests.support.interpreter import interpret
 from tests.support.primitives import (
     GENERATORS,
@@ -32,9 +33,7 @@ from tests.support.primitives import (
     run_runner,
 )
 
-pytestmark = pytest.mark.skipif(
-    not machine.is_built() and not os.environ.get("CI"), reason="needs `make arm-machine`"
-)
+pytestmark = needs_arm_machine
 
 
 @pytest.fixture(scope="module", params=machine.CORES)
@@ -131,6 +130,13 @@ def test_every_entry_of_a_table_is_found(backend, dtype):
     rng, source = np.random.default_rng(0), Tensor((259,), dtype)
     value = tabulated(load(source), rng.permutation(256).astype(dtype))
     assert check(backend, [assign(Tensor((259,), dtype), value)], rng, inputs=[np.arange(259).astype(dtype)])
+
+
+def test_relu_keeps_the_sign_of_zero_and_nan(backend):
+    source = Tensor((8,), F32)
+    segment = backend.compile(graph_of([assign(Tensor((8,), F32), maximum(load(source), 0.0))]))
+    (result,) = run_runner(segment.load(Control()), [np.float32([-0.0, 0, -1, np.nan] * 2)])
+    assert result.tobytes() == np.float32([-0.0, 0, 0, np.nan] * 2).tobytes()
 
 
 def test_the_whole_command_compiles_and_runs_there():

@@ -11,6 +11,7 @@ class CpuOp:
     FRACTION = Operation()  # x - floor(x)
     LDEXP = Operation()  # x * 2 ** y
     ROUNDING_SHIFT_LEFT = Operation()  # By a negative count, to the right and halves upward.
+    RECTIFY = Operation()  # max(x, 0), but -0 becomes 0.
     NEAREST_INTEGER = Operation()  # Halves to even.
     NEAR_ANGLE = Operation()  # See `angles`.
     SATURATE = Operation()  # Adds the node's value to an int32, and narrows to a byte.

@@ -71,6 +71,8 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
             return _in_zmm("vfmadd", args, f.constant(_TOWARD_ZERO, I32))
         case CpuOp.FRACTION:
             return _in_zmm("mask.reduce", args, f.constant(_DOWNWARD, I32), *_unmasked(f))
+        case CpuOp.RECTIFY:
+            return f.generic("maximum", first, 0.0)
         case CpuOp.COPYSIGN:
             return f.generic("copysign", *args)
         case Op.DIV:

@@ -14,12 +14,12 @@ from neurun.backend.cpu.codegen.requantize import (
 )
 from neurun.backend.cpu.codegen.signs import fold_flips, shifted
 from neurun.backend.cpu.operations import CpuOp
-from neurun.backend.cpu.primitives import is_table
+from neurun.backend.cpu.primitives import Gemm, is_table
 from neurun.backend.cpu.target import Target
 from neurun.ir.composites import expand
-from neurun.ir.expr import Expr, maximum, minimum
+from neurun.ir.expr import Expr, maximum, minimum, walk
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Primitive
+from neurun.ir.primitives import Primitive, Window
 from neurun.ir.tensor import F32, I8, I16, I32, U8
 
 P = TypeVar("P", bound=Primitive)
@@ -31,11 +31,20 @@ def select_instructions(primitive: P, target: Target) -> P:
     selected = primitive.with_values(
         lambda e: fold_flips(_narrowing(_rounding(_requantization(approximate(e, target), target), target)))
     )
-    return (
-        selected.with_values(lambda e: join_shift_and_narrowing(_in_few_bits(e)))
-        if target.is_aarch64
-        else selected
-    )
+    if not target.is_aarch64:
+        return selected
+    if isinstance(selected, Gemm) or (isinstance(selected, Window) and selected.weights):
+        selected = selected.with_values(_rectified)
+    return selected.with_values(lambda e: join_shift_and_narrowing(_in_few_bits(e)))
+
+
+def _rectified(expr: Expr) -> Expr:
+    """The sign of a sum of products that is zero depends on their order, so it need not be kept."""
+    match expr:
+        case Expr(op=Op.MAX, args=(value, Expr(op=Op.CONST, value=0) as zero)) if expr.dtype.kind == "f":
+            if not np.signbit(zero.value) and any(each.op is Op.ACCUMULATOR for each in walk([value])):
+                return Expr(CpuOp.RECTIFY, expr.dtype, (value,))
+    return expr
 
 
 def _requantization(expr: Expr, target: Target) -> Expr:

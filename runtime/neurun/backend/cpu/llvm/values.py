@@ -121,7 +121,7 @@ class Value:
         """This value if either is NaN; so also `maximum`."""
         if self.dtype.kind == "f":
             _, bound = self.function.alike(self, other)
-            if self._bounded_at_once(bound):
+            if self._bounded_at_once(bound, -0.0):
                 return self.function.generic("minimum", self, bound)
             return (bound < self).choose(bound, self)
         return self.function.generic(self._by_kind("", "smin", "umin"), self, other)
@@ -129,14 +129,16 @@ class Value:
     def maximum(self, other: Index | float) -> Value:
         if self.dtype.kind == "f":
             _, bound = self.function.alike(self, other)
-            if self._bounded_at_once(bound):
+            if self._bounded_at_once(bound, 0.0):
                 return self.function.generic("maximum", self, bound)
             return (self < bound).choose(bound, self)
         return self.function.generic(self._by_kind("", "smax", "umax"), self, other)
 
-    def _bounded_at_once(self, bound: Value) -> bool:
-        """The one instruction differs from a comparison only in taking -0 for less than 0."""
-        return self.function.float_extremes and bound.number is not None and not math.isnan(bound.number)
+    def _bounded_at_once(self, bound: Value, zero: float) -> bool:
+        """Unlike a comparison, the instruction would give a bound that is NaN, or this zero."""
+        if not self.function.float_extremes or bound.number is None or math.isnan(bound.number):
+            return False
+        return bound.number != 0 or np.signbit(bound.number) != np.signbit(zero)
 
     def running_maximum(self, term: Value) -> Value:
         """`maximum`, of a value that is not NaN."""
