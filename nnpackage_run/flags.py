@@ -132,6 +132,10 @@ plugin_option = click.option(
     metavar="FILE.py",
     help="Run a file that registers custom operators.",
 )
+board_options = combined(
+    optional("--target", metavar="TARGET", help="What --launcher runs on: see `nnpkg targets`."),
+    optional("--launcher", metavar="COMMAND", help="Compile here, and run through this, as on a board."),
+)
 signature_option = optional("--signature", metavar="KEY", help="The entry point to run.")
 force_float_option = click.option(
     "--force_float", is_flag=True, help="Give and take float32 at quantised inputs and outputs."

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+from neurun import Session
 from nnpackage_run.measure.memory import Memory, MemoryPoller
 from nnpackage_run.terminal import ProgressBar
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from neurun import Session
+    from nnpackage_run.sessions import AnySession
 
 PHASES = LOAD, PREPARE, EXECUTE = "MODEL_LOAD", "PREPARE", "EXECUTE"
 
@@ -37,7 +38,7 @@ class Measurements:
             yield
             self.phases[name] = (time.perf_counter_ns() - start) / 1e6
 
-    def warm_up(self, session: Session, inputs: Sequence[np.ndarray], count: int) -> None:
+    def warm_up(self, session: AnySession, inputs: Sequence[np.ndarray], count: int) -> None:
         """Memory is sampled here, so that the sampling never disturbs a timed run."""
         if count := max(count, self.poller is not None):
             with self._watch(EXECUTE):
@@ -45,7 +46,7 @@ class Measurements:
             session.reset()
 
     def execute(
-        self, session: Session, inputs: Sequence[np.ndarray], count: int, delay_us: int
+        self, session: AnySession, inputs: Sequence[np.ndarray], count: int, delay_us: int
     ) -> list[np.ndarray]:
         outputs = _repeat(session, inputs, count, self.runs, ProgressBar("running"), delay_us)
         self._total_ms += math.fsum(self.runs[-count:])
@@ -67,13 +68,17 @@ class Measurements:
 
 
 def _repeat(
-    session: Session,
+    session: AnySession,
     inputs: Sequence[np.ndarray],
     count: int,
     times: list[float],
     progress: ProgressBar,
     delay_us: int = 0,
 ) -> list[np.ndarray]:
+    if not isinstance(session, Session):  # A board has its own clock.
+        outputs, own_times = session.run_timed(inputs, count, delay_us, progress)
+        times += own_times
+        return outputs
     run, clock = session.run, time.perf_counter_ns
     for done in range(1, count + 1):
         outputs = []  # Frees the last run's arrays outside the timing, for this run to reuse.

@@ -15,6 +15,7 @@ from nnpackage_run import files, flags
 from nnpackage_run.errors import FAILURE, MISMATCH, UsageError
 from nnpackage_run.plugins import load_plugins
 from nnpackage_run.reports.junit import junit_xml
+from nnpackage_run.sessions import chosen_board
 from nnpackage_run.suite.cases import DIFFERS, FAILED, PASSED, SKIPPED, UPDATED, Case, Result, find_packages
 from nnpackage_run.suite.workers import Setup, run_locally
 from nnpackage_run.tensors.compare import Tolerance
@@ -25,7 +26,13 @@ from nnpackage_run.terminal import ProgressBar, notify, show, show_json
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--backends", metavar="A,B", help="Run each package on each of these, ignoring OP_BACKEND_*.")
 @click.option("--strict", is_flag=True, help="Fail a case if the backend lacks one of its operators.")
-@click.option("--jobs", "-j", type=flags.POSITIVE, metavar="N", help="Cases at once; default: the cores.")
+@click.option(
+    "--jobs",
+    "-j",
+    type=flags.POSITIVE,
+    metavar="N",
+    help="Cases at once; default: the cores, or 1 on a board.",
+)
 @click.option(
     "--timeout", type=flags.SECONDS, default=300, metavar="SECONDS", help="For each case; default: 300."
 )
@@ -38,6 +45,7 @@ from nnpackage_run.terminal import ProgressBar, notify, show, show_json
 @click.option("--junit", metavar="FILE", help="Write the results as JUnit XML.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the cases on this Dask cluster.")
 @flags.optional("--signature", metavar="KEY", help="The entry point; default: the one that each case names.")
+@flags.board_options
 @flags.plugin_option
 @flags.json_flag
 def test(
@@ -52,6 +60,8 @@ def test(
     junit: str | None,
     scheduler: str | None,
     signature: str | None,
+    target: str | None,
+    launcher: str | None,
     plugins: tuple[str, ...],
     as_json: bool,
     **tolerance: Any,
@@ -62,6 +72,7 @@ def test(
     is skipping them all.
     """
     files.require(*paths, skip_list)
+    board = chosen_board(target, launcher, {"--backends": backends, "--scheduler": scheduler})
     load_plugins(plugins)  # Here a broken one is one error, instead of a crash in each case.
     names: Sequence[str | None] = [None] if backends is None else _backend_names(backends, scheduler is None)
     if update and len(names) > 1:
@@ -69,7 +80,7 @@ def test(
     packages = _packages(paths)
     files.check_destinations([junit], [*packages, skip_list, *plugins])
     cases = [
-        Case(path, name, Tolerance(**tolerance), update, strict, signature)
+        Case(path, name, Tolerance(**tolerance), update, strict, signature, board)
         for path in packages
         for name in names
     ]
@@ -153,6 +164,8 @@ def _run(
         from nnpackage_run.suite.cluster import run_on_cluster
 
         return run_on_cluster(cases, Setup(os.getcwd(), environment, plugins, timeout), scheduler)
+    if any(case.board for case in cases):  # This machine's cores say nothing of the board's.
+        return run_locally(cases, Setup(os.getcwd(), environment, plugins, timeout), jobs or 1)
     cores = neurun.usable_cores()
     jobs = max(1, min(jobs or cores, len(cases)))
     environment.setdefault("NUM_THREADS", str(max(1, cores // jobs)))

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from nnpackage_run.measure.phases import LOAD, PREPARE, Measurements
 
 if TYPE_CHECKING:
-    from neurun import Session
     from nnpackage_run.reports.profile import Profile
+    from nnpackage_run.sessions import AnySession
     from nnpackage_run.tensors.compare import OutputComparison
     from nnpackage_run.tensors.labels import Accuracy
 
 
 def json_report(
-    session: Session,
+    session: AnySession,
     measured: Measurements,
     profile: Profile | None,
     comparison: OutputComparison | None,

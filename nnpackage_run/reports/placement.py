@@ -1,9 +1,14 @@
 """Where a session's operators ran, as text for `--plan`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from __future__ import annotations
 
-from neurun import Session
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
 from nnpackage_run.terminal import counted, table
+
+if TYPE_CHECKING:
+    from nnpackage_run.sessions import AnySession
 
 
 def operator_list(indices: Sequence[int], kinds: Mapping[int, str], most: int = 4) -> str:
@@ -11,11 +16,11 @@ def operator_list(indices: Sequence[int], kinds: Mapping[int, str], most: int = 
     return ", ".join(named) + (f" and {len(indices) - most} more" if len(indices) > most else "")
 
 
-def operator_kinds(session: Session) -> dict[int, str]:
+def operator_kinds(session: AnySession) -> dict[int, str]:
     return {placed.index: placed.op for placed in session.placement}
 
 
-def plan_lines(session: Session) -> Iterator[str]:
+def plan_lines(session: AnySession) -> Iterator[str]:
     rows = []
     for placed in session.placement:
         remarks = [placed.reason, placed.origin, "" if placed.ran else "needs no kernel"]

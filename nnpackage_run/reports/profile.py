@@ -13,7 +13,8 @@ from nnpackage_run.reports.placement import operator_kinds, operator_list
 from nnpackage_run.terminal import Rough, counted, table
 
 if TYPE_CHECKING:
-    from neurun import KernelTiming, Session
+    from neurun import KernelTiming
+    from nnpackage_run.sessions import AnySession
 
 LEAST_RUNS, MOST_RUNS = 3, 25
 SHOWN_KERNELS = 40
@@ -84,7 +85,7 @@ class Profile(NamedTuple):
         }
 
 
-def measure_profile(session: Session, inputs: Sequence[np.ndarray], runs: list[float]) -> Profile:
+def measure_profile(session: AnySession, inputs: Sequence[np.ndarray], runs: list[float]) -> Profile:
     timelines = [session.profile(inputs) for _ in range(min(max(len(runs), LEAST_RUNS), MOST_RUNS))]
     timelines.sort(key=lambda timeline: max((timing.end_ns for timing in timeline), default=0))
     kinds = operator_kinds(session)

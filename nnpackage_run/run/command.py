@@ -11,6 +11,7 @@ from nnpackage_run import flags
 from nnpackage_run.errors import UsageError
 from nnpackage_run.process import program_name, stop_after
 from nnpackage_run.run.options import Options
+from nnpackage_run.sessions import chosen_board
 
 SWITCHES = ("-m", "--mem_poll", "-g", "--gpumem_poll", "-p", "--write_report")
 BOOLEAN_WORDS = ("0", "1", "true", "false", "yes", "no", "on", "off")
@@ -124,6 +125,7 @@ _input_shapes = flags.IndexedList(shapes=True, word=flags.FROM_FILE)
     help="Carry these instead. May repeat.",
 )
 @flags.force_float_option
+@flags.board_options
 @flags.plugin_option
 @flags.optional(
     "--quantize",
@@ -181,6 +183,8 @@ def nnpackage_run(positional: str | None, named: tuple[str, ...], **values: Any)
         raise UsageError("--labels needs samples", "name them with --load")
     if (options.keep_float or options.min_snr is not None) and not options.quantize:
         raise UsageError("--keep_float and --min_snr steer the quantiser", "choose a scheme with --quantize")
+    local = {"-m": options.mem_poll, "-g": options.gpumem_poll, "--dump_tensors": options.dump_tensors}
+    options.board = chosen_board(options.target, options.launcher, local)
     if options.timeout:
         stop_after(options.timeout)
 

@@ -20,6 +20,7 @@ from nnpackage_run.process import in_child, program_name, scratch_folder
 from nnpackage_run.reports.timings import csv_report, run_lines, table_lines
 from nnpackage_run.run.options import Options
 from nnpackage_run.run.results import Results
+from nnpackage_run.sessions import open_session
 from nnpackage_run.tensors.data_set import DataSet
 from nnpackage_run.tensors.files import write_tensors
 from nnpackage_run.tensors.inputs import Shapes, random_inputs, raw_inputs, raw_paths, reshaped
@@ -28,6 +29,7 @@ from nnpackage_run.terminal import ProgressBar, counted, notify, show
 
 if TYPE_CHECKING:
     from nnpackage_run.reports.profile import Profile
+    from nnpackage_run.sessions import AnySession
     from nnpackage_run.tensors.compare import OutputComparison
     from nnpackage_run.tensors.labels import Accuracy
 
@@ -65,7 +67,10 @@ def run(options: Options) -> int:
             from nnpackage_run.reports.profile import measure_profile
 
             profile = measure_profile(session, first, measured.runs)
-        if options.dump_tensors:
+        if not isinstance(session, Session):
+            session.close()  # A launcher that fails even now must leave the files alone.
+            measured.phases |= {LOAD: session.load_ms, PREPARE: session.prepare_ms}
+        elif options.dump_tensors:
             session.reset()
             _dump_intermediates(session, first, options.dump_tensors)
 
@@ -77,7 +82,7 @@ def run(options: Options) -> int:
     return MISMATCH if comparison and not comparison.matches else 0
 
 
-def _start_afresh(session: Session, inputs: list[np.ndarray]) -> None:
+def _start_afresh(session: AnySession, inputs: list[np.ndarray]) -> None:
     """So that a sample's results do not depend on the others, and compiling is not timed as a run."""
     session.reset()
     session.prepare([array.shape for array in inputs])
@@ -100,17 +105,20 @@ def _compile_apart(options: Options) -> dict[str, float] | None:
 
 def _open_session(
     options: Options, measured: Measurements, is_quantized: bool = False
-) -> tuple[Session, Results]:
+) -> tuple[AnySession, Results]:
     """The model that is to run: the one named or, under `--quantize`, the one made from it."""
-    common = {"strict": options.strict, "signature": options.signature, "progress": ProgressBar("compiling")}
+    placement = {"strict": options.strict}
+    common = {"signature": options.signature, "progress": ProgressBar("compiling")}
     common["carry"] = dict(options.carry_to) or options.carry
     with measured.phase(LOAD):
-        session = Session(options.path, force_float=options.force_float, **common)
+        board = None if options.quantize else options.board  # Calibration runs here.
+        session = open_session(options.path, board, placement, force_float=options.force_float, **common)
     results = Results(options)
     _check_paths(session, options, results)
     if not options.quantize:
         return session, results
 
+    assert isinstance(session, Session)
     with session:
         if not is_quantized:
             from nnpackage_run.run.quantize import quantize
@@ -119,15 +127,17 @@ def _open_session(
     # Loaded inputs are the float model's.
     force_float = bool(options.force_float or options.load or options.load_raw)
     with measured.phase(LOAD):
-        return Session(options.qpath, force_float=force_float, **common), results
+        return open_session(
+            options.qpath, options.board, placement, force_float=force_float, **common
+        ), results
 
 
-def _print_notices(session: Session) -> None:
+def _print_notices(session: AnySession) -> None:
     notify(*(f"note: {notice}" for notice in dict.fromkeys(session.notices)))
     session.notices.clear()
 
 
-def _requested_shapes(session: Session, options: Options) -> Shapes:
+def _requested_shapes(session: AnySession, options: Options) -> Shapes:
     """Both flags apply in PREPARE, so that compiling is never timed as a run."""
     shapes: dict[int, tuple[int, ...]] = {}
     for requested in (options.shape_prepare, options.shape_run):
@@ -140,7 +150,7 @@ def _requested_shapes(session: Session, options: Options) -> Shapes:
 
 
 def _prepared_samples(
-    session: Session, options: Options, measured: Measurements
+    session: AnySession, options: Options, measured: Measurements
 ) -> Iterator[list[np.ndarray]]:
     loaded = _prepare(session, options, measured)
     if options.load_raw:
@@ -148,7 +158,9 @@ def _prepared_samples(
     return loaded or iter([random_inputs(session, RandomStream(options.seed))])
 
 
-def _prepare(session: Session, options: Options, measured: Measurements) -> Iterator[list[np.ndarray]] | None:
+def _prepare(
+    session: AnySession, options: Options, measured: Measurements
+) -> Iterator[list[np.ndarray]] | None:
     """Gives the samples of `--load`. It reads the first for its shapes."""
     shapes, samples = _requested_shapes(session, options), None
     if options.samples:
@@ -167,7 +179,7 @@ def _check_positions(shapes: Shapes, count: int, kind: str) -> None:
         )
 
 
-def _check_paths(session: Session, options: Options, results: Results) -> None:
+def _check_paths(session: AnySession, options: Options, results: Results) -> None:
     _check_positions(options.output_shape or {}, len(session.outputs), "output")
     raw_sources = raw_paths(options.load_raw, len(session.inputs))
     files.require(*raw_sources)
@@ -206,7 +218,7 @@ def _dump_intermediates(session: Session, inputs: list[np.ndarray], path: str) -
 
 def _report(
     options: Options,
-    session: Session,
+    session: AnySession,
     measured: Measurements,
     profile: Profile | None,
     comparison: OutputComparison | None,

@@ -6,15 +6,20 @@ import os
 import time
 import zipfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import neurun
 from nnpackage_run.errors import FileError
+from nnpackage_run.sessions import open_session
 from nnpackage_run.suite.building import MANIFEST, update_zip, write_folder
 from nnpackage_run.suite.goldens import SIGNATURE_FILE, case_files, measured_allowances
 from nnpackage_run.tensors.compare import Tolerance, compare_outputs
 from nnpackage_run.tensors.files import EXPECTED_FILE, INPUT_FILE, read_packaged
 from nnpackage_run.tensors.inputs import session_inputs
+
+if TYPE_CHECKING:
+    from neurun.board import Board
+    from nnpackage_run.sessions import AnySession
 
 PASSED, UPDATED, SKIPPED, DIFFERS, FAILED = "passed", "updated", "skipped", "differs", "failed"
 
@@ -26,6 +31,7 @@ class Case(NamedTuple):
     update: bool
     strict: bool
     signature: str | None = None
+    board: Board | None = None
 
     @property
     def name(self) -> str:
@@ -81,23 +87,21 @@ def _is_zipped_package(path: str) -> bool:
 def run_case(case: Case) -> Result:
     start = time.perf_counter()
     try:
-        own = case.backend is None
         if case.signature is None and (stored := neurun.open_package(case.path).read(SIGNATURE_FILE)):
             case = case._replace(signature=stored.decode(errors="replace").strip())
-        with neurun.Session(
-            case.path,
-            backend=case.backend,
-            inherit_placement=own,
-            strict=case.strict,
-            signature=case.signature,
-        ) as session:
+        placement = {
+            "backend": case.backend,
+            "inherit_placement": case.backend is None,
+            "strict": case.strict,
+        }
+        with open_session(case.path, case.board, placement, signature=case.signature) as session:
             status, details = _check(case, session)
     except (neurun.NeurunError, MemoryError) as error:
         return Result(FAILED, [str(error) or "out of memory"], time.perf_counter() - start)
     return Result(status, details, time.perf_counter() - start, tuple(session.notices))
 
 
-def _check(case: Case, session: neurun.Session) -> tuple[str, list[str]]:
+def _check(case: Case, session: AnySession) -> tuple[str, list[str]]:
     package = session.package
     if package is None or package.archive is None:
         raise FileError(f"{case.path} is a bare model, with no test case", "see nnpkg pack --goldens")
@@ -115,6 +119,8 @@ def _check(case: Case, session: neurun.Session) -> tuple[str, list[str]]:
     if expected is not None:
         comparison = compare_outputs(outputs, session.outputs, expected, case.tolerance)
         return (PASSED, []) if comparison.matches else (DIFFERS, comparison.lines())
+    if case.board:
+        session.close()  # A launcher that fails even now must leave the goldens alone.
     allowances = measured_allowances(case.path, inputs, outputs, case.signature)
     goldens = case_files(session, inputs, outputs, allowances, case.signature)
     if given is not None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-import neurun
 from nnpackage_run.errors import FileError
 from nnpackage_run.suite.building import golden_files
 from nnpackage_run.tensors.compare import default_allowance, empty_goldens
 from nnpackage_run.tensors.files import TensorFile
+
+if TYPE_CHECKING:
+    from nnpackage_run.sessions import AnySession
 
 SIGNATURE_FILE = "metadata/tc/signature"  # The key of the entry point that the case is for.
 HEADROOM = 2  # Further trials do not widen a first estimate by more, unless they cross an edge.
@@ -35,7 +38,7 @@ def measured_allowances(
 
 
 def case_files(
-    session: neurun.Session,
+    session: AnySession,
     inputs: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray],
     allowances: Mapping[str, np.ndarray],

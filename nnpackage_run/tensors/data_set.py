@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from neurun import InputError, Session, TensorInfo
+from neurun import InputError, TensorInfo
 from nnpackage_run.errors import FileError, UsageError
 from nnpackage_run.tensors.files import INPUT_FILE, TensorFile, read_packaged, read_samples, read_tensors
 from nnpackage_run.tensors.inputs import Shapes, loaded_inputs, session_inputs
 from nnpackage_run.terminal import ProgressBar, counted, notify
+
+if TYPE_CHECKING:
+    from nnpackage_run.sessions import AnySession
 
 if TYPE_CHECKING:
     from nnpackage_run.tensors.images import Numbers
@@ -80,7 +83,7 @@ class DataSet:
                 "they are compared in order, one for one",
             )
 
-    def inputs(self, session: Session, shapes: Shapes, label: str) -> Iterator[list[np.ndarray]]:
+    def inputs(self, session: AnySession, shapes: Shapes, label: str) -> Iterator[list[np.ndarray]]:
         """Each sample as the session takes it. `label` is that of the progress bar."""
         if self._has_images:
             samples = self._images(session, shapes)
@@ -94,7 +97,7 @@ class DataSet:
         finally:
             progress.close()
 
-    def _images(self, session: Session, shapes: Shapes) -> Iterator[list[np.ndarray]]:
+    def _images(self, session: AnySession, shapes: Shapes) -> Iterator[list[np.ndarray]]:
         from nnpackage_run.tensors.images import image_input, takes_bytes
 
         if len(session.inputs) != 1:
@@ -113,7 +116,7 @@ class DataSet:
 
 
 def given_or_default(
-    session: Session, samples: DataSet | None, seed: int, label: str
+    session: AnySession, samples: DataSet | None, seed: int, label: str
 ) -> Iterable[list[np.ndarray]]:
     """Without samples, one: the package's, or else a random one."""
     if samples:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,17 +16,20 @@ from nnpackage_run.tensors.files import TensorFile
 from nnpackage_run.tensors.random_stream import RandomStream
 from nnpackage_run.terminal import counted
 
+if TYPE_CHECKING:
+    from nnpackage_run.sessions import AnySession
+
 Shapes = Mapping[int, tuple[int, ...]]
 
 
-def session_inputs(session: neurun.Session, file: TensorFile | None, seed: int = 1) -> list[np.ndarray]:
+def session_inputs(session: AnySession, file: TensorFile | None, seed: int = 1) -> list[np.ndarray]:
     if file is not None:
         return loaded_inputs(session, file, {})
     session.prepare()
     return random_inputs(session, RandomStream(seed))
 
 
-def loaded_inputs(session: neurun.Session, file: TensorFile, shapes: Shapes) -> list[np.ndarray]:
+def loaded_inputs(session: AnySession, file: TensorFile, shapes: Shapes) -> list[np.ndarray]:
     """The file's tensors in the model's order and types. `shapes` reshapes some of them."""
     infos = session.inputs
     stored = file.by_position([info.name for info in infos]).arrays
@@ -66,7 +70,7 @@ def raw_paths(prefix: str | None, count: int) -> list[str]:
     return [f"{prefix}.{position}" for position in range(count)] if prefix else []
 
 
-def raw_inputs(session: neurun.Session, prefix: str) -> list[np.ndarray]:
+def raw_inputs(session: AnySession, prefix: str) -> list[np.ndarray]:
     inputs = []
     paths = raw_paths(prefix, len(session.inputs))
     for position, (path, info) in enumerate(zip(paths, session.inputs, strict=True)):
@@ -84,7 +88,7 @@ def raw_inputs(session: neurun.Session, prefix: str) -> list[np.ndarray]:
     return inputs
 
 
-def random_inputs(session: neurun.Session, stream: RandomStream) -> list[np.ndarray]:
+def random_inputs(session: AnySession, stream: RandomStream) -> list[np.ndarray]:
     """Upstream's values, but for those that the model cannot take, which wrap into the valid range."""
     inputs = [stream.tensor(info.shape, info.dtype) for info in session.inputs]
     for position, bounds in enumerate(session.input_ranges()):

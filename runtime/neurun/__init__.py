@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from neurun.session import Session  # noqa: F401
     from neurun.system import usable_cores  # noqa: F401
 
-_MODULES = ("analysis", "export", "generation", "limits", "nnapi", "quantization")
+_MODULES = ("analysis", "board", "export", "generation", "limits", "nnapi", "quantization")
 _HOMES = {
     "BackendInfo": "records",
     "Intermediate": "records",

@@ -15,11 +15,12 @@ from neurun.executor import arrays
 from neurun.executor.binding import Entry, bound_entry
 from neurun.executor.executable import Environment, Executable, Values
 from neurun.executor.state import State
+from neurun.executor.views import decisions_of, placement_of, segment_info
 from neurun.ir.tensor import Shape
 from neurun.limits import check_bytes
 from neurun.placement.backends import BACKENDS
 from neurun.placement.decision import Decision
-from neurun.plan.compiled import HOST, CompiledModel, Description
+from neurun.plan.compiled import HOST, CompiledModel, Description, Plan
 from neurun.records import Placed, SegmentInfo, Transfer
 
 # Watching for signals costs a thread, so it is done only for runs that may be long enough to wait on.
@@ -156,31 +157,17 @@ class Instance:
         before, self._members = self._members, list(self.executable.family())
         return before != self._members
 
+    def _plans(self) -> list[Plan]:
+        return [member.plan for member in self.executable.family()]
+
     def decisions(self) -> dict[int, Decision]:
-        """By operator, in order."""
-        plans = [member.plan for member in self.executable.family()]
-        made = {index: decision for plan in plans for index, decision in plan.decisions.items()}
-        return {index: made[index] for index in sorted(made) if index >= 0}
+        return decisions_of(self._plans())
 
     def placement(self) -> list[Placed]:
-        placement = list(self.prepared.placement)
-        for index, each in self.decisions().items():
-            placement[index] = placement[index]._replace(backend=each.backend, reason=each.reason, ran=True)
-        return placement
+        return placement_of(self.prepared, self._plans())
 
     def segments(self) -> list[SegmentInfo]:
-        found = []
-        for member in self.executable.family():
-            for step in member.plan.steps:
-                if step.kind == "segment":
-                    kernels = [
-                        each._replace(operators=tuple(index for index in each.operators if index >= 0))
-                        if -1 in each.operators
-                        else each
-                        for each in step.work.kernels
-                    ]
-                    found.append(SegmentInfo(step.backend, step.operators, kernels))
-        return found
+        return [segment_info(step) for plan in self._plans() for step in plan.steps if step.kind == "segment"]
 
     def transfers(self) -> list[Transfer]:
         """The caller's own arrays count only when they go to or from a device."""

@@ -16,6 +16,7 @@ from neurun.export.interface import Interface
 from neurun.export.linux import define_libc, system_call
 from neurun.export.module import DATA, POINTER
 from neurun.export.plans import Bytes, byte_size
+from neurun.export.program import TargetProgram
 from neurun.ir.tensor import BOOL, F64, I32
 from neurun.records import Range, TensorInfo
 
@@ -41,10 +42,12 @@ FLAGS = {
 }
 
 
-def define_main(interface: Interface, name: str) -> None:
+def command_interface(program: TargetProgram, name: str) -> Interface:
+    interface = Interface(program, has_libc=False)
     define_libc(interface.module)
     console.define_console(interface.module)
     Main(interface, name).emit()
+    return interface
 
 
 def _sample(info: TensorInfo, bounds: Range | None) -> np.ndarray:
@@ -73,17 +76,7 @@ class Main:
         f, began = self.f, console.now(self.f)
         threads = self._read_environment()
         self._parse_arguments()
-        needed = ", ".join(sorted(required_features(self.interface.program.target)))
-        lacking = f"this processor lacks features that the model was exported for ({needed})"
-        fail(
-            f, f.run("supported", gives=I32).equals(0), FAILURE, f"{lacking}; export it for another --target"
-        )
-        phases = {"MODEL_LOAD": console.milliseconds_since(f, began)}
-
-        began = console.now(f)
-        self.model = f.run("create", threads.cast(I32), gives=POINTER)
-        fail(f, self.model.is_null(), FAILURE, "there is not enough memory for the model")
-        phases["PREPARE"] = console.milliseconds_since(f, began)
+        phases = self._create(threads, began)
         self.inputs, self.input_pointers = self._allocate(self.entry.inputs)
         self.outputs, self.output_pointers = self._allocate(self.entry.outputs)
         self._fill_inputs()
@@ -95,6 +88,22 @@ class Main:
         self._dump()
         self._print_table(phases | {"EXECUTE": figures["MEAN"]}, figures)
         system_call(f, "exit_group", 0)
+
+    def _create(self, threads: Value, began: Pointer) -> dict[str, Value]:
+        """Gives the milliseconds of the phases so far."""
+        f = self.f
+        needed = ", ".join(sorted(required_features(self.interface.program.target)))
+        lacking = f"this processor lacks features that the model was exported for ({needed})"
+        fail(
+            f, f.run("supported", gives=I32).equals(0), FAILURE, f"{lacking}; export it for another --target"
+        )
+        phases = {"MODEL_LOAD": console.milliseconds_since(f, began)}
+
+        began = console.now(f)
+        self.model = f.run("create", threads.cast(I32), gives=POINTER)
+        fail(f, self.model.is_null(), FAILURE, "there is not enough memory for the model")
+        phases["PREPARE"] = console.milliseconds_since(f, began)
+        return phases
 
     def _read_environment(self) -> Value:
         """Gives the threads that are asked for, or 0."""
@@ -172,13 +181,13 @@ class Main:
         lines += [f"  {', '.join(flag.names) + ' ' + flag.value:<22}{flag.help}" for flag in FLAGS.values()]
         return "\n".join([*lines, "", f"NUM_THREADS chooses up to {self.interface.layout.threads} threads."])
 
-    def _allocate(self, infos: list[TensorInfo]) -> tuple[list[Bytes], Pointer]:
+    def _allocate(self, infos: list[TensorInfo], spare_pointers: int = 0) -> tuple[list[Bytes], Pointer]:
         """The tensors, and an array of pointers to them."""
         f = self.f
         tensors = [
             Bytes(console.allocate(f, size), size) for size in (byte_size(i.shape, i.dtype) for i in infos)
         ]
-        pointers = f.local(f.index, len(infos))
+        pointers = f.local(f.index, len(infos) + spare_pointers)
         for position, tensor in enumerate(tensors):
             pointers.at(position).store_pointer(tensor.pointer)
         return tensors, pointers
@@ -210,13 +219,17 @@ class Main:
                             data.at(start), f.table(sample), f.alike(size - start)[0].minimum(sample.nbytes)
                         )
 
+    def _timed_run(self) -> tuple[Value, Value]:
+        """Its status and its milliseconds."""
+        began = console.now(self.f)
+        status = self.f.run("run_first", self.model, self.input_pointers, self.output_pointers, gives=I32)
+        return status, console.milliseconds_since(self.f, began)
+
     def _runs(self, count: Index) -> Iterator[Value]:
         """A loop of runs, with the milliseconds of each."""
         f = self.f
         for _ in f.loop(count):
-            began = console.now(f)
-            status = f.run("run_first", self.model, self.input_pointers, self.output_pointers, gives=I32)
-            elapsed = console.milliseconds_since(f, began)
+            status, elapsed = self._timed_run()
             fault = ": an index or a divisor is out of range; check the inputs"
             fail(f, status.differs(0), FAILURE, "operator ", (status ^ -1).cast(f.index), fault)
             yield elapsed

@@ -13,7 +13,7 @@ USAGE, FAILURE = 1, 255
 LARGEST_COUNT = 10**9 - 1
 _CURRENT_FOLDER = -100
 _WRITE_NEW = 0xC1  # O_WRONLY, O_CREAT and O_EXCL.
-_MONOTONIC = 1
+MONOTONIC = 1
 _ERRORS = {
     2: "No such file or directory",
     13: "Permission denied",
@@ -72,7 +72,7 @@ def transfer(f: Routine, call: str, descriptor: Index, data: Pointer, size: Inde
 
 def now(f: Routine) -> Pointer:
     moment = f.local(f.index, 2)
-    system_call(f, "clock_gettime", _MONOTONIC, moment)
+    system_call(f, "clock_gettime", MONOTONIC, moment)
     return moment
 
 

@@ -38,8 +38,8 @@ _AFFINITY_BYTES = 1024
 class Interface:
     """More may be added to `module` before it is `linked`."""
 
-    def __init__(self, program: TargetProgram, has_libc: bool) -> None:
-        self.program = program
+    def __init__(self, program: TargetProgram, has_libc: bool, writer: type[PlanWriter] = PlanWriter) -> None:
+        self.program, self._writer = program, writer
         self.module = module = Module(baseline(program.target), has_libc)
         self.layout = layout = MemoryLayout(program)
         self.weights = JoinedWeights([segment.image for segment in layout.segments.values()])
@@ -72,7 +72,7 @@ class Interface:
         f.exit(BAD_ARGUMENT, start.is_null())
         for number, entry in enumerate(self.program.entries):
             for _ in f.when(chosen.equals(number)):
-                PlanWriter(ContextMemory(f, start), self.layout).entry(
+                self._writer(ContextMemory(f, start), self.layout).entry(
                     entry, self.program.state, inputs, outputs
                 )
                 f.exit(abi.Status.DONE)

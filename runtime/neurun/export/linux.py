@@ -24,6 +24,7 @@ _NUMBERS = {
     "mmap": (9, 222, 192),
     "madvise": (28, 233, 220),
     "futex": (202, 98, 240),
+    "ppoll": (271, 73, 336),
     "getpid": (39, 172, 20),
     "sched_yield": (24, 124, 158),
     "sched_getaffinity": (204, 123, 242),

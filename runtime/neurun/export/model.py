@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from neurun.backend.cpu.host import host_target, required_features
-from neurun.backend.cpu.named_targets import TARGETS
+from neurun.backend.cpu.named_targets import HOST, TARGETS
 from neurun.backend.cpu.target import Target
 from neurun.compiling import compiling
 from neurun.config import Settings, given_settings
 from neurun.errors import ConfigError, ModelError
 from neurun.executor.faults import raise_explained
 from neurun.export import elf
-from neurun.export.command import define_main
+from neurun.export.command import command_interface
 from neurun.export.header import header
 from neurun.export.interface import PUBLIC, Interface
-from neurun.export.program import check_addressable, compile_program
+from neurun.export.program import TargetProgram, check_addressable, compile_program
 from neurun.loader import Source
 from neurun.plan.backend import Progress
 
-HOST = "host"
 BOARD_THREADS = 4
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
 _TAKEN_NAMES = ("nnpkg", "pthread", "pthread_cond", "c")  # The header's own prefix, and libc's.
@@ -81,7 +80,7 @@ class ExportedModel:
         target: str = HOST,
         name: str | None = None,
         shapes: Sequence[Any] | Mapping[Any, Any] | None = None,
-        signatures: Sequence[str] = (),
+        signatures: Sequence[str | None] = (),
         threads: int | None = None,
         force_float: bool = False,
         carry: bool | Mapping[str, str] = False,
@@ -95,7 +94,7 @@ class ExportedModel:
                 f"give a letter and then letters, digits or '_', but none of {', '.join(_TAKEN_NAMES)}",
             )
         with _explained():
-            source = Source(model)
+            source = model if isinstance(model, Source) else Source(model)
             self.package = source.package
             chosen = Settings(
                 given_settings(settings, None, None, threads), source.package.config if source.package else {}
@@ -133,10 +132,12 @@ class ExportedModel:
 
     @cached_property
     def executable(self) -> list[elf.Chunk]:
+        return self.executable_of(lambda program: command_interface(program, self.name))
+
+    def executable_of(self, define: Callable[[TargetProgram], Interface]) -> list[elf.Chunk]:
+        """`define` gives an interface that has a `main`."""
         with _explained():
-            interface = Interface(self.program, has_libc=False)
-            define_main(interface, self.name)
-            return elf.executable(self.program.target, self._contents(interface))
+            return elf.executable(self.program.target, self._contents(define(self.program)))
 
     def _contents(self, interface: Interface) -> elf.FileContents:
         module, memory = interface.module, interface.layout.memory.size

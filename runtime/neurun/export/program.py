@@ -68,19 +68,19 @@ def compile_program(
     source: Source,
     target: Target,
     tuning: Tuning,
-    signatures: Sequence[str],
+    signatures: Sequence[str | None],
     shapes: Sequence[Any] | Mapping[Any, Any],
     force_float: bool,
     carry: Carry,
     progress: Progress | None,
 ) -> TargetProgram:
-    """`shapes` are for the first entry point."""
+    """`shapes` are for the first entry point. None stands for the default one."""
     cpu, detection = CpuBackend(tuning, target), DetectionBackend(tuning)
     placer = Placer(
         Requests((cpu.name, detection.name), False, "", (), {}, False), {b.name: b for b in (cpu, detection)}
     )
     keys = dict.fromkeys(signatures) or _every_signature(source)
-    if len(source.models) > 1 and signatures:
+    if len(source.models) > 1 and any(signatures):
         raise ConfigError("a package of several models has no signatures", "its MANIFEST names its inputs")
     # It has no folder and a key of its own, so that no other compile's packs can change the files.
     store = WeightStore(Cache(None), os.urandom(16), source.contents())

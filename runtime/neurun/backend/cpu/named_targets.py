@@ -17,6 +17,7 @@ from neurun.backend.cpu.target import (
     Unrolling,
 )
 
+HOST = "host"  # The name of this processor's own.
 _KIB, _MIB = 1 << 10, 1 << 20
 _ARMV8_2 = frozenset({"dotprod", "fullfp16", "lse", "rdm"})
 _ARM = NEON._replace(

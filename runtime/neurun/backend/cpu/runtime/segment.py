@@ -184,9 +184,8 @@ class CpuRunner(Runner):
         return True
 
     def run_timed(self) -> list[tuple[int, int]]:
-        """Kernels that take turns on bands of rows share their step's time, in proportion to their own."""
-        steps, tasks, calls, *_ = self._segment.image.tables
-        stamps = np.zeros((len(calls), 2, 2), np.intp)
+        tables = self._segment.image.tables
+        stamps = np.zeros((len(tables.calls), 2, 2), np.intp)
         context = np.ndarray((), abi.CONTEXT.dtype(), self._context)
         context["times"], context["clock"] = stamps.ctypes.data, time.CLOCK_MONOTONIC
         origin = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
@@ -194,15 +193,23 @@ class CpuRunner(Runner):
             self.run()
         finally:
             context["times"] = 0
-        times = stamps @ [10**9, 1] - origin
-        spans = [(0, 0)] * len(self._segment.kernels)
-        for step in np.split(np.arange(len(calls)), tasks["first_call"][steps[1:-1]]):
-            made = step[times[step, 0] >= 0]
-            if made.size:
-                kernels, which = np.unique(calls["kernel"][made], return_inverse=True)
-                busy = np.bincount(which, times[made, 1] - times[made, 0] + 1)
-                start, end = times[made].min(), times[made].max()
-                edges = (start + (end - start) * np.cumsum([0, *busy]) / busy.sum()).astype(np.int64).tolist()
-                for position, kernel in enumerate(kernels):
-                    spans[kernel] = (edges[position], edges[position + 1])
-        return spans
+        return kernel_spans(tables, stamps @ [10**9, 1] - origin, len(self._segment.kernels))
+
+
+def kernel_spans(tables: Tables, times: np.ndarray, kernel_count: int) -> list[tuple[int, int]]:
+    """`times` has each call's start and end, which are negative if it was not made.
+
+    Kernels that take turns on bands of rows share their step's time, in proportion to their own.
+    """
+    steps, tasks, calls, *_ = tables
+    spans = [(0, 0)] * kernel_count
+    for step in np.split(np.arange(len(calls)), tasks["first_call"][steps[1:-1]]):
+        made = step[times[step, 0] >= 0]
+        if made.size:
+            kernels, which = np.unique(calls["kernel"][made], return_inverse=True)
+            busy = np.bincount(which, times[made, 1] - times[made, 0] + 1)
+            start, end = times[made].min(), times[made].max()
+            edges = (start + (end - start) * np.cumsum([0, *busy]) / busy.sum()).astype(np.int64).tolist()
+            for position, kernel in enumerate(kernels):
+                spans[kernel] = (edges[position], edges[position + 1])
+    return spans
