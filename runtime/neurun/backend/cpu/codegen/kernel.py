@@ -138,21 +138,19 @@ class CpuKernel(ABC, Generic[P]):
     def source_box(self, first: np.ndarray, last: np.ndarray, view: View) -> tuple[np.ndarray, np.ndarray]:
         """The part of an operand that each box of rows reads. Its further axes are read whole."""
         extra = view.shape[first.shape[1] :]
-        return np.pad(first, ((0, 0), (0, len(extra)))), np.hstack(
-            [last, np.tile(extra, (len(last), 1)).astype(int) - 1]
-        )
+        zeros = np.zeros((len(first), len(extra)), int)
+        return np.hstack([first, zeros]), np.hstack([last, zeros + np.array(extra, int) - 1])
 
     def access_ranges(self) -> tuple[list[AccessRange], list[AccessRange]]:
         """What each unit of rows reads, constants aside, and what it writes."""
         box = self.rows.boxes()
 
         def access(view: View, first: np.ndarray, last: np.ndarray) -> AccessRange:
-            ends = first * view.strides, last * view.strides
-            return AccessRange(
-                view.tensor,
-                view.offset + np.minimum(*ends).sum(1),
-                view.offset + np.maximum(*ends).sum(1) + 1,
-            )
+            low, high = first @ view.strides, last @ view.strides
+            if min(view.strides) < 0:
+                backwards = (last - first) @ np.minimum(view.strides, 0)
+                low, high = low + backwards, high - backwards
+            return AccessRange(view.tensor, low + view.offset, high + (view.offset + 1))
 
         operands = [view for view in self.primitive.operands.values() if view.tensor.data is None]
         reads = [access(view, *self.source_box(*box, view)) for view in operands]

@@ -8,6 +8,7 @@ the next band slides the window; one that starts in the middle first computes th
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -47,7 +48,7 @@ class DepthFirstTiling:
                 for producer, user, made, used in self._links
                 if user == place and producer in paced
             ]:
-                paced[place] = np.min(ready, 0)
+                paced[place] = reduce(np.minimum, ready)
             elif kernel is heaviest or all(producer != place for producer, *_ in self._links):
                 paced[place] = np.array(kernel.rows.cuts(self.count))
         done = [paced.get(place, np.zeros(self.count + 1, int)) for place in range(len(kernels))]
@@ -75,9 +76,9 @@ class DepthFirstTiling:
             for side in each[1:]
             if tensor in side
         ]
-        start = np.min([frontier.ahead[self.redo[place][:-1]] for place, frontier in uses], 0)
-        end = np.max([frontier.behind[self.done[place][1:]] for place, frontier in uses], 0)
-        start, end = (np.clip(each, 0, tensor.size) * tensor.dtype.itemsize for each in (start, end))
+        start = reduce(np.minimum, [frontier.ahead[self.redo[place][:-1]] for place, frontier in uses])
+        end = reduce(np.maximum, [frontier.behind[self.done[place][1:]] for place, frontier in uses])
+        start, end = np.minimum(np.maximum([start, end], 0), tensor.size) * tensor.dtype.itemsize
         return start - start % CACHE_LINE, end + -end % CACHE_LINE
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +30,21 @@ class Footprint(NamedTuple):
     def of(kernel: CpuKernel) -> Footprint:
         return Footprint(kernel, *map(_by_tensor, kernel.access_ranges()))
 
+    def form(self) -> Hashable:
+        """All that the price of a depth-first tiling depends on, except which tensors these are."""
+        kernel = self.kernel
+        accesses = (
+            tuple((t.size, t.dtype, ahead.tobytes(), behind.tobytes()) for t, (ahead, behind) in side.items())
+            for side in (self.reads, self.writes)
+        )
+        return kernel.cycles, kernel.shared_bytes, kernel.occupancy, kernel.rows.weight, *accesses
+
 
 def _by_tensor(access_ranges: Sequence[AccessRange]) -> dict[Tensor, Frontier]:
     result = {}
     for tensor in dict.fromkeys(access.tensor for access in access_ranges):
-        low = np.min([access.low for access in access_ranges if access.tensor is tensor], 0)
-        high = np.max([access.high for access in access_ranges if access.tensor is tensor], 0)
+        low = reduce(np.minimum, [access.low for access in access_ranges if access.tensor is tensor])
+        high = reduce(np.maximum, [access.high for access in access_ranges if access.tensor is tensor])
         ahead, behind = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
-        result[tensor] = Frontier(np.append(ahead, FAR), np.append(-FAR, behind))
+        result[tensor] = Frontier(np.concatenate([ahead, [FAR]]), np.concatenate([[-FAR], behind]))
     return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ PATIENCE = 2  # Longer chains are not tried after this many in a row were no bet
 class ChainChoice(NamedTuple):
     cycles: float  # From this kernel to the end of the segment.
     end: int
-    tiling: DepthFirstTiling | None = None
+    bands: int = 0  # For each thread, if the kernels are tiled depth first.
 
 
 class _ChainSearch:
@@ -39,6 +39,8 @@ class _ChainSearch:
         self.kernels, self.external, self.changing, self.machine = kernels, external, changing, machine
         self.target = machine.target
         self.footprint = cache(lambda place: Footprint.of(kernels[place]))
+        self.form = cache(lambda place: self.footprint(place).form())
+        self._prices: dict[Hashable, dict[int, float]] = {}
         self.read = [
             {view.tensor for view in k.primitive.reads() if view.tensor.data is None} for k in kernels
         ]
@@ -84,16 +86,30 @@ class _ChainSearch:
                 return
             made |= kernel.written
 
-    def tilings(self, start: int, end: int) -> Iterator[tuple[float, DepthFirstTiling]]:
-        """Ways to tile these kernels depth first, with their times."""
-        kernels, threads = self.kernels[start:end], self.machine.threads
-        written = {tensor for kernel in kernels for tensor in kernel.written}
-        private = {t for t in written - self.external if start <= self.first[t] and self.last[t] < end}
-        fixed = self._sharing_cycles(self.read[start] | written - private) - self._spill_cycles(private)
+    def _written(self, start: int, end: int) -> tuple[set[Tensor], set[Tensor]]:
+        """All that these kernels write, and the part that no other kernel uses."""
+        written = {tensor for kernel in self.kernels[start:end] for tensor in kernel.written}
+        return written, {t for t in written - self.external if start <= self.first[t] and self.last[t] < end}
+
+    def tiling(self, start: int, end: int, bands: int) -> DepthFirstTiling:
         chain = [self.footprint(place) for place in range(start, end)]
-        for bands in self._bands_per_thread(kernels, private):
-            tiling = DepthFirstTiling(chain, private, bands * threads)
-            yield fixed + self._tiled_cycles(tiling, bands), tiling
+        return DepthFirstTiling(chain, self._written(start, end)[1], bands * self.machine.threads)
+
+    def tilings(self, start: int, end: int) -> Iterator[tuple[float, int]]:
+        """The times of ways to tile these kernels, and their bands. A block that repeats is priced once."""
+        written, private = self._written(start, end)
+        fixed = self._sharing_cycles(self.read[start] | written - private) - self._spill_cycles(private)
+        numbers: dict[Tensor, int] = {}
+        wiring = tuple(
+            (numbers.setdefault(tensor, len(numbers)), tensor in private)
+            for _, reads, writes in map(self.footprint, range(start, end))
+            for tensor in [*reads, *writes]
+        )
+        prices = self._prices.setdefault((wiring, *map(self.form, range(start, end))), {})
+        for bands in self._bands_per_thread(self.kernels[start:end], private):
+            if bands not in prices:
+                prices[bands] = self._tiled_cycles(self.tiling(start, end, bands), bands)
+            yield fixed + prices[bands], bands
 
     def _sharing_cycles(self, edges: set[Tensor]) -> float:
         """For the tensors that enter and leave a chain to pass between threads."""
@@ -137,9 +153,9 @@ class _ChainSearch:
             losses = 0
             for end in self.ends(start) if self.is_boundary(start) else ():
                 losses += 1
-                for cycles, tiling in self.tilings(start, end):
+                for cycles, bands in self.tilings(start, end):
                     if cycles + best[end].cycles < best[start].cycles:
-                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, tiling), 0
+                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands), 0
                 if losses >= PATIENCE:
                     break
         return best
@@ -150,7 +166,8 @@ class _ChainSearch:
         filled: set[Tensor] = set()
         start = 0
         while start < len(self.kernels):
-            _, end, tiling = best[start]
+            _, end, bands = best[start]
+            tiling = self.tiling(start, end, bands) if bands else None
             if not tiling and self.is_padding(self.kernels[start]):
                 fills.append(self.kernels[start])
                 filled |= self.kernels[start].written
