@@ -43,6 +43,7 @@ class Source:
         self.package: Package | None = None
         self.scratch_folder = ""  # For the copies of large files; by default, the temporary folder.
         self._files: Sequence[tuple[str, Contents]] = ()
+        self._unpacked: dict[bytes, Buffer] = {}  # By a name that follows from the file's contents.
         if isinstance(model, str | os.PathLike):
             self.package = open_package(model)
             self._files = self.package.models
@@ -53,13 +54,13 @@ class Source:
 
     @cached_property
     def models(self) -> list[Model]:
-        from neurun.frontend.circle.reader import format_of, read_model
+        from neurun.frontend.circle.reader import format_of
 
         models = []
         for name, contents in self._files:
             try:
                 format_of(contents.head)  # Before a large file of another kind is read.
-                models.append(read_model(memoryview(contents.read(self.scratch_folder)), self._lenient))
+                models.append(self._read(contents))
             except OverwrittenError:
                 raise
             except ModelError as error:
@@ -68,14 +69,32 @@ class Source:
                 ) from error
         return models
 
+    def _read(self, contents: Contents) -> Model:
+        from neurun.frontend.circle.reader import read_model
+        from neurun.frontend.circle.unpacked import Unpacked
+
+        data = contents.read(self.scratch_folder)
+        with Unpacked(self.scratch_folder) as spool:
+            model = read_model(
+                memoryview(data), self._lenient, spool if isinstance(data, mmap.mmap) else None
+            )
+        if spool.contents:
+            name = b"%s unpacked %d" % (contents.digest(), len(self._unpacked))
+            self._unpacked[name] = spool.contents
+        return model
+
     @property
     def head(self) -> bytes:
         """The first bytes of the first file, which tell its format."""
         return bytes(self._files[0][1].head) if self._files else b""
 
     def contents(self) -> list[tuple[bytes, Buffer]]:
-        """The digest and the bytes of each file, which the models' constants lie in."""
+        """The digest and the bytes of each file."""
         return [(each.digest(), each.read(self.scratch_folder)) for _, each in self._files]
+
+    def buffers(self) -> list[tuple[bytes, Buffer]]:
+        """What the constants of `models` lie in: the files, and what has been unpacked from them."""
+        return [*self.contents(), *self._unpacked.items()]
 
     def identity(self) -> object:
         """Equal for equal contents; None for a model that was built in memory."""
@@ -164,7 +183,7 @@ class Loader:
 
     def _weight_store(self, files: bool = True, any_shape: bool = False) -> WeightStore:
         cache = self._cache if self._identity else Cache(None)
-        return WeightStore(cache, self._model, self._source.contents() if files else (), any_shape)
+        return WeightStore(cache, self._model, self._source.buffers() if files else (), any_shape)
 
     @property
     def models(self) -> list[Model]:

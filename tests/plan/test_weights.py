@@ -13,8 +13,9 @@ from neurun import Session
 from neurun.backend.cpu.codegen.gemm import weights as gemm_weights
 from neurun.backend.cpu.passes import scaled_weights
 from neurun.backend.cpu.passes.winograd import guard, transforms
-from neurun.frontend.circle import write_model
-from neurun.ir.tensor import I32, Tensor
+from neurun.frontend.circle import read_model, write_model
+from neurun.ir.tensor import I8, I32, Quantization, Tensor
+from neurun.loader import Source
 from neurun.plan import spool, weights
 from neurun.plan.cache import Cache
 from neurun.plan.packer import Packer
@@ -47,6 +48,16 @@ def dense(layers=2, width=512, signature=(-1, 512)):
     value = net.input((1, width), signature=signature)
     for seed in range(layers):
         value = net("FULLY_CONNECTED", value, normal(width, width, seed=seed) / width**0.5, normal(width))
+    return write_model(net.model(value))
+
+
+def four_bit(layers, width):
+    net, random = Net(), np.random.default_rng(0)
+    value = net.input((1, width))
+    for _ in range(layers):
+        values = random.integers(-8, 8, (width, width), I8)
+        matrix = Tensor(values.shape, I8, "", Quantization.of(0.2 / width**0.5), values, storage="int4")
+        value = net("FULLY_CONNECTED", value, matrix, normal(width))
     return write_model(net.model(value))
 
 
@@ -171,14 +182,26 @@ def test_the_blob_holds_each_constant_at_its_offset_whichever_block_it_lies_in()
         assert packed.blob()[offset : offset + tensor.nbytes].tobytes() == tensor.value.tobytes()
 
 
+def test_weights_that_are_unpacked_into_a_file_keep_their_values(tmp_path):
+    contents, path = four_bit(9, 1402), tmp_path / "model.circle"
+    path.write_bytes(contents)
+    source = Source(path)
+    for ours, plain in zip(
+        source.models[0].graphs[0].nodes, read_model(contents).graphs[0].nodes, strict=True
+    ):
+        np.testing.assert_array_equal(ours.inputs[1].value, plain.inputs[1].value)
+        assert np.shares_memory(ours.inputs[1].value, np.frombuffer(source.buffers()[-1][1], I8))
+
+
 @pytest.mark.parametrize(
     ("small", "large", "share"),
     [
         (lambda: embedding(8), lambda: embedding(48 << 10), 0.2),
         (dense, lambda: dense(24, 1024, None), 1.3),
         (dense, lambda: dense(1, 5000, None), 1.3),
+        (lambda: four_bit(1, 512), lambda: four_bit(64, 1024), 2.6),
     ],
-    ids=["table", "many layers", "one layer"],
+    ids=["table", "many layers", "one layer", "4 bits, which are read as bytes"],
 )
 def test_a_large_model_adds_little_more_to_the_peak_than_a_run_reads(tmp_path, small, large, share):
     paths = [tmp_path / "small.circle", tmp_path / "large.circle"]

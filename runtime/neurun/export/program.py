@@ -83,7 +83,7 @@ def compile_program(
     if len(source.models) > 1 and any(signatures):
         raise ConfigError("a package of several models has no signatures", "its MANIFEST names its inputs")
     # It has no folder and a key of its own, so that no other compile's packs can change the files.
-    store = WeightStore(Cache(None), os.urandom(16), source.contents())
+    store = WeightStore(Cache(None), os.urandom(16), source.buffers())
     drivers = [Driver(source.models, source.package, key, force_float, carry) for key in keys]
     descriptions = [driver.describe(placer) for driver in drivers]
     with store:

@@ -18,6 +18,7 @@ from neurun.frontend.circle.schema import (
     TensorMapSlot,
 )
 from neurun.frontend.circle.tensors import Constants, TensorList, payload
+from neurun.frontend.circle.unpacked import Unpacked
 from neurun.frontend.validation import validate
 from neurun.ir.graph import Graph, Model, Node, Signature
 from neurun.ir.tensor import ABSENT
@@ -43,14 +44,14 @@ def format_of(start: bytes | memoryview) -> bytes:
     return identifier
 
 
-def read_model(data: bytes | memoryview, lenient: bool = False) -> Model:
-    """Constants are views of `data`, which must stay unchanged while the model is in use.
+def read_model(data: bytes | memoryview, lenient: bool = False, spool: Unpacked | None = None) -> Model:
+    """Constants are views of `data`, which must stay unchanged while the model is in use, or lie in `spool`.
 
     With `lenient`, an unsupported operator becomes a `Missing` one instead of an error.
     """
     identifier = format_of(data)
     try:
-        model = _read(File(data).root(), identifier, lenient)
+        model = _read(File(data).root(), identifier, lenient, spool)
     except struct.error:
         raise ModelError(
             "a table of the model lies outside the file",
@@ -60,7 +61,7 @@ def read_model(data: bytes | memoryview, lenient: bool = False) -> Model:
     return model
 
 
-def _read(root: Table, identifier: bytes, lenient: bool) -> Model:
+def _read(root: Table, identifier: bytes, lenient: bool, spool: Unpacked | None) -> Model:
     limits.check_count("the number of subgraphs", root.count(ModelSlot.SUBGRAPHS), limits.MAX_SUBGRAPHS)
     subgraphs = root.tables(ModelSlot.SUBGRAPHS)
     for what, count, limit in (
@@ -75,11 +76,13 @@ def _read(root: Table, identifier: bytes, lenient: bool) -> Model:
     used = {table.scalar(OperatorSlot.OPCODE_INDEX, "uint32") for tables in operators for table in tables}
     kinds = _operator_kinds(root.tables(ModelSlot.OPERATOR_CODES), used, lenient)
     marks = {each.text(MetadataSlot.NAME) for each in root.tables(ModelSlot.METADATA)}
-    constants = Constants(root.tables(ModelSlot.BUFFERS), weights_only=schema.WEIGHTS_ONLY in marks)
+    constants = Constants(root.tables(ModelSlot.BUFFERS), schema.WEIGHTS_ONLY in marks, spool)
     graphs = [
         _graph(subgraph, tables, kinds, constants, identifier)
         for subgraph, tables in zip(subgraphs, operators, strict=True)
     ]
+    if spool:
+        spool.finish()
     for node in (node for graph in graphs for node in graph.nodes):
         if hasattr(node.op, "link"):  # Its meaning depends on a subgraph that is never run.
             try:

@@ -15,6 +15,7 @@ from neurun.frontend.circle.schema import BlockwiseQuantizationSlot as BlockSlot
 from neurun.frontend.circle.schema import BufferSlot, TensorSlot
 from neurun.frontend.circle.schema import QuantizationParametersSlot as QuantizationSlot
 from neurun.frontend.circle.sparsity import stored_positions
+from neurun.frontend.circle.unpacked import WORTH_SPOOLING, Unpacked
 from neurun.ir.tensor import F32, I64, Quantization, Tensor
 
 
@@ -27,11 +28,13 @@ def payload(table: Table, slot: int, offset_slot: int, size_slot: int) -> memory
 class Constants:
     """The model's buffers, and a count of the memory that unpacking them has taken."""
 
-    def __init__(self, buffers: list[Table], weights_only: bool) -> None:
+    def __init__(self, buffers: list[Table], weights_only: bool, spool: Unpacked | None) -> None:
         self.buffers = buffers
         self.weights_only = weights_only
         self.unpacked = 0
-        self._decoded: dict[tuple[int, str, int], np.ndarray] = {}  # Signatures name the same buffers.
+        self._spool = spool
+        # Values, or their offset in the spool. Signatures name the same buffers.
+        self._decoded: dict[tuple[int, str, int, bool], np.ndarray | int] = {}
 
     def raw(self, index: int) -> memoryview:
         if index == 0:
@@ -40,12 +43,23 @@ class Constants:
             raise ModelError(f"it names buffer {index}, and the model has {len(self.buffers)}")
         return payload(self.buffers[index], BufferSlot.DATA, BufferSlot.OFFSET, BufferSlot.SIZE)
 
-    def fill(self, tensor: Tensor, index: int, sparsity: Table | None) -> None:
-        name, raw = encodings.type_name(tensor), self.raw(index)
-        if not sparsity and (known := self._decoded.get((index, name, tensor.size))) is not None:
-            tensor.data = known.reshape(tensor.shape)
+    def fill(self, tensor: Tensor, index: int, sparsity: Table | None, at_once: bool) -> None:
+        """Unless it is needed `at_once`, a large constant that is widened gets its data from the spool."""
+        name = encodings.type_name(tensor)
+        spool = self._spool if tensor.storage and tensor.nbytes >= WORTH_SPOOLING and not at_once else None
+        key, is_shared = (index, name, tensor.size, bool(spool)), not (sparsity or encodings.is_ggml(name))
+        if not is_shared or (found := self._decoded.get(key)) is None:
+            values = self._values(tensor, name, self.raw(index), sparsity)
+            found = spool.add(values) if spool else values
+            if is_shared:
+                self._decoded[key] = found
+        if isinstance(found, np.ndarray):
+            tensor.data = found.reshape(tensor.shape)
             tensor.data.flags.writeable = False
-            return
+        elif spool:
+            spool.offsets[tensor] = found
+
+    def _values(self, tensor: Tensor, name: str, raw: memoryview, sparsity: Table | None) -> np.ndarray:
         if sparsity or tensor.storage or tensor.dtype.kind in "bO":
             self.unpacked += tensor.size * (I64.itemsize * 2 if sparsity else tensor.dtype.itemsize)
             limits.check_bytes("unpacking the constants", self.unpacked)
@@ -56,9 +70,8 @@ class Constants:
             values = np.zeros(tensor.size, tensor.dtype)
             values[positions] = encodings.decode(name, raw, len(positions))
         else:
-            values = self._decoded[index, name, tensor.size] = encodings.decode(name, raw, tensor.size)
-        tensor.data = values.reshape(tensor.shape)
-        tensor.data.flags.writeable = False
+            values = encodings.decode(name, raw, tensor.size)
+        return values
 
 
 class TensorList:
@@ -118,7 +131,7 @@ class TensorList:
             storage=name if name in encodings.WIDENED else "",
         )
 
-    def _add_data(self, tensor: Tensor, table: Table) -> None:
+    def _add_data(self, tensor: Tensor, table: Table, at_once: bool = False) -> None:
         if self.identifier == schema.CIRCLE and table.scalar(TensorSlot.COMPRESSION_TYPE, "int8"):
             raise UnsupportedError("its data is compressed", "export the model without weight compression")
         if self.identifier == schema.TFLITE and table.scalar(TensorSlot.EXTERNAL_BUFFER, "uint32"):
@@ -132,7 +145,7 @@ class TensorList:
             limits.check_shape("it", tensor.shape, tensor.dtype.itemsize)
             tensor.data = np.empty(tensor.shape, tensor.dtype)
         elif raw or sparsity:
-            self.constants.fill(tensor, index, sparsity)
+            self.constants.fill(tensor, index, sparsity, at_once)
 
     def _quantization(self, parameters: Table, tensor: Tensor) -> Quantization | None:
         tag = parameters.scalar(QuantizationSlot.DETAILS_TYPE, "uint8")
@@ -168,7 +181,7 @@ class TensorList:
             if not 0 <= index < len(self.tables):
                 raise ModelError(f"its quantisation names tensor {index}, which does not exist")
             source = self._declared(self.tables[index])
-            self._add_data(source, self.tables[index])
+            self._add_data(source, self.tables[index], at_once=True)
             if source.data is None or source.dtype.kind not in kinds or source.size != math.prod(shape):
                 raise ModelError(f"{source} does not hold a constant for each of its {list(shape)} blocks")
             return source.data.reshape(shape)
