@@ -76,7 +76,9 @@ class LaneMicrokernel(Microkernel):
         free = target.registers - len(sums) * (1 + bool(self.gemm.scales)) - self.height - SPARE
         free -= self.height * self.blocking.dot.mixes_lanes  # For the products.
         ahead = int(target.core.in_order)  # Such a core would wait for a load just before its use.
-        held = min(max(1, free // (1 + ahead)), 1 if self.blocking.dot.mixes_lanes else MOST_HELD)
+        # Each widening product is a chain of three instructions, and needs a few others beside it.
+        most = ceil_div(MOST_HELD, self.height) if self.blocking.dot.mixes_lanes else MOST_HELD
+        held = min(max(1, free // (1 + ahead)), most)
         steps = [(iteration, vector) for iteration in range(len(operands)) for vector in range(self.vectors)]
         groups = [steps[first : first + held] for first in range(0, len(steps), held)]
         loaded: dict[tuple[int, int], Value] = {}
