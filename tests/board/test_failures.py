@@ -100,7 +100,7 @@ def test_a_case_that_hangs_times_out(tmp_path, scratch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_command_takes_its_launcher_along(number, model, scratch):
     with start("nnpackage_run", model, "--launcher", shell_launcher("while :; do sleep 1; done")) as process:
-        wait_until(lambda: len(processes_naming(scratch)) > 1)
+        wait_until(lambda: any(words.startswith(b"sh") for words in processes_naming(scratch).values()))
         process.send_signal(number)
         process.communicate()
     assert_nothing_is_left(scratch)

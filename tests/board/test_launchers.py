@@ -101,15 +101,19 @@ def test_every_byte_travels(launcher, board_folder, scratch, tmp_path):
 
 
 def test_an_abandoned_run_ends_on_the_board(launcher, board_folder, scratch, tmp_path):
-    def is_spinning():
-        return any(each.startswith(bytes(board_folder)) for each in processes_naming(board_folder))
+    def busy_ticks():
+        running = processes_naming(board_folder).items()
+        stats = [
+            (path / "stat").read_text() for path, words in running if words.startswith(bytes(board_folder))
+        ]
+        return sum(int(stat.split()[13]) for stat in stats)
 
     model = save_model(tmp_path / "m.circle", endless_loop())
     with start("nnpackage_run", model, "--launcher", launcher) as process:
-        wait_until(is_spinning)
+        wait_until(lambda: busy_ticks() > 5)
         process.kill()
         process.communicate()
-    wait_until(lambda: not is_spinning() and not any(board_folder.iterdir()))
+    wait_until(lambda: not processes_naming(board_folder) and not any(board_folder.iterdir()))
     assert_nothing_is_left(scratch)
 
 

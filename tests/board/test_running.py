@@ -11,6 +11,8 @@ import pytest
 from neurun import Session
 from neurun.board import Board, BoardSession
 from neurun.ir.tensor import BOOL, F32, I32
+from tests.executor.test_in_place import cache_model, step
+from tests.ops.vision.test_detection import detector
 from tests.support.boards import assert_nothing_is_left, shell_launcher
 from tests.support.commands import (
     SAMPLE,
@@ -29,7 +31,7 @@ from tests.support.commands import (
 )
 from tests.support.exports import emulator
 from tests.support.long_models import lstm
-from tests.support.models import Builder, assert_same, random_inputs
+from tests.support.models import Builder, assert_same, random_inputs, single_op_model
 
 HERE = ("--launcher", "env")
 
@@ -90,6 +92,25 @@ def test_profiling_leaves_the_state():
         for _ in range(2):
             assert session.profile(inputs)
             assert_same(session.run(inputs), local.run(inputs))
+
+
+@pytest.mark.parametrize("signature", ["many", "one"])
+def test_a_signature_carries_its_caches(signature):
+    options = {"signature": signature, "carry": True}
+    local, rows = Session(cache_model(), **options), 3 if signature == "many" else 1
+    with BoardSession(cache_model(), Board.of("host", "env"), **options) as session:
+        assert session.inputs == local.inputs
+        for inputs in (step(1, 0, 0, rows=rows), step(2, 5, 0, rows=rows)):
+            assert_same(session.run(inputs), local.run(inputs))
+
+
+def test_a_detector_is_run_and_profiled():
+    model = single_op_model(*detector(400, quantised=True, nms_score_threshold=0.1), outputs=[F32] * 4)
+    inputs = random_inputs(model, np.random.default_rng(0))
+    with BoardSession(model, Board.of("host", "env")) as session:
+        (timing,) = session.profile(inputs)
+        assert_same(session.run(inputs), Session(model).run(inputs))
+    assert (timing.operators, timing.end_ns > timing.start_ns) == ((0,), True)
 
 
 def test_a_profile_has_each_round_of_a_loop():

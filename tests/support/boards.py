@@ -17,11 +17,12 @@ def shell_launcher(script):
 
 
 def processes_naming(folder):
-    found = []
+    """The command line of each, by its folder in /proc."""
+    found = {}
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
             if os.fsencode(f"{folder}/") in (words := path.read_bytes()):
-                found.append(words)
+                found[path.parent] = words
     return found
 
 
@@ -33,4 +34,5 @@ def wait_until(condition):
 
 
 def assert_nothing_is_left(folder):
-    assert (processes_naming(folder), list(folder.iterdir())) == ([], [])
+    left = [*processes_naming(folder).values(), *folder.iterdir()]
+    assert not left, left

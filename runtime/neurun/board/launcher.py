@@ -79,14 +79,22 @@ class Link:
                 file.writelines(piece.data for piece in executable)
         except OSError as error:
             raise RunError(f"cannot write {path}: {error.strerror}", "set TMPDIR to another folder") from None
-        pipe, words = subprocess.PIPE, [*launcher, path, f"{THREADS_FLAG}{threads}"]
+        pipe, to_keeper = subprocess.PIPE, keeper.stdin.fileno()
         try:
-            process = subprocess.Popen(words, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+            process = subprocess.Popen(
+                [*launcher, path, f"{THREADS_FLAG}{threads}"],
+                bufsize=0,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                start_new_session=True,
+                # The child names itself, since this process may be killed before it could.
+                preexec_fn=lambda: os.write(to_keeper, b"%d" % os.getpid()),
+            )
         except OSError as error:
             raise RunError(f"cannot start {self._name}: {error.strerror}", "check its #! line") from None
         self._process = self._resources.enter_context(process)
         self._resources.callback(keeper.stdin.close)
-        keeper.stdin.write(b"%d" % process.pid)
         assert process.stdin and process.stdout and process.stderr
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
         os.set_blocking(self._stdin.fileno(), False)
