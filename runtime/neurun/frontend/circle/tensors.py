@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from neurun import limits
 from neurun.errors import ModelError, UnsupportedError
@@ -35,6 +36,7 @@ class Constants:
         self._spool = spool
         # Values, or their offset in the spool. Signatures name the same buffers.
         self._decoded: dict[tuple[int, str, int, bool], np.ndarray | int] = {}
+        self._floats: dict[bytes, np.ndarray] = {}
 
     def raw(self, index: int) -> memoryview:
         if index == 0:
@@ -58,6 +60,15 @@ class Constants:
             tensor.data.flags.writeable = False
         elif spool:
             spool.offsets[tensor] = found
+
+    def in_float32(self, scales: np.ndarray) -> np.ndarray:
+        """One copy for all the signatures."""
+        if scales.dtype == F32:
+            return scales
+        key = scales.dtype.char.encode() + xxh3_128_digest(scales.data)
+        if key not in self._floats:
+            self._floats[key] = scales.astype(F32)
+        return self._floats[key].reshape(scales.shape)
 
     def _values(self, tensor: Tensor, name: str, raw: memoryview, sparsity: Table | None) -> np.ndarray:
         if sparsity or tensor.storage or tensor.dtype.kind in "bO":
@@ -186,7 +197,7 @@ class TensorList:
                 raise ModelError(f"{source} does not hold a constant for each of its {list(shape)} blocks")
             return source.data.reshape(shape)
 
-        scales = per_block(details.scalar(BlockSlot.SCALES, "int32"), "f")
+        scales = self.constants.in_float32(per_block(details.scalar(BlockSlot.SCALES, "int32"), "f"))
         zeros = details.scalar(BlockSlot.ZERO_POINTS, "int32")
         return _checked(scales, per_block(zeros, "iu") if zeros >= 0 else np.zeros(1, I64), block=size)
 
