@@ -47,7 +47,8 @@ class MachineCode:
             self._parts.append(
                 self._worker.submit(assemble, module_text(self._waiting, self._target), self._target)
             )
-            self._waiting = []
+            while self._waiting:
+                self._waiting.pop().discard()
 
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it."""

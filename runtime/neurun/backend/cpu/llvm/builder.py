@@ -50,6 +50,11 @@ class Function:
         result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
         return self._definition(result, [*self.pointers, *self.indices], end)
 
+    def discard(self) -> None:
+        """Frees its text now. Its values refer back to it, so that would otherwise await a collection."""
+        self._lines.clear()
+        self._known.clear()
+
     def _definition(self, result: str, parameters: Sequence[Value | Pointer], end: str) -> str:
         header = f"define hidden {result} @{self.name}({', '.join(map(str, parameters))}) #0 {{"
         return "\n".join([header, "entry:", *self._entry, *self._lines, end, "}"])
