@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,6 +46,8 @@ class IndexedList(click.ParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value.lower() == self._word:
             return self._word
+        import json
+
         try:
             items = json.loads(value)
             pairs = list(zip(items[0::2], items[1::2], strict=True))

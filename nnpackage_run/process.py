@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import platform
 import signal
 import sys
 import threading
@@ -37,6 +38,8 @@ def _start() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and graphs make many objects and little garbage.
     gc.set_threshold(200_000)
+    # Importing h5py would start `uname -p` for this, and not use the answer.
+    vars(platform.uname())["processor"] = ""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115  It is None after `>&-`.
         stream.reconfigure(errors="backslashreplace")

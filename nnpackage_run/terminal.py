@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -25,6 +24,8 @@ def show(*lines: object) -> None:
 
 
 def show_json(value: object) -> None:
+    import json
+
     print(json.dumps(value, indent=2))
 
 

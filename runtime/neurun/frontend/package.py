@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections import Counter
@@ -137,6 +136,8 @@ def _read_package(archive: Archive) -> Package:
 
 
 def _read_text(archive: Archive, name: str) -> str | None:
+    import json  # A bare model file needs none.
+
     contents = archive.read(name, MAX_TEXT_BYTES)
     if contents is None:
         return None
@@ -169,6 +170,8 @@ class _Manifest:
         self._fields: dict[str, Any] = fields
 
     def _parse(self, text: str) -> object:
+        import json
+
         try:
             return json.loads(text)
         except ValueError:
