@@ -7,13 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from ctypes import c_int32
 
 from neurun.errors import CancelledError, RunError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # A compile keeps most of what it makes.
+_SWITCH_INTERVAL = 0.0002  # Seconds. LLVM's thread waits this long for the interpreter after each call.
 
 _cancel: ContextVar[c_int32 | None] = ContextVar("cancel", default=None)
 _threads: list[int] = []  # Once for each stretch that it is in.
@@ -39,17 +40,17 @@ def compiling(cancel: c_int32 | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def few_collections() -> Iterator[None]:
-    """A compile keeps most of the objects that it makes, so Python would search them over and over."""
-    young, *older = gc.get_threshold()
-    raises = 0 < young < _OBJECTS_BETWEEN_COLLECTIONS
-    if raises:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
-    try:
+def tuned_interpreter() -> Iterator[None]:
+    """Python's settings for a compile. Of several threads, the one that changes a setting restores it."""
+    (young, *older), interval = gc.get_threshold(), sys.getswitchinterval()
+    with ExitStack() as restore:
+        if 0 < young < _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+            restore.callback(gc.set_threshold, young, *older)
+        if interval > 2 * _SWITCH_INTERVAL:
+            sys.setswitchinterval(_SWITCH_INTERVAL)
+            restore.callback(sys.setswitchinterval, interval)
         yield
-    finally:
-        if raises:
-            gc.set_threshold(young, *older)
 
 
 def check_cancelled() -> None:

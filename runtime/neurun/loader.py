@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_digest
 
-from neurun.compiling import check_cancelled, few_collections
+from neurun.compiling import check_cancelled, tuned_interpreter
 from neurun.config import Settings
 from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
@@ -154,7 +154,7 @@ class Loader:
     ) -> T:
         if not afresh and (value := self._found(part)):
             return value
-        with few_collections():
+        with tuned_interpreter():
             value = self._made(part, make, shapes)
             gc.collect(1)  # The compiler's leavings would otherwise add to the memory of the first run.
         release_free_memory()

@@ -9,7 +9,6 @@ import numpy as np
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.codegen.machine_code import MachineCode
 from neurun.backend.cpu.runtime import abi
-from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.runtime.records import CACHE_LINE, PAGE, REGION_BITS, Region
 from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Tables
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
@@ -124,7 +123,7 @@ def lay_out(
         np.array(arguments, np.int64),
         np.array([(arena.offsets[t], t.nbytes, own_regions.get(t, 0)) for t in edges], abi.PORT.dtype(width)),
     )
-    driver = driver_code(target)
+    driver = compiler.driver.result()
     image = Image(
         (driver.image, driver.entries),
         code,

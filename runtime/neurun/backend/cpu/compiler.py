@@ -132,6 +132,7 @@ def compile_primitives(
         storage_pass(program, target)
     with MachineCode(target) as code:
         kernels, weights, offsets = pack_weights(_kernels(program, target, code))
+        code.submit()
         machine = Machine(target, min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)

@@ -10,6 +10,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, combined
+from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.plan.backend import Progress
@@ -26,6 +27,7 @@ class MachineCode:
         self._names: dict[Hashable, str] = {}
         self._waiting: list[Function] = []
         self._parts: list[Future[LinkedCode]] = []
+        self.driver = self._worker.submit(driver_code, target)
 
     def __enter__(self) -> Self:
         return self
