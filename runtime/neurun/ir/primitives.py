@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -82,7 +83,15 @@ class Primitive:
     def with_values(self, rule: Callable[[Expr], Expr]) -> Self:
         """The same primitive with a rule applied to every node of its expressions."""
         values = rewrite((store.value for store in self.stores), rule)
+        if values == [store.value for store in self.stores]:
+            return self
         return replace(self, stores=tuple(map(Store, self.writes(), values)))
+
+    def with_operators(self, operators: frozenset[int]) -> Self:
+        """Unlike `replace`, it does not go through the expressions again."""
+        twin = copy(self)
+        vars(twin)["operators"] = operators
+        return twin
 
     def reindexed(self, change: Callable[[View], View], **fields: Any) -> Self:
         """The same stores over other loops. `change` carries a view from the old loops to the new."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from neurun.backend.cpu.assembly import lay_out, pack_weights
 from neurun.backend.cpu.codegen.attention.kernel import AttentionKernel
@@ -74,7 +73,7 @@ def rewritten(
     rewrite, *later = rewrites
     for primitive in primitives:
         parts = [
-            part if part.operators else replace(part, operators=primitive.operators)
+            part if part.operators else part.with_operators(primitive.operators)
             for part in rewrite(primitive, target)
         ]
         yield from rewritten(parts, later, target) if later else parts

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 
 from neurun.compiling import check_cancelled
 from neurun.ir.graph import Node
@@ -55,7 +54,7 @@ def _checked_primitives(node: Node) -> list[Primitive]:
             low, high = view.span
             if low < 0 or high > view.tensor.size:
                 raise NoLoweringError(f"it would reach outside {view.tensor}")
-    return [replace(primitive, operators=frozenset({node.index})) for primitive in primitives]
+    return [primitive.with_operators(frozenset({node.index})) for primitive in primitives]
 
 
 def _reduces(primitive: Primitive) -> bool:

@@ -100,9 +100,10 @@ class Function:
 
     def alike(self, *operands: Index | float, lanes: int = 1) -> list[Value]:
         """The operands as values of one type and width."""
-        values = [operand for operand in operands if isinstance(operand, Value)]
-        dtype = values[0].dtype if values else self.index
-        lanes = max([lanes, *(value.lanes for value in values)])
+        dtype = self.index
+        for operand in reversed(operands):
+            if isinstance(operand, Value):
+                dtype, lanes = operand.dtype, max(lanes, operand.lanes)
         return [x.spread(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in operands]
 
     def _invocation(self, name: str, result: str, arguments: Sequence[Value | Pointer]) -> str:
