@@ -9,6 +9,7 @@ from benchmarks.wide.net import NONE, Net
 from benchmarks.zoo import inflate
 from neurun.analysis import verify
 from neurun.backend.cpu import CpuBackend
+from neurun.compiler.primitives.lowering import lowering_once
 from neurun.ir.expr import select
 from neurun.ir.primitives import Store
 from neurun.ir.tensor import BOOL, I32
@@ -35,7 +36,7 @@ def plant(monkeypatch, name, change):
         ]
 
     def compile_spoiled(*arguments):
-        with monkeypatch.context() as meanwhile:
+        with monkeypatch.context() as meanwhile, lowering_once():  # Not what placing lowered.
             meanwhile.setattr(OPERATORS[name], "lower", spoiled)
             return compile_segment(*arguments)
 

@@ -64,7 +64,7 @@ def test_a_cached_program_that_the_driver_rejects_is_built_again(model, monkeypa
 
 
 FORK = """
-import os, signal, sys
+import os, signal, sys, weakref
 import numpy as np, neurun
 
 def attempt(action):
@@ -76,8 +76,10 @@ def attempt(action):
 session, ones = neurun.Session(sys.argv[1], backend="opencl", strict=True), [np.ones(4, "f")]
 session.run(ones), session.run(ones)
 (staged,) = session._context.current.executable.runners[0].inputs  # Some drivers share it with a child.
+runner = weakref.ref(session._context.current.executable.runners[0])
 if not os.fork():
     signal.alarm(60)
+    assert runner()  # NVIDIA's driver would free the parent's buffers with it.
     attempt(lambda: session.run([np.zeros(4, "f")]))
     assert staged.all()
     attempt(lambda: session.profile(ones))

@@ -41,11 +41,16 @@ class _DriverState:
     def __init__(self) -> None:
         self.started = self.inherited = False
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        os.register_at_fork(after_in_child=self._abandon)
+        self._held: list[object] = []  # Across a fork, since the child's other hooks may drop them first.
+        os.register_at_fork(
+            before=lambda: self._held.extend(self.users),
+            after_in_parent=self._held.clear,
+            after_in_child=self._abandon,
+        )
 
     def _abandon(self) -> None:
         self.inherited = self.started
-        for user in self.users:  # Releasing their queues and buffers here would wait for ever.
+        for user in self._held:  # Releasing their buffers here would hang, or take them from the parent.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(user))
 
     def check(self, kind: type[NeurunError]) -> None:
