@@ -247,6 +247,19 @@ def _read(path: str) -> str:
         return ""
 
 
+@cache
+def _cgroup_mounts(process: str) -> list[tuple[str, list[str], str, str]]:
+    """Each one's version, options, root and folder. Unlike groups and limits, they are read only once."""
+    mounts = []
+    for line in _read(f"{process}/mountinfo").split("\n"):
+        mount, _, filesystem = line.partition(" - ")
+        if filesystem.startswith("cgroup"):
+            root, folder = map(_unescaped, mount.split(" ")[3:5])
+            fields = filesystem.split(" ")
+            mounts.append((fields[0], fields[-1].split(","), root, folder))
+    return mounts
+
+
 def _cgroup_folders(controller: str) -> Iterator[str]:
     """This process's groups, of version 1 and 2, and those above them: a limit on any of them holds."""
     groups = {}
@@ -254,12 +267,9 @@ def _cgroup_folders(controller: str) -> Iterator[str]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = path
-    for line in _read(f"{_PROCESS}/mountinfo").split("\n"):
-        mount, _, filesystem = line.partition(" - ")
-        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2]
-        if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
+    for kind, options, root, folder in _cgroup_mounts(_PROCESS):
+        if kind not in groups or (kind == "cgroup" and controller not in options):
             continue
-        root, folder = map(_unescaped, mount.split(" ")[3:5])
         parts = os.path.relpath(groups[kind], root).split("/")  # A container mounts only its own subtree.
         if ".." not in parts:
             yield from accumulate([folder, *(f"/{part}" for part in parts if part != ".")])

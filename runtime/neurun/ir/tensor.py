@@ -74,7 +74,7 @@ class Quantization:
         return np.fmin(np.fmax(rounded, limits.min), limits.max).astype(dtype)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Tensor:
     """A value in a graph, and a buffer to the primitives. Tensors compare by identity."""
 

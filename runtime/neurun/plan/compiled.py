@@ -80,7 +80,7 @@ class Description(NamedTuple):
         return {key: np.broadcast_to(*each) for key, each in self.initial.items()}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class CompiledModel:
     """A model at one choice of input shapes, or at a capacity. Contexts share it, and none writes to it."""
 
