@@ -1,8 +1,10 @@
 """Compiling takes work in proportion to the model, and can be cancelled at any stage."""
 
 import cProfile
+import gc
 import itertools
 import pstats
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from neurun import Session, compiling
 from neurun.ir.tensor import F32, I8, I32
 from tests.support.long_models import LONG_MODELS
 from tests.support.models import assert_same, random_inputs, run_reference
-from tests.support.networks import Net
+from tests.support.networks import SAME, Net, normal
 
 SHORT, FACTOR = 16, 4
 
@@ -29,6 +31,32 @@ def test_no_function_is_called_more_than_in_proportion(name):
     short, long = (calls(LONG_MODELS[name](length)) for length in (SHORT, FACTOR * SHORT))
     quadratic = (FACTOR * SHORT) ** 2 / 4
     assert not [where for where, n in long.items() if n > max(2 * FACTOR * short.get(where, 0), quadratic)]
+
+
+def blocks(count):
+    net = Net()
+    value = net.input((1, 64, 64, 32))
+    for seed in range(count):
+        value = net("CONV_2D", value, normal(32, 1, 1, 32, seed=seed), normal(32), **SAME)
+    return net.model(value)
+
+
+def test_each_node_is_lowered_once():
+    assert [n for (*_, name), n in calls(blocks(5)).items() if name == "_checked_primitives"] == [5]
+
+
+def test_chains_that_repeat_are_priced_once():
+    short, long = (
+        next(n for (*_, name), n in calls(blocks(count)).items() if name == "_tiled_cycles")
+        for count in (40, 80)
+    )
+    assert long < 1.2 * short
+
+
+def test_a_compile_leaves_the_interpreter_as_it_found_it():
+    before = gc.get_threshold(), sys.getswitchinterval()
+    Session(blocks(1)).prepare()
+    assert (gc.get_threshold(), sys.getswitchinterval()) == before
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(F32, None), (I32, None), (I8, 0.5)])

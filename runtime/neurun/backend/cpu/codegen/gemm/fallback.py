@@ -15,7 +15,7 @@ from neurun.ir.tensor import BOOL
 
 class FallbackKernel(GemmKernel):
     likelihood = 0.02
-    prefetches = False
+    prefetches = False  # So LLVM need not wait for the schedule.
 
     def __init__(self, product: Gemm, target: Target) -> None:
         super().__init__(product, target)
