@@ -98,6 +98,7 @@ class Packer:
         self.size = 0
 
     def __enter__(self) -> Self:
+        self._store.drop_files()  # Lowering may have read every weight.
         return self
 
     def __exit__(self, *_: object) -> None:
