@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -64,10 +63,10 @@ def run_litert(path: str, inputs: Arrays) -> bool:
 
 
 def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        function, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        function, arguments = pickle.load(requests)
         try:
             reply = function(*arguments)
         except (NeurunError, RangeFault) as error:

@@ -14,12 +14,12 @@ from neurun.backend.cpu.codegen.requantize import (
 )
 from neurun.backend.cpu.codegen.signs import fold_flips, shifted
 from neurun.backend.cpu.operations import CpuOp
-from neurun.backend.cpu.primitives import Gemm, is_table
+from neurun.backend.cpu.primitives import is_table
 from neurun.backend.cpu.target import Target
 from neurun.ir.composites import expand
 from neurun.ir.expr import Expr, maximum, minimum, walk
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Primitive, Window
+from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import F32, I8, I16, I32, U8
 
 P = TypeVar("P", bound=Primitive)
@@ -33,7 +33,7 @@ def select_instructions(primitive: P, target: Target) -> P:
     )
     if not target.is_aarch64:
         return selected
-    if isinstance(selected, Gemm) or (isinstance(selected, Window) and selected.weights):
+    if "weights" in selected.operands:
         selected = selected.with_values(_rectified)
     return selected.with_values(lambda e: join_shift_and_narrowing(_in_few_bits(e)))
 
