@@ -26,6 +26,12 @@ def vector_backend(**tuning):
     return backend
 
 
+def transforms_integers():
+    """Arm's dot product of bytes is sooner than Winograd in int16."""
+    target = vector_backend().target
+    return target.is_x86 or not byte_dot(target)
+
+
 def awkward_inputs(rng, shape, spread):
     x = rng.standard_normal(shape)
     yield from (x, x * 1e-6, x * 1e4, x + 1000, np.maximum(x, 0), x * spread, x / spread)
@@ -36,7 +42,8 @@ def awkward_inputs(rng, shape, spread):
 def test_a_dilated_convolution_is_transformed_by_phases(dtype):
     rng = np.random.default_rng(0)
     conv = convolution(Tensor((2, 30, 42, 64), dtype), random_array(rng, (3, 3, 64, 96), dtype), dilation=2)
-    assert "winograd input" in check(vector_backend(threads=2), [conv], rng)
+    names = check(vector_backend(threads=2), [conv], rng)
+    assert ("winograd input" in names) == (dtype == F32 or transforms_integers())
 
 
 @pytest.mark.parametrize("residual", [False, True])
@@ -75,7 +82,7 @@ def test_integer_winograd_is_exact_at_the_extremes_or_is_not_used(depth, transfo
     weights = np.full((3, 3, depth, 64), 127, I8) * np.array([1, -1] * 32, I8)
     conv = replace(convolution(Tensor((1, 30, 30, depth), I8), weights), source_zero=-128)
     names = check(vector_backend(), [conv], None, inputs=[np.full((1, 30, 30, depth), 127, I8)])
-    assert ("winograd input" in names) == transformed
+    assert ("winograd input" in names) == (transformed and transforms_integers())
 
 
 @pytest.mark.parametrize(("weight", "paired"), [(107, True), (108, False)])
@@ -102,7 +109,8 @@ def test_a_wide_product_of_weights_with_a_zero_point_sums_its_rows_apart(dtype, 
         constant(rng.integers(-99, 99, 91, I32)),
     )
     conv = convolution(Tensor((2, 9, 11, 51), dtype), weights, 2, finish=lambda total: total + bias)
-    assert "row terms" in check(backend, [replace(conv, source_zero=37)], rng)
+    sums_in_place = backend.target.multiplies_by_lane and "i8mm" not in backend.target.features
+    assert ("row terms" in check(backend, [replace(conv, source_zero=37)], rng)) != sums_in_place
 
 
 @pytest.mark.parametrize("zero_point", [-128, 5])
