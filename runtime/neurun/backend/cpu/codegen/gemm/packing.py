@@ -38,5 +38,8 @@ def pack(weights: np.ndarray, panel: int, across: int, unit: int, dtype: np.dtyp
 
 def to_nibbles(weights: np.ndarray, unit: int) -> np.ndarray:
     """Halves the last axis: of two K iterations of `unit` weights, the first takes the lower bits."""
-    words = (np.ascontiguousarray(weights) & 15).view(f"u{unit}")  # NumPy is slow on short inner axes.
-    return np.ascontiguousarray(words[..., ::2] | words[..., 1::2] << 4).view(weights.dtype)
+    size, leading = min(unit, 8), weights.shape[:-1]
+    words = (np.ascontiguousarray(weights) & 15).view(f"u{size}")  # NumPy is slow on short inner axes.
+    pairs = words.reshape(*leading, -1, 2, unit // size)
+    both = pairs[..., 0, :] | pairs[..., 1, :] << 4
+    return np.ascontiguousarray(both.reshape(*leading, -1)).view(weights.dtype)
