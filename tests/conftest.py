@@ -1,5 +1,6 @@
 """Keeps the user's cache and settings out of every test, and may move `cpu` to an emulated Arm core."""
 
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A suite that is started in the background inherits an ignored SIGINT, and so would the commands.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if core := config.getoption("arm"):
         stack = ExitStack()
         stack.enter_context(emulated(core))
