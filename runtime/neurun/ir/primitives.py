@@ -160,6 +160,14 @@ class WindowGeometry(NamedTuple):
         """How many source positions, padding included, this many outputs cover."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    def trimmed(self, outputs: int, extent: int) -> WindowGeometry:
+        """Without the taps that only ever meet padding, since a window may be far larger than its source."""
+        early = max(0, self.leading_pad - (outputs - 1) * self.stride) // self.dilation
+        end = min(self.taps, (self.leading_pad + extent - 1) // self.dilation + 1)
+        if early >= end:
+            return self._replace(taps=1)
+        return self._replace(taps=end - early, leading_pad=self.leading_pad - early * self.dilation)
+
 
 @dataclass(frozen=True, eq=False)
 class Sliding(Primitive):

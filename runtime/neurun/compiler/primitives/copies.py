@@ -11,7 +11,7 @@ import numpy as np
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import NotAffineError, follow
 from neurun.ir.operations import Op
-from neurun.ir.primitives import Contraction, Map, Primitive, Scatter, Sliding, Window
+from neurun.ir.primitives import Contraction, Map, Primitive, Scatter, Sliding, Window, WindowGeometry
 from neurun.ir.view import POSITIONS, View, dense_strides
 
 
@@ -127,6 +127,9 @@ def fold_padding(program: Program) -> None:
                 s._replace(leading_pad=s.leading_pad + n)
                 for s, n in zip(reader.geometries, before, strict=True)
             )
+            if "weights" not in reader.operands:
+                sizes = (each[reader.batch_rank : -1] for each in (reader.shape, source.shape))
+                geometries = tuple(map(WindowGeometry.trimmed, geometries, *sizes))
             program[slot] = with_provenance(replace(reader, source=source, geometries=geometries), copies[0])
     program.drop_unused()
 

@@ -56,14 +56,8 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
         return [(batch, *self.positions((height, width), self.taps), channels)]
 
     def geometries_of(self, node: Node) -> tuple[WindowGeometry, ...]:
-        """Without the taps that only ever meet padding, since a window may be far larger than its source."""
         extents = node.inputs[0].shape[1:3]
-        trimmed = []
-        for geometry, count, extent in zip(*self.geometry(extents, self.taps), extents, strict=True):
-            before = min(geometry.leading_pad, (count - 1) * geometry.stride)
-            taps = max(min(geometry.taps - geometry.leading_pad, extent) + before, 1)
-            trimmed.append(geometry._replace(taps=taps, leading_pad=before))
-        return tuple(trimmed)
+        return tuple(map(WindowGeometry.trimmed, *self.geometry(extents, self.taps), extents))
 
     def counts(self, node: Node) -> np.ndarray:
         """How many elements lie in each window, as (height, width, 1)."""
