@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from neurun.ir.error_function import erf
 from neurun.ir.tensor import F64
 
 Combiner = Literal["add", "mul", "max", "min"]
@@ -81,7 +81,7 @@ class Op:
 
     EXP, FAST_EXP, LOG = _elementary(np.exp), _elementary(np.exp), _elementary(np.log)
     SIN, COS, TANH = _elementary(np.sin), _elementary(np.cos), _elementary(np.tanh)
-    ERF = _elementary(np.vectorize(math.erf, otypes=[F64]))
+    ERF = _elementary(erf)
     POW = _elementary(np.power)
 
     # `ir.composites` defines these by the others. They stay whole for a backend that has a better way.

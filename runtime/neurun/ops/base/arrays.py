@@ -6,10 +6,8 @@ import math
 
 import numpy as np
 
-from neurun.ir.tensor import F32, F64, Tensor
+from neurun.ir.tensor import F32, Tensor
 from neurun.ops.base.common import Activation
-
-erf, erfc = (np.vectorize(each, otypes=[F64]) for each in (math.erf, math.erfc))
 
 
 def real_values(tensor: Tensor, array: np.ndarray, least: np.dtype = F32) -> np.ndarray:

@@ -13,11 +13,12 @@ from neurun.formulas.fixed_point import Multiplier, clamp_to, rounding_shift, ta
 from neurun.formulas.floating import clamp
 from neurun.formulas.integer_math import scaled, short_mantissa
 from neurun.ir import expr
+from neurun.ir.error_function import erfc
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, load, maximum, select
 from neurun.ir.graph import Node
 from neurun.ir.tensor import F32, I16, Tensor
-from neurun.ops.base.arrays import clamped, erfc, sigmoid
+from neurun.ops.base.arrays import clamped, sigmoid
 from neurun.ops.base.common import NUMBERS, REALS, Activation, centered, scale_of, stored_bounds, zero_of
 from neurun.ops.base.formula import Elementwise, requantized
 from neurun.ops.base.operator import option

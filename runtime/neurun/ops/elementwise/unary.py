@@ -11,11 +11,11 @@ from neurun.formulas import tables
 from neurun.formulas.fixed_point import Multiplier, clamp_to, rescale, tabulated
 from neurun.formulas.integer_math import inverse_sqrt, rescale_by
 from neurun.ir import expr
+from neurun.ir.error_function import erf
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, constant, load, scalar, select
 from neurun.ir.graph import Node
 from neurun.ir.tensor import BOOL, C64, F32, F64, I8, I16, I32, Shape, Tensor
-from neurun.ops.base.arrays import erf
 from neurun.ops.base.common import (
     COMPLEX,
     NUMBERS,
