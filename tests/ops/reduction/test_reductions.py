@@ -166,6 +166,12 @@ def test_a_long_running_sum():
     agreed(reduce.Cumsum(reverse=True, exclusive=True), tensor((2, 5000), I32), 1, lowers=False)
 
 
+def test_a_long_running_sum_of_floats_does_not_drift():
+    values = np.full(100_000, 0.1, np.float32)
+    exact = (np.arange(1, values.size + 1) * float(values[0])).astype(np.float32)
+    agreed(reduce.Cumsum(), tensor(values.shape), 0, inputs=[values], expected=[exact], lowers=False)
+
+
 def test_custom_all():
     values = np.array([[True, False], [True, True]])
     agreed(
