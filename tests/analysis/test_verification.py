@@ -199,6 +199,20 @@ def test_the_first_value_that_is_not_finite():
     assert "is in an input" in str(verify(model, [np.float32([np.nan, 2, 3])]).non_finite)
 
 
+def test_an_infinite_mask_counts_only_if_it_reaches_an_output_or_makes_a_nan():
+    def found(last, scores, mask):
+        net = Net()
+        masked = net.op("ADD", net.op("ADD", net.input(1, 3), np.float32(mask)), 1.0)
+        return verify(net.model(net.op(last, masked)), [np.float32([scores])]).non_finite
+
+    hidden = [0, -np.inf, 0]
+    assert found("EXP", [1, 2, 3], hidden) is None
+    assert found("EXP", hidden, [1, 2, 3]) is None
+    assert found("ABS", [1, 2, 3], hidden)[:2] == (0, "ADD")
+    assert found("ABS", hidden, [1, 2, 3]).operator is None
+    assert found("SIN", [1, 2, 3], hidden)[:4] == (2, "SIN", "sin2_0", "NaN")
+
+
 def test_a_nan_on_one_backend_only_is_a_fault(monkeypatch):
     plant(monkeypatch, "ABS", lambda value: value * np.nan)
     net = Net()

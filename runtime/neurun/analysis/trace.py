@@ -35,6 +35,7 @@ class Tracer:
         self.steps: list[NodeRun] = []
         self.escaping: set[Tensor] = set()  # What is read by control flow, or leaves a graph.
         self.first_non_finite: NodeRun | None = None
+        self.first_accident: NodeRun | None = None  # It gave a NaN, or an infinity from finite operands.
 
     def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> Arrays:
         pairs = zip(graph.inputs, inputs, strict=True)
@@ -67,8 +68,10 @@ class Tracer:
         step = NodeRun(node, before, run(node, arrays))
         if keep:
             self.steps.append(step)
-        if self._record and not self.first_non_finite and any(map(count_non_finite, step.outputs)):
-            self.first_non_finite = step
+        if self._record and not self.first_accident and any(map(count_non_finite, step.outputs)):
+            self.first_non_finite = self.first_non_finite or step
+            if any(map(has_nan, step.outputs)) or not any(map(count_non_finite, before)):
+                self.first_accident = step
         return step.outputs
 
     def _nested(self, node: Node, arrays: Arrays, keep: bool) -> Arrays:
@@ -87,6 +90,10 @@ class Tracer:
         while arrays[0].item():
             arrays, keep = call(node.op.graphs[0], arrays, keep), False
         return arrays
+
+
+def has_nan(array: np.ndarray) -> bool:
+    return array.dtype.kind in "fc" and bool(np.isnan(array).any())
 
 
 def count_non_finite(array: np.ndarray) -> int:

@@ -16,10 +16,11 @@ import numpy as np
 from neurun.analysis.findings import Fault, NonFinite, Verdict
 from neurun.analysis.piece import Cutter, Piece, grouped, stands_alone
 from neurun.analysis.rounding import Judgement, allowances, judge
-from neurun.analysis.trace import Arrays, NodeRun, Tracer, count_non_finite
+from neurun.analysis.trace import Arrays, NodeRun, Tracer, count_non_finite, has_nan
 from neurun.errors import CancelledError, ModelError, RunError
 from neurun.executor.arrays import convert_input
-from neurun.ir.graph import Graph, Model
+from neurun.ir.graph import Graph, Model, Node
+from neurun.ir.tensor import Tensor
 from neurun.placement.backends import REFERENCE
 from neurun.plan.backend import Progress
 from neurun.session import Session
@@ -63,7 +64,7 @@ def verify(
             fault = search.by_prefix() or Fault(
                 "", ", ".join(search.backends), [], [], *_blame(graph, whole), None
             )
-        non_finite = _first_non_finite(graph, given, trace.first_non_finite, search.cutter)
+        non_finite = _first_non_finite(graph, given, expected, trace, search.cutter)
         return Verdict(fault, non_finite, search.checked, search.backends, search.rounding, session.notices)
 
 
@@ -192,17 +193,23 @@ class _Search:
         )
 
 
-def _first_non_finite(graph: Graph, inputs: Arrays, step: NodeRun | None, cutter: Cutter) -> NonFinite | None:
-    tensors, arrays = graph.inputs, inputs
-    if any(map(count_non_finite, inputs)):
-        step = None
-    elif step:
-        tensors, arrays = step.node.outputs, step.outputs
-    for tensor, array in zip(tensors, arrays, strict=True):
-        if count := count_non_finite(array):
-            kind = "NaN" if np.isnan(array).any() else "infinity"
-            if step is None:
-                return NonFinite(None, "", tensor.name, kind, count, None)
-            piece = cutter.cut([step]) if stands_alone(step.node) else None
-            return NonFinite(step.node.index, step.node.op.name, tensor.name, kind, count, piece)
-    return None
+def _first_non_finite(
+    graph: Graph, inputs: Arrays, outputs: Arrays, trace: Tracer, cutter: Cutter
+) -> NonFinite | None:
+    """Masks and the padding of max pools are infinite on purpose, and count only if an output is too."""
+    spoiled = not trace.first_accident and any(map(count_non_finite, outputs))
+    for tensor, array in zip(graph.inputs, inputs, strict=True):
+        if has_nan(array) or (spoiled and count_non_finite(array)):
+            return _non_finite(None, tensor, array, None)
+    if not (step := trace.first_non_finite if spoiled else trace.first_accident):
+        return None
+    tensor, array = next(
+        each for each in zip(step.node.outputs, step.outputs, strict=True) if count_non_finite(each[1])
+    )
+    return _non_finite(step.node, tensor, array, cutter.cut([step]) if stands_alone(step.node) else None)
+
+
+def _non_finite(node: Node | None, tensor: Tensor, array: np.ndarray, piece: Piece | None) -> NonFinite:
+    operator, op = (node.index, node.op.name) if node else (None, "")
+    kind = "NaN" if has_nan(array) else "infinity"
+    return NonFinite(operator, op, tensor.name, kind, count_non_finite(array), piece)
