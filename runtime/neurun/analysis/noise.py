@@ -14,11 +14,12 @@ from neurun.ir.graph import Node
 from neurun.ir.interpreter import Values, accumulate, perform, terms_of
 from neurun.ir.operations import Op, Operation
 from neurun.ir.primitives import Contraction, Primitive, Scatter, Sliding
-from neurun.ir.tensor import F32, NotConstantError
+from neurun.ir.tensor import F32, U32, NotConstantError
 from neurun.ops.base.common import is_quantized
 from neurun.ops.base.operator import NoLoweringError
 
 _LARGEST_WHOLE = 2**24
+_SIGN_AND_FRACTION, _HALF = 0x807F_FFFF, 0x3F00_0000  # Of a float32.
 # One flipped step sets off others in later layers. Trials must flip enough of them to show how far that goes.
 _HYBRID_SHARE = 1e-5
 
@@ -53,7 +54,7 @@ class NoisyRun:
 
     def __init__(self, noise: Noise, seed: int, sign: int) -> None:
         self._noise = noise
-        self._rng = np.random.default_rng(seed)
+        self._random_bits = np.random.SFC64(seed)
         self._sign = sign
 
     def run(self, node: Node, primitives: list[Primitive], arrays: Arrays) -> Arrays:
@@ -102,9 +103,10 @@ class NoisyRun:
         return self._moved(sums, terms, self._noise.sums, whole)
 
     def _moved(self, result: np.ndarray, magnitude: np.ndarray, share: float, exact: bool) -> np.ndarray:
-        errors = self._rng.random(result.size, F32).reshape(result.shape)
-        errors -= 0.5
-        errors += np.copysign(0.5, errors)
+        bits = self._random_bits.random_raw((result.size + 1) // 2).view(U32)[: result.size]
+        bits &= _SIGN_AND_FRACTION
+        bits |= _HALF
+        errors = bits.view(F32).reshape(result.shape)
         errors *= self._sign * share
         # An infinite error would turn an infinite result into NaN.
         errors = errors * np.minimum(magnitude, np.finfo(result.dtype).max)

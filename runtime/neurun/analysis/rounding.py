@@ -8,6 +8,7 @@ edge of a FLOOR, a comparison or a quantisation step, gets room, and its neighbo
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ import numpy as np
 
 from neurun.analysis.noise import Noise, NoisyRun, rounding_primitives
 from neurun.analysis.trace import Arrays, Tracer
+from neurun.compiler.graph.blas import BLAS_BUFFER_BYTES
 from neurun.errors import RunError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import Tensor
 from neurun.ops.base.common import is_quantized
+from neurun.system import require_room
 
 TRIALS = 6  # Each runs twice, with opposite errors, so that a value at an edge crosses it in one.
 MARGIN = 4
@@ -71,8 +74,8 @@ def allowances(graph: Graph, inputs: Arrays, reduced: bool, deep: bool) -> Itera
         return
     spreads = [np.zeros(each.shape) for each in clean]
     for seed in range(TRIALS):
-        for sign in (1, -1):
-            for position, moved in enumerate(trials.run(seed, sign) or ()):
+        for outputs in trials.both_ways(seed):
+            for position, moved in enumerate(outputs or ()):
                 if moved.shape == clean[position].shape:
                     spreads[position] = np.maximum(spreads[position], _distance(moved, clean[position]))
         yield [_allowance(*each, deep) for each in zip(graph.outputs, clean, spreads, strict=True)]
@@ -85,6 +88,13 @@ class _Trials:
         self._own_nodes = set(graph.nodes)  # Those inside control flow are made anew for each call.
         self._clean_operands: dict[Node, Arrays] = {}
         self.rounds = False
+
+    def both_ways(self, seed: int) -> list[Arrays | None]:
+        """On two cores, as NumPy releases the interpreter."""
+        require_room(BLAS_BUFFER_BYTES)
+        with ThreadPoolExecutor(1) as other_core:
+            opposite = other_core.submit(self.run, seed, -1)
+            return [self.run(seed, 1), opposite.result()]
 
     def run(self, seed: int, sign: int) -> Arrays | None:
         """None if an error moved an index out of range."""

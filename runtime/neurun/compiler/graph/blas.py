@@ -11,13 +11,14 @@ import numpy as np
 
 from neurun.system import MIB, require_room
 
+BLAS_BUFFER_BYTES = 36 * MIB  # BLAS takes one for each call in progress, and keeps it.
+
 
 @cache
 def _blas_libraries() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
-    # BLAS takes its buffer at the first call that needs it, and keeps it.
-    require_room(36 * MIB)
+    require_room(BLAS_BUFFER_BYTES)
     np.linalg.inv(np.eye(2))
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
