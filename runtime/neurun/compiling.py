@@ -13,7 +13,7 @@ from ctypes import c_int32
 
 from neurun.errors import CancelledError, RunError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # A compile keeps most of what it makes.
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000  # A compile makes few circles, so a collection would find little.
 _SWITCH_INTERVAL = 0.0002  # Seconds. LLVM's thread waits this long for the interpreter after each call.
 
 _cancel: ContextVar[c_int32 | None] = ContextVar("cancel", default=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import mmap
 import os
 import pickle
@@ -156,7 +155,6 @@ class Loader:
             return value
         with tuned_interpreter():
             value = self._made(part, make, shapes)
-            gc.collect(1)  # The compiler's leavings would otherwise add to the memory of the first run.
         release_free_memory()
         return value
 

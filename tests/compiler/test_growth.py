@@ -11,6 +11,7 @@ import pytest
 
 import neurun
 from neurun import Session, compiling
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.ir.tensor import F32, I8, I32
 from tests.support.long_models import LONG_MODELS
 from tests.support.models import assert_same, random_inputs, run_reference
@@ -51,6 +52,16 @@ def test_chains_that_repeat_are_priced_once():
         for count in (40, 80)
     )
     assert long < 1.2 * short
+
+
+def test_a_compile_frees_its_kernels_without_the_collector():
+    session, before = Session(blocks(3), threads=2), {id(each) for each in gc.get_objects()}
+    gc.disable()
+    try:
+        session.prepare()
+        assert not [each for each in gc.get_objects() if type(each) is GemmKernel and id(each) not in before]
+    finally:
+        gc.enable()
 
 
 def test_a_compile_leaves_the_interpreter_as_it_found_it():

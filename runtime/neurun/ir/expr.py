@@ -132,14 +132,16 @@ def scalar(value: Operand, dtype: np.dtype) -> Expr:
 
 
 def apply(op: Operation, *operands: Operand, result: np.dtype | None = None) -> Expr:
-    (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Expr)}
-    return Expr(op, dtype if result is None else result, tuple(scalar(each, dtype) for each in operands))
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, Expr)]
+    (dtype,) = set(dtypes)
+    args: Any = operands if len(dtypes) == len(operands) else tuple([scalar(x, dtype) for x in operands])
+    return Expr(op, dtype if result is None else result, args)
 
 
 def load(source: View | Tensor) -> Expr:
     """The element at the current position. It broadcasts to the primitive's shape, as in NumPy."""
     view = source if isinstance(source, View) else View.of(source)
-    if view.tensor.data is not None and view.size and not any(view.strides):
+    if view.tensor.data is not None and not any(view.strides) and view.size:
         return scalar(view.tensor.value.flat[view.offset], view.dtype)
     return Expr(Op.LOAD, view.dtype, value=view)
 
@@ -227,8 +229,10 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
         while path:
             for arg in path[-1].args:
                 if arg not in done and arg not in known:
-                    path.append(arg)
-                    break
+                    if arg.args:
+                        path.append(arg)
+                        break
+                    done[arg] = None
             else:
                 done[path.pop()] = None
     return list(done)
@@ -244,11 +248,12 @@ def varying_along(nodes: Iterable[Expr], axes: Sequence[int]) -> set[Expr]:
     return varying
 
 
-def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
-    """Applies a rule to every node, arguments first. Shared nodes stay shared."""
+def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr], nodes: Sequence[Expr] = ()) -> list[Expr]:
+    """Applies a rule to every node, arguments first. Shared nodes stay shared. `nodes` spares the `walk`."""
     roots = list(roots)
     new: dict[Expr, Expr] = {}
-    for expr in walk(roots):
-        args = tuple(map(new.__getitem__, expr.args))
+    renewed = new.__getitem__
+    for expr in nodes or walk(roots):
+        args = expr.args and tuple(map(renewed, expr.args))
         new[expr] = rule(expr if args == expr.args else Expr(expr.op, expr.dtype, args, expr.value))
     return [new[root] for root in roots]

@@ -8,10 +8,8 @@ one tensor, as CONCATENATION and PAD do; a sequence is a list of equal primitive
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from copy import copy
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,9 +27,34 @@ class Store(NamedTuple):
     value: Expr
 
 
-def _change_views(stores: tuple[Store, ...], change: Callable[[View], View]) -> tuple[Store, ...]:
-    values = rewrite((store.value for store in stores), lambda expr: expr.with_view(change))
-    return tuple(Store(change(store.view), value) for store, value in zip(stores, values, strict=True))
+class Stores(tuple[Store, ...]):
+    """With an index of their expressions, which a primitive's rewritten forms take over or derive."""
+
+    nodes: list[Expr]  # As `walk` gives them.
+    loaded: list[View]
+    written: list[View]
+    shapes: set[Shape]  # Of those views.
+
+    @staticmethod
+    def of(stores: Iterable[Store], nodes: list[Expr] | None = None) -> Stores:
+        indexed = Stores(stores)
+        if any(view.tensor.dtype != value.dtype for view, value in indexed):
+            raise TypeError(f"a store's value is not of its tensor's type: {indexed}")
+        indexed.nodes = nodes or walk([value for _, value in indexed])
+        indexed.loaded = [expr.value for expr in indexed.nodes if type(expr.value) is View]
+        indexed.written = [view for view, _ in indexed]
+        indexed.shapes = {view.shape for view in indexed.loaded + indexed.written}
+        return indexed
+
+    def with_views(self, change: Callable[[View], View]) -> Stores:
+        new: dict[Expr, Expr] = {}
+        renewed = new.__getitem__
+        for expr in self.nodes:
+            args = expr.args and tuple(map(renewed, expr.args))
+            value = change(expr.value) if type(expr.value) is View else expr.value
+            is_same = value is expr.value and args == expr.args
+            new[expr] = expr if is_same else Expr(expr.op, expr.dtype, args, value)
+        return Stores.of([Store(change(view), new[value]) for view, value in self], list(new.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,17 +64,14 @@ class Primitive:
     operators: frozenset[int] = field(default=frozenset(), kw_only=True)  # Set by the compiler.
 
     def __post_init__(self) -> None:
-        if any(store.view.dtype != store.value.dtype for store in self.stores):
-            raise TypeError(f"a store's value is not of its tensor's type: {self.stores}")
-        self._index()
-        loaded = (expr.value for expr in self.expressions() if isinstance(expr.value, View))
-        if any(view.shape != self.shape for view in chain(self.writes(), loaded)):
-            vars(self)["stores"] = _change_views(self.stores, lambda view: view.broadcast_to(self.shape))
-            self._index()
+        stores = self.stores if isinstance(self.stores, Stores) else Stores.of(self.stores)
+        if not stores.shapes <= {self.shape}:
+            stores = stores.with_views(lambda view: view.broadcast_to(self.shape))
+        vars(self)["stores"] = stores
 
-    def _index(self) -> None:
-        # Not a `cached_property`, whose lock in Python 3.11 a forked child may inherit held.
-        vars(self)["_nodes"] = walk(store.value for store in self.stores)
+    @property
+    def _indexed(self) -> Stores:
+        return self.stores  # type: ignore[return-value]
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -60,43 +80,43 @@ class Primitive:
     @property
     def operands(self) -> dict[str, View]:
         """The views that are read outside the stores' expressions, by field name."""
-        return {name: value for name, value in self.fields.items() if isinstance(value, View)}
+        return {name: value for name, value in vars(self).items() if type(value) is View}
 
     def expressions(self) -> Iterator[Expr]:
-        return iter(vars(self)["_nodes"])
+        return iter(self._indexed.nodes)
 
     def reads(self) -> list[View]:
-        if "_reads" not in vars(self):
-            loaded = [expr.value for expr in self.expressions() if isinstance(expr.value, View)]
-            views = [*self.operands.values(), *loaded]
-            vars(self)["_reads"] = [view for view in views if view.tensor is not POSITIONS]
-        return list(vars(self)["_reads"])
+        views = (*vars(self).values(), *self._indexed.loaded)
+        return [view for view in views if type(view) is View and view.tensor is not POSITIONS]
 
     def writes(self) -> list[View]:
-        return [store.view for store in self.stores]
+        return self._indexed.written.copy()
 
     def with_views(self, change: Callable[[View], View]) -> Self:
         """The same primitive with every view, read or written, passed through `change`."""
         operands: dict = {name: change(view) for name, view in self.operands.items()}
-        return replace(self, stores=_change_views(self.stores, change), **operands)
+        return self.replaced(stores=self._indexed.with_views(change), **operands)
 
     def with_values(self, rule: Callable[[Expr], Expr]) -> Self:
         """The same primitive with a rule applied to every node of its expressions."""
-        values = rewrite((store.value for store in self.stores), rule)
-        if values == [store.value for store in self.stores]:
-            return self
-        return replace(self, stores=tuple(map(Store, self.writes(), values)))
+        roots = [value for _, value in self.stores]
+        values = rewrite(roots, rule, self._indexed.nodes)
+        return self if values == roots else self.replaced(stores=tuple(map(Store, self.writes(), values)))
+
+    def replaced(self, **fields: Any) -> Self:
+        """As `dataclasses.replace`, in a fraction of its time."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **fields)
+        twin.__post_init__()
+        return twin
 
     def with_operators(self, operators: frozenset[int]) -> Self:
-        """Unlike `replace`, it does not go through the expressions again."""
-        twin = copy(self)
-        vars(twin)["operators"] = operators
-        return twin
+        return self.replaced(operators=operators)
 
     def reindexed(self, change: Callable[[View], View], **fields: Any) -> Self:
         """The same stores over other loops. `change` carries a view from the old loops to the new."""
-        stores = _change_views(self.stores, change)
-        return replace(self, shape=stores[0].view.shape, stores=stores, **fields)
+        stores = self._indexed.with_views(change)
+        return self.replaced(shape=stores[0].view.shape, stores=stores, **fields)
 
     @property
     def flops(self) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from neurun.ir.expr import Expr
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import POSITIONS, View
@@ -34,11 +33,12 @@ def signature(primitive: Primitive, start: Start = _own_offset) -> Hashable:
         slot = slots[value.tensor, start(value)]
         return slot, value.offset - start(value), value.dtype.char, value.shape, value.strides
 
-    numbers: dict[Expr, int] = {}
-    nodes = []
-    for expr in primitive.expressions():
-        numbers[expr] = len(numbers)
-        nodes.append((expr.op, expr.dtype.char, describe(expr.value), *(numbers[arg] for arg in expr.args)))
+    numbers = {expr: number for number, expr in enumerate(primitive.expressions())}
+    numbered = numbers.__getitem__
+    nodes = [
+        (expr.op, expr.dtype.char, expr.value is None or describe(expr.value), *map(numbered, expr.args))
+        for expr in numbers
+    ]
     stores = [(describe(view), numbers[value]) for view, value in primitive.stores]
     fields = [
         describe(value) for name, value in primitive.fields.items() if name not in ("stores", "operators")

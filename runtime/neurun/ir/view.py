@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +20,21 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+@lru_cache(4096)
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) if extent != 1 else 0 for axis, extent in enumerate(shape))
+
+
+@lru_cache(4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    moves = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(move, 0) for move in moves), sum(max(move, 0) for move in moves)
+
+
+@lru_cache(4096)
+def _layout(*axes: tuple[int, int]) -> tuple[Shape, Shape]:
+    """The shape and the strides. A model has few layouts, and each many times."""
+    return tuple(int(n) for n, _ in axes), tuple(int(stride) if n != 1 else 0 for n, stride in axes)
 
 
 class View(NamedTuple):
@@ -55,16 +70,16 @@ class View(NamedTuple):
     @property
     def distinct(self) -> int:
         """The size, not counting the axes along which elements repeat."""
-        return math.prod(extent for extent, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(compress(self.shape, self.strides))
 
     @property
     def span(self) -> tuple[int, int]:
         """The lowest address, and one past the highest."""
-        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(min(r, 0) for r in reach), self.offset + sum(max(r, 0) for r in reach) + 1
+        low, high = _reach(self.shape, self.strides)
+        return self.offset + low, self.offset + high + 1
 
     def moves_along(self, axes: Iterable[int]) -> bool:
-        return any(self.strides[axis] for axis in axes)
+        return any(map(self.strides.__getitem__, axes))
 
     def memory_order(self) -> list[int]:
         """The axes, outermost first. Those along which elements repeat are the outermost."""
@@ -72,8 +87,7 @@ class View(NamedTuple):
 
     def with_axes(self, axes: Sequence[tuple[int, int]], offset: int = 0) -> View:
         """A view of the same tensor from (extent, stride) pairs, moved by `offset`."""
-        shape = tuple([int(extent) for extent, _ in axes])
-        strides = tuple([int(stride) if extent != 1 else 0 for extent, stride in axes])
+        shape, strides = _layout(*axes)
         return View(self.tensor, shape, strides, self.offset + int(offset))
 
     @property
@@ -147,9 +161,12 @@ def join_axes(views: Sequence[View], axes: Iterable[int]) -> list[list[int]]:
 
 def regrouped(view: View, groups: Sequence[Sequence[int]]) -> View:
     """The view with an axis for each group; an empty group gives an axis of extent 1."""
-    return view.with_axes(
-        [
-            (math.prod(view.shape[axis] for axis in group), view.strides[group[-1]] if group else 0)
-            for group in groups
-        ]
+    shape, strides = _regrouped(view.shape, view.strides, *map(tuple, groups))
+    return View(view.tensor, shape, strides, view.offset)
+
+
+@lru_cache(4096)
+def _regrouped(shape: Shape, strides: Shape, *groups: tuple[int, ...]) -> tuple[Shape, Shape]:
+    return _layout(
+        *((math.prod(shape[n] for n in each), strides[each[-1]] if each else 0) for each in groups)
     )

@@ -22,7 +22,7 @@ def with_provenance(primitive: P, other: Primitive) -> P:
     """The primitive, noting that it now does some of the other's work."""
     if len(primitive.operators) + len(other.operators) > MAX_PROVENANCE:
         return primitive
-    return replace(primitive, operators=primitive.operators | other.operators)
+    return primitive.with_operators(primitive.operators | other.operators)
 
 
 def _elements(primitive: Primitive, written: View) -> int:

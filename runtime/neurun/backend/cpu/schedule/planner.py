@@ -38,8 +38,8 @@ class _ChainSearch:
     ) -> None:
         self.kernels, self.external, self.changing, self.machine = kernels, external, changing, machine
         self.target = machine.target
-        self.footprint = cache(lambda place: Footprint.of(kernels[place]))
-        self.form = cache(lambda place: self.footprint(place).form())
+        self.footprint = footprint = cache(lambda place: Footprint.of(kernels[place]))
+        self.form = cache(lambda place: footprint(place).form())  # Through `self`, it would make a circle.
         self._prices: dict[Hashable, dict[int, float]] = {}
         self.read = [
             {view.tensor for view in k.primitive.reads() if view.tensor.data is None} for k in kernels
