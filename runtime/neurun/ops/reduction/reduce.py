@@ -253,7 +253,8 @@ class Cumsum(AlongAxes, name="CUMSUM", code=128, tag=102):
         terms = real_values(source, values) if is_quantized(source) or self.on_floats(node) else values
         sums = np.zeros_like(terms)
         terms, running = (np.moveaxis(each, along, 0)[:: -1 if self.reverse else 1] for each in (terms, sums))
-        working = F64 if sums.dtype.kind == "f" else sums.dtype  # A long sum would drift in float32.
+        drifts = sums.dtype.kind == "f" and len(terms) > MAX_STEPS
+        working = F64 if drifts else sums.dtype
         running[self.exclusive :] = np.cumsum(terms[: len(terms) - self.exclusive], 0, working)
         if not is_quantized(node.output):
             return as_output(sums, node.output)
