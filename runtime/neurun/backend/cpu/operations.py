@@ -14,7 +14,7 @@ class CpuOp:
     RECTIFY = Operation()  # max(x, 0), but -0 becomes 0.
     NEAREST_INTEGER = Operation()  # Halves to even.
     NEAR_ANGLE = Operation()  # See `angles`.
-    SATURATE = Operation()  # Adds the node's value to an int32, and narrows to a byte.
+    SATURATE = Operation()  # Adds the node's value or a second operand to an int32, and narrows to a byte.
     SHIFT_AND_SATURATE = Operation()  # See `neon`.
     FLIP, SHIFTED = Operation(), Operation()  # See `signs`.
     ATTENDED = Operation()  # See `FusedAttention`.

@@ -82,7 +82,9 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
         case CpuOp.NEAR_ANGLE:
             return near_angle(first)
         case CpuOp.SATURATE:
-            return _saturate(target, first, expr.value, expr.dtype)
+            if not target.is_x86 and first.lanes > 1:
+                return neon.saturate(first, expr.value, expr.dtype)
+            return _saturate(target, first, args[1] if args[1:] else f.constant(expr.value, I32), expr.dtype)
         case CpuOp.SHIFT_AND_SATURATE:
             return neon.shift_and_saturate(first, args[1], expr.value, expr.dtype)
         case Op.MULTIPLY_HIGH:
@@ -210,11 +212,9 @@ def _multiply_high(target: Target, bits: int, left: Value, right: Value, addend:
     return sums[0].pick([(lane | 1) + lanes * (lane & 1) for lane in range(lanes)], sums[1])
 
 
-def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Value:
+def _saturate(target: Target, value: Value, offset: Value, dtype: np.dtype) -> Value:
     """Adds an offset to int32, and narrows to bytes. Several vectors at once are packed together."""
     limits, f = np.iinfo(dtype), value.function
-    if not target.is_x86 and value.lanes > 1:
-        return neon.saturate(value, offset, dtype)
     if not target.has_masks or value.lanes < 2 * target.lanes:
         return (value + offset).maximum(int(limits.min)).minimum(int(limits.max)).cast(dtype)
     vectors = value.pieces(16)
@@ -222,7 +222,7 @@ def _saturate(target: Target, value: Value, offset: int, dtype: np.dtype) -> Val
         f.call("llvm.x86.avx512.packssdw.512", I16, 32, *vectors[n : n + 2])
         for n in range(0, len(vectors), 2)
     ]
-    words = [f.generic("sadd.sat", each, offset) if offset else each for each in words]
+    words = [each if offset.number == 0 else f.generic("sadd.sat", each, offset.cast(I16)) for each in words]
     name = f"llvm.x86.avx512.pack{'us' if dtype == U8 else 'ss'}wb.512"
     in_order = [4 * (n % 4) + n // 4 for n in range(min(16, value.lanes // 4))]
     packed = [

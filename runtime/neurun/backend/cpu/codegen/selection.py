@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from neurun.backend.cpu.codegen.elementary import approximate, fuse_silu
+from neurun.backend.cpu.codegen.parameters import is_quantized_arithmetic, with_loaded_constants
 from neurun.backend.cpu.codegen.requantize import (
     by_rounding_instructions,
     in_floats,
@@ -31,6 +32,8 @@ def select_instructions(primitive: P, target: Target) -> P:
     selected = primitive.with_values(
         lambda e: fold_flips(_narrowing(_rounding(_requantization(approximate(e, target), target), target)))
     )
+    if target.is_x86 and is_quantized_arithmetic(selected):
+        return with_loaded_constants(selected)
     if not target.is_aarch64:
         return selected
     if "weights" in selected.operands:

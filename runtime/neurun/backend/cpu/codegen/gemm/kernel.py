@@ -160,7 +160,7 @@ class GemmKernel(CpuKernel[Gemm]):
         blocking, correction = self._blocking, zero_point_correction(gemm, self._blocking)
         weights = packed_weights(gemm, blocking, panel, self._microkernel is Int4Microkernel, offsets)
         scales = gemm.scales and packed_scales(gemm.scales, blocking, panel, self.target)
-        gemm = replace(gemm, weights=weights, scales=scales)
+        gemm = replace(gemm, weights=weights, scales=scales, source_zero=0)  # The correction holds it.
         if offsets is not None:
             terms = View.of(Tensor.constant(offsets), (*weights.shape[:-1], 1, gemm.shape[-1]))
             gemm = replace(gemm, column_terms=terms.broadcast_to(gemm.shape))
