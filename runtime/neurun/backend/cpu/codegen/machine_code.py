@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
@@ -14,50 +15,70 @@ from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.plan.backend import Progress
+from neurun.system import usable_cores
 
-FUNCTIONS_AT_ONCE = 12
+LINES_AT_ONCE = 3000  # LLVM takes about 40 ms for them, and 1 ms to start on a module.
+MAX_WORKERS = 4  # They compile as fast as Python writes.
 KERNEL = "kernel"  # What their functions' names start with.
 
 
 class MachineCode:
-    """Compiles each distinct kernel once. LLVM works on another thread, beside whatever Python does next."""
+    """Compiles each distinct kernel once, on the other cores, beside whatever Python does next.
+
+    The modules follow from the kernels alone, so the code is the same whichever thread compiles each.
+    """
 
     def __init__(self, target: Target) -> None:
-        self._target, self._worker = target, ThreadPoolExecutor(1)
+        self._target = target
+        self._workers = ThreadPoolExecutor(min(max(usable_cores() - 1, 1), MAX_WORKERS))
         self._names: dict[Hashable, str] = {}
         self._waiting: list[Function] = []
-        self._parts: list[Future[LinkedCode]] = []
-        self.driver = self._worker.submit(driver_code, target)
+        self._queue: deque[tuple[int, str]] = deque()
+        self._jobs: list[Future[None]] = []  # One for each module, though it may find the queue empty.
+        self._parts: dict[int, LinkedCode] = {}
+        self.driver = self._workers.submit(driver_code, target)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.shutdown(cancel_futures=True)
+        self._workers.shutdown(cancel_futures=True)
 
     def add(self, kernel: CpuKernel) -> None:
         check_cancelled()
         if kernel.key not in self._names:
             self._names[kernel.key] = name = f"{KERNEL}{len(self._names)}"
             self._waiting.append(kernel.function(name))
-        if len(self._waiting) == FUNCTIONS_AT_ONCE:
-            self.submit()
+            if sum(function.line_count for function in self._waiting) >= LINES_AT_ONCE:
+                self.submit()
 
     def submit(self) -> None:
         """Starts on the kernels that have been added."""
         if self._waiting:
-            self._parts.append(
-                self._worker.submit(assemble, module_text(self._waiting, self._target), self._target)
-            )
+            self._queue.append((len(self._jobs), module_text(self._waiting, self._target)))
+            self._jobs.append(self._workers.submit(self._compile_next))
             while self._waiting:
                 self._waiting.pop().discard()
 
+    def _compile_next(self) -> None:
+        try:
+            number, text = self._queue.popleft()
+        except IndexError:
+            return
+        self._parts[number] = assemble(text, self._target)
+
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
-        """The code, and where each kind of kernel starts in it."""
-        done = 0
-        for future in self._parts:
-            done += sum(name.startswith(KERNEL) for name in future.result().entries)
-            if progress:
-                progress(done, len(self._names))
-        code, entries, _ = combined(future.result() for future in self._parts)
+        """The code, and where each kind of kernel starts in it. This thread helps with what is left."""
+        while self._queue:
+            self._compile_next()
+            self._report(progress)
+        for job in self._jobs:
+            job.result()
+        self._report(progress)
+        code, entries, _ = combined(part for _, part in sorted(self._parts.items()))
         return code, {key: entries[name] for key, name in self._names.items()}
+
+    def _report(self, progress: Progress | None) -> None:
+        if progress:
+            entries = (name for part in list(self._parts.values()) for name in part.entries)
+            progress(sum(name.startswith(KERNEL) for name in entries), len(self._names))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, link
@@ -13,9 +15,9 @@ from neurun.backend.cpu.target import Target
 from neurun.system import MIB, require_room
 
 _TUNING_FEATURES = {"x86_64": ["fast-dpwssd"], "aarch64": ["reserve-x18"]}  # Apple and Android reserve x18.
+_idle_machines: dict[Target, list[llvm.TargetMachine]] = defaultdict(list)
 
 
-@cache
 def target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -48,10 +50,29 @@ def assemble(text: str, target: Target) -> LinkedCode:
 
 
 def assemble_part(text: str, target: Target) -> LinkedCode:
+    """Several threads may be here at once: each has a context and a machine to itself, as LLVM asks."""
     require_room(24 * MIB + 64 * len(text))
+    try:
+        machine = _idle_machines[target].pop()
+    except IndexError:
+        machine = target_machine(target)
     with (
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
     ):
         module.verify()
-        return link(target_machine(target).emit_object(module))
+        elf = _emit_object(machine, module)
+    _idle_machines[target].append(machine)
+    return link(elf)
+
+
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """As `machine.emit_object`, but outside the one lock that llvmlite puts around every call."""
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(emit, "_cfn", emit)(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,6 +24,12 @@ def _literal(number: float, dtype: np.dtype) -> str:
     return str(int(number))
 
 
+@dataclass
+class _Loop:
+    index: Value | None
+    scales_index: bool = False  # Whether it computes addresses that take more than the index.
+
+
 class Function:
     """Takes some pointers and then some indices, and may give an int32 status, which is 0 by default."""
 
@@ -32,7 +39,7 @@ class Function:
         self.name = name
         self.masks = target.has_masks  # Whether a part of a vector is loaded or stored in one instruction.
         self.float_extremes = target.is_aarch64  # Whether its minimum and maximum can pass NaN on, or over.
-        self.is_armv7 = target.is_armv7
+        self.is_x86, self.is_armv7 = target.is_x86, target.is_armv7
         self.index = np.dtype(f"i{target.pointer_bytes}")
         self.pointers = [Pointer(self, f"%p{position}", U8) for position in range(pointers)]
         self.indices = [Value(self, f"%i{position}", self.index) for position in range(indices)]
@@ -40,15 +47,21 @@ class Function:
         self._vector_constraint = "v" if target.is_x86 else "w"
         self._gives_status = gives_status
         self.declarations: set[str] = set()
+        self._declared: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._known: dict[str, Value] = {}
         self._names = 0
         self._block = "entry"
+        self._loop = _Loop(None)  # The latest that was begun.
 
     def __str__(self) -> str:
         result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
         return self._definition(result, [*self.pointers, *self.indices], end)
+
+    @property
+    def line_count(self) -> int:
+        return len(self._lines)
 
     def discard(self) -> None:
         """Frees its text now. Its values refer back to it, so that would otherwise await a collection."""
@@ -67,15 +80,24 @@ class Function:
         self._lines.append(text)
 
     def effect(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
-        value = Value(self, f"%{self._name()}", dtype, lanes)
-        self._lines.append(f"{value.text} = {instruction}")
-        return value
+        self._names += 1
+        name = f"%{self._names}"  # LLVM keeps no table of names that are numbers.
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
 
     def pure(self, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
         known = self._known.get(instruction)
         if known is None:
             known = self._known[instruction] = self.effect(instruction, dtype, lanes)
-        return known if known.dtype == dtype else Value(self, known.text, dtype, lanes)
+        return known if known.dtype is dtype else Value(self, known.text, dtype, lanes)
+
+    def address_at(self, base: str, dtype: np.dtype, distance: Value) -> str:
+        """On x86 it is frozen, which changes nothing but that LLVM does not retrace it for each access."""
+        address = self.pure(f"getelementptr {type_name(dtype)}, ptr {base}, {distance}", U8).text
+        if not self.is_x86 or distance is self._loop.index:
+            return address
+        self._loop.scales_index = True
+        return self.pure(f"freeze ptr {address}", U8).text
 
     def constant(self, number: float, dtype: np.dtype | None = None, lanes: int = 1) -> Value:
         dtype = self.index if dtype is None else dtype
@@ -107,8 +129,10 @@ class Function:
         return [x.spread(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in operands]
 
     def _invocation(self, name: str, result: str, arguments: Sequence[Value | Pointer]) -> str:
-        types = ", ".join(each.type if isinstance(each, Value) else "ptr" for each in arguments)
-        self.declarations.add(f"declare {result} @{name}({types})")
+        if name not in self._declared:
+            self._declared.add(name)
+            types = ", ".join(each.type if isinstance(each, Value) else "ptr" for each in arguments)
+            self.declarations.add(f"declare {result} @{name}({types})")
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def call(
@@ -222,7 +246,7 @@ class Function:
         return self.effect(call, vector.dtype, vector.lanes)
 
     def _opaque(self, index: Value) -> Value:
-        """Spares a loop LLVM's strength reduction, which is slow, and pays only in loops that sum."""
+        """On Arm, spares a loop that does not sum LLVM's strength reduction."""
         return self.effect(f'call {index.type} asm "", "=r,0"({index}) nounwind memory(none)', index.dtype)
 
     def each(self, stop: Index, start: Index = 0) -> Iterator[Index]:
@@ -236,6 +260,9 @@ class Function:
         """Like `range`, but it must run at least once if a bound is not constant.
 
         The body may replace the items of `carry`. A loop of at most `unroll` rounds is written out.
+
+        LLVM's strength reduction would be a third of its time. On x86, where an address may hold an index,
+        it pays only in an innermost loop that sums and scales its index; a `freeze` hides the others from it.
         """
         if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) <= unroll:
             yield from range(start, stop, step)
@@ -247,9 +274,12 @@ class Function:
         self._start(body)
         first_phi = len(self._lines)
         index, *carried[:] = [self.effect("phi", value.dtype, value.lanes) for value in initial]
+        this = self._loop = _Loop(index)
         with self._scope():
-            yield index if carried else self._opaque(index)
+            yield index if carried or self.is_x86 else self._opaque(index)
             following = index + step
+            if self.is_x86 and not (carried and this is self._loop and this.scales_index):
+                following = self.effect(f"freeze {following}", following.dtype)
             self.line(f"br {following < stop}, label %{body}, label %{after}")
         for line, (first, last) in enumerate(zip(initial, [following, *carried], strict=True), first_phi):
             self._lines[line] += f" {first.type} [{first.text}, %{before}], [{last.text}, %{self._block}]"

@@ -26,10 +26,16 @@ def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
+def _mask(order: tuple[int, ...]) -> str:
+    lanes = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in order)
+    return f"<{len(order)} x i32> {f'<{lanes}>' if any(order) else 'zeroinitializer'}"
+
+
 class Value:
     """A scalar or a vector in registers. Its operators take Python numbers, and spread scalars to vectors."""
 
-    __slots__ = ("dtype", "function", "lanes", "number", "text")
+    __slots__ = ("dtype", "function", "lanes", "number", "text", "type")
 
     def __init__(
         self, function: Function, text: str, dtype: np.dtype, lanes: int = 1, number: float | None = None
@@ -39,21 +45,22 @@ class Value:
         self.dtype = dtype
         self.lanes = lanes
         self.number = number  # Set if every lane holds this constant.
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
     def _by_kind(self, floating: str, signed: str, unsigned: str) -> str:
-        return {"f": floating, "i": signed}.get(self.dtype.kind, unsigned)
+        kind = self.dtype.kind
+        return floating if kind == "f" else signed if kind == "i" else unsigned
 
     def _binary(self, instruction: str, other: Index | float, result: np.dtype | None = None) -> Value:
-        left, right = self.function.alike(self, other)
-        dtype = self.dtype if result is None else result
-        return self.function.pure(f"{instruction} {left}, {right.text}", dtype, left.lanes)
+        if not isinstance(other, Value):
+            other = self.function.constant(other, self.dtype, self.lanes)
+        elif other.lanes != self.lanes:
+            return self.spread(other.lanes)._binary(instruction, other.spread(self.lanes), result)
+        text = f"{instruction} {self.type} {self.text}, {other.text}"
+        return self.function.pure(text, self.dtype if result is None else result, self.lanes)
 
     def __add__(self, other: Index | float) -> Value:
         return self if other == 0 else self._binary(self._by_kind("fadd", "add", "add"), other)
@@ -178,30 +185,30 @@ class Value:
 
     def pick(self, order: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by the other; -1 for one whose value does not matter."""
-        function, count = self.function, len(order)
+        function, count, order = self.function, len(order), tuple(order)
         if self.number is not None and other is None:
             return function.constant(self.number, self.dtype, count)
-        if list(order) == list(range(self.lanes)):
+        if count == self.lanes and order == tuple(range(count)):
             return self
         if self.lanes == 1:
-            pair = function.pure(
-                f"insertelement {type_name(self.dtype, 2)} poison, {self}, i32 0", self.dtype, 2
+            lanes = max(2, count) if function.is_x86 else 2  # A shuffle that widens is slow to compile.
+            vector = function.pure(
+                f"insertelement {type_name(self.dtype, lanes)} poison, {self}, i32 0", self.dtype, lanes
             )
             if other is not None:
-                pair = function.pure(f"insertelement {pair}, {other}, i32 1", self.dtype, 2)
-            return pair.pick(order)
+                vector = function.pure(f"insertelement {vector}, {other}, i32 1", self.dtype, lanes)
+            return vector.pick(order)
         if count == 1 and other is None:
             return function.pure(f"extractelement {self}, i32 {order[0]}", self.dtype)
-        mask = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in order)
         second = other or f"{self.type} poison"
-        return function.pure(f"shufflevector {self}, {second}, <{count} x i32> <{mask}>", self.dtype, count)
+        return function.pure(f"shufflevector {self}, {second}, {_mask(order)}", self.dtype, count)
 
     def spread(self, lanes: int) -> Value:
         """Repeats a scalar or a short vector."""
-        return self if lanes <= self.lanes else self.pick([lane % self.lanes for lane in range(lanes)])
+        return self if lanes <= self.lanes else self.pick((tuple(range(self.lanes)) * lanes)[:lanes])
 
     def resized(self, lanes: int) -> Value:
-        return self.pick([lane if lane < self.lanes else -1 for lane in range(lanes)])
+        return self if lanes == self.lanes else self.pick((*range(self.lanes), *[-1] * lanes)[:lanes])
 
     def pieces(self, lanes: int) -> list[Value]:
         return [self.pick(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
@@ -234,15 +241,14 @@ class Pointer(NamedTuple):
         function, base, dtype, offset, constant = self
         if isinstance(distance, int):
             return Pointer(function, base, dtype, offset + distance * dtype.itemsize, constant)
-        moved = function.pure(f"getelementptr {type_name(self._stored)}, ptr {base}, {distance}", U8)
-        return Pointer(function, moved.text, dtype, offset, constant)
+        return Pointer(function, function.address_at(base, self._stored, distance), dtype, offset, constant)
 
     def of(self, dtype: np.dtype) -> Pointer:
-        return self._replace(dtype=dtype)
+        return Pointer(self.function, self.base, dtype, self.offset, self.constant)
 
     @property
     def _stored(self) -> np.dtype:
-        return U8 if self.dtype == BOOL else self.dtype
+        return U8 if self.dtype.kind == "b" else self.dtype
 
     @property
     def text(self) -> str:
@@ -275,7 +281,7 @@ class Pointer(NamedTuple):
 
     def _alignment(self, lanes: int) -> int:
         """On 32-bit Arm, a float that may be unaligned would pass through an integer register."""
-        return 4 if lanes == 1 and self.dtype == F32 and self.function.is_armv7 else 1
+        return 4 if self.function.is_armv7 and lanes == 1 and self.dtype == F32 else 1
 
     def load(self, lanes: int = 1, active: int | None = None) -> Value:
         """Touches only the first `active` elements; the other lanes hold no particular value."""
@@ -322,5 +328,10 @@ class Pointer(NamedTuple):
 
 def mangled(value: Value) -> str:
     """A type as the name of an intrinsic spells it."""
-    element = f"f{8 * value.dtype.itemsize}" if value.dtype.kind == "f" else type_name(value.dtype)
-    return element if value.lanes == 1 else f"v{value.lanes}{element}"
+    return _mangled(value.dtype, value.lanes)
+
+
+@cache
+def _mangled(dtype: np.dtype, lanes: int) -> str:
+    element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else type_name(dtype)
+    return element if lanes == 1 else f"v{lanes}{element}"
