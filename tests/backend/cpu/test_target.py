@@ -35,7 +35,7 @@ def test_the_costs_choose_the_algorithm(spare_adders, kernel):
     weights = np.random.default_rng(0).standard_normal((1, 1, 256, 256), F32)
     graph = graph_of([convolution(Tensor((1, 16, 16, 256), F32), weights, 1)])
     segment = CpuBackend(Tuning(), AVX512._replace(core=Core(spare_adders=spare_adders))).compile(graph)
-    assert segment.kernels[-1].name == kernel
+    assert [each.name for each in segment.kernels if "product" in each.name] == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,14 @@ def _words_from_registers(table: Pointer, indices: Value) -> Value:
     return found[0].bitcast(table.dtype)
 
 
+def _alternate(stores: Sequence[Store]) -> bool:
+    """Whether they are two, which write the even and the odd elements of one stretch."""
+    if len(stores) != 2 or any(value.op is CpuOp.PREDICATED for _, value in stores):
+        return False
+    even, odd = (view for view, _ in stores)
+    return even.strides[-1] == 2 and odd == even._replace(offset=even.offset + 1)
+
+
 class VectorPoint:
     """A value that is the same in all lanes stays a scalar until it meets a vector."""
 
@@ -104,6 +112,11 @@ class VectorPoint:
         """A store may overwrite what another one loads, so then all values come first."""
         if self.frame.overwrites:
             self.compute(store.value for store in stores)
+        if self.active > 1 and _alternate(stores):
+            first, second = (self.value(expr).spread(self.lanes) for _, expr in stores)
+            order = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
+            self.pointer(stores[0].view).store(first.pick(order, second), 2 * self.active)
+            return
         for view, expr in stores:
             if expr.op is not CpuOp.PREDICATED:
                 self.store(view, self.value(expr))

@@ -102,7 +102,9 @@ def _paired(gemm: Gemm, scaling: Scaling, weights: Tensor, target: Target) -> li
     if guard:
         trusted = guard.is_enough(guard.sure_magnitude(magnitude, energy), energy, least_terms(k))
         row_term = select(trusted, row_term, np.nan)
-    stores = _halves_stored(gemm, copy, [first, second])
+    # Partners lie side by side, as the hardware prefetches one stream for each row far better than two.
+    pairs = copy.split(-1, (*gemm.k_shape[:-1], gemm.k_shape[-1] // 2, 2))
+    stores = store(pairs.at(-1, 0), first) + store(pairs.at(-1, 1), second)
     stores += gemm.store_per_row(term, row_term) + gemm.store_per_row(scale, size)
     gemm = with_terms(gemm, term, scaling.column_terms)
     return _on_copies(_unscaled(gemm, scale, scaling.column_scales), stores, copy, weights)

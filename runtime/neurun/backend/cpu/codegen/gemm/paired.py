@@ -10,7 +10,7 @@ from neurun.ir.tensor import F32
 
 
 class PairedMicrokernel(Microkernel):
-    """A loop body takes a K iteration from each half of K."""
+    """A loop body takes two K iterations: neighbouring floats, or words from each half of K."""
 
     name = "paired product"
     iterations_per_body = 2
@@ -18,7 +18,7 @@ class PairedMicrokernel(Microkernel):
 
     def _is_paired(self, place: int) -> bool:
         """Two sums in three take pairs, which loads the adders and the multipliers alike."""
-        return self._trusted and place % 3 != 2
+        return self._trusted and place % 3 != 0
 
     def initial(self) -> list[Value]:
         by_row, by_column, sums = self.gemm.row_terms, self.gemm.column_terms, super().initial()
@@ -41,13 +41,13 @@ class PairedMicrokernel(Microkernel):
 
     @property
     def source_per_body(self) -> int:
-        return self.blocking.k_per_iteration
+        return 2  # Floats, or the int16 of a word.
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
-        halves = (source, source.at(self.blocking.k_shape[-1] // 2))
+        partners = source.at(1 if self.gemm.dtype == F32 else self.blocking.k_shape[-1] // 2)
         added = partial(self.blocking.dot.apply, self.frame.target)
         first, second = (self.weight_vectors(weights.at(n * self.weights_per_iteration)) for n in (0, 1))
-        for row, pointers in enumerate(zip(*map(self.rows, halves), strict=True)):
+        for row, pointers in enumerate(zip(self.rows(source), self.rows(partners), strict=True)):
             a0, a1 = map(self.broadcast, pointers)
             for place, (b0, b1) in enumerate(zip(first, second, strict=True), row * self.vectors):
                 if self._is_paired(place):

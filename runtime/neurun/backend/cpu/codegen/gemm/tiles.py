@@ -72,6 +72,8 @@ def _issued(problem: GemmProblem, rows: int, vectors: int, split_k: int) -> tupl
     """The arithmetic instructions of a K iteration, and its loads."""
     if _in_row_pairs(problem, split_k):
         return ceil_div(rows, 2) * (vectors + 1), rows / 2 + vectors
+    if problem.paired:  # Adders and multipliers are equally busy only if the sums come in threes.
+        return ceil_div(4 * rows * vectors, 3) * 3 / 4, rows + vectors
     if problem.mixes_lanes:
         return 3 * max(rows, WIDENED_ROWS) * vectors, rows + vectors
     return rows * vectors, (rows / problem.lanes if problem.by_lane and split_k == 1 else rows) + vectors
