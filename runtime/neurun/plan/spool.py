@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -13,6 +15,7 @@ from neurun.system import private_memory
 
 UNFINISHED = ".neurun-part"
 CHUNK = 2 << 20  # Writes of whole huge pages let the file be mapped with them.
+MAX_BUFFERS = 6  # Of a chunk each.
 
 
 class Mapped(mmap.mmap):
@@ -25,57 +28,105 @@ class Mapped(mmap.mmap):
         return memoryview(self).toreadonly()
 
 
+class _Writer:
+    """A thread that stores chunks: finding pages for them can take longer than making their contents."""
+
+    def __init__(self, store: Callable[[memoryview, int], None]) -> None:
+        from queue import SimpleQueue
+
+        self._full, self._spare = SimpleQueue[tuple[memoryview, int] | None](), SimpleQueue[memoryview]()
+        self._buffers = 1
+        self.failure: Exception | None = None
+        self._thread = threading.Thread(target=self._work, args=[store], daemon=True)
+        self._thread.start()
+
+    def _work(self, store: Callable[[memoryview, int], None]) -> None:
+        for chunk, start in iter(self._full.get, None):
+            try:
+                store(chunk, start)
+            except Exception as error:
+                self.failure = error
+            self._spare.put(chunk)
+
+    def exchange(self, chunk: memoryview, start: int) -> memoryview:
+        """Gives a buffer for the next chunk."""
+        self._full.put((chunk, start))
+        if self._spare.empty() and self._buffers < MAX_BUFFERS:
+            self._buffers += 1
+            return _buffer()
+        return self._spare.get()
+
+    def join(self) -> None:
+        self._full.put(None)
+        self._thread.join()
+
+
+def _buffer() -> memoryview:
+    return np.empty(CHUNK, np.uint8).data
+
+
 class Spool:
     """Lies in `folder`, or else in the temporary folder. If there is no room there, it moves to memory."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._descriptor = -1
-        self._pending = bytearray()
-        self._in_memory = False
+        self._chunk = _buffer()
+        self._memory: bytearray | None = None
+        self._writer: _Writer | None = None
         self.path: str | None = None  # Only in `folder` does it have a name, and only until it is closed.
         self.size = 0
 
     def write(self, data: Any) -> None:
         rest = np.frombuffer(data, np.uint8).data
         while rest:
-            room = CHUNK - self.size % CHUNK
-            part, rest = rest[:room], rest[room:]
+            at = self.size % CHUNK
+            part, rest = rest[: CHUNK - at], rest[CHUNK - at :]
+            self._chunk[at : at + len(part)] = part
             self.size += len(part)
-            if len(part) == CHUNK and not self._pending:
-                self._flush(part)
-            else:
-                self._pending += part
-                if self.size % CHUNK == 0:
-                    self._flush(self._pending)
+            if self.size % CHUNK == 0:
+                self._flush()
+
+    def _flush(self) -> None:
+        if self.size == CHUNK:
+            with suppress(RuntimeError):  # The process may have no room for a thread.
+                self._writer = _Writer(self._store)
+        if self._writer:
+            self._chunk = self._writer.exchange(self._chunk, self.size - CHUNK)
+        else:
+            self._store(self._chunk, self.size - CHUNK)
 
     def mapped(self) -> Mapped:
         """Ends the writing. There must have been some."""
-        self._flush(self._pending, last=True)
-        return self.copied() if self._in_memory else Mapped(self._descriptor, 0, access=mmap.ACCESS_READ)
+        if failure := self._join():
+            raise failure
+        rest = self.size % CHUNK
+        self._store(self._chunk[:rest], self.size - rest, last=True)
+        return Mapped(self._descriptor, 0, access=mmap.ACCESS_READ) if self._memory is None else self.copied()
 
     def copied(self) -> Mapped:
         """In place of `mapped`, for less than a chunk: no file is made."""
         block = private_memory(Mapped, self.size)
-        block[: self.size] = self._pending
+        block[: self.size] = self._memory or self._chunk[: self.size]
         return block
 
-    def _flush(self, chunk: bytearray | memoryview, last: bool = False) -> None:
-        start = self.size - len(chunk)
-        if not self._in_memory:
-            try:
-                self._put(chunk, start, last)
-                self._pending = bytearray()
-                return
-            except OSError:
-                self._in_memory = True
-                earlier = (os.pread(self._descriptor, CHUNK, at) for at in range(0, start, CHUNK))
-                self._pending[:0] = b"".join(each.ljust(CHUNK, b"\0") for each in earlier).ljust(start, b"\0")
-                self.close()
-        if chunk is not self._pending:
-            self._pending += chunk
+    def _join(self) -> Exception | None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.join()
+        return writer and writer.failure
 
-    def _put(self, chunk: bytearray | memoryview, start: int, last: bool) -> None:
+    def _store(self, chunk: memoryview, start: int, last: bool = False) -> None:
+        if self._memory is None:
+            try:
+                return self._put(chunk, start, last)
+            except OSError:
+                earlier = (os.pread(self._descriptor, CHUNK, at) for at in range(0, start, CHUNK))
+                self._memory = bytearray().join(each.ljust(CHUNK, b"\0") for each in earlier)
+                self._remove()
+        self._memory += chunk
+
+    def _put(self, chunk: memoryview, start: int, last: bool) -> None:
         if self._descriptor < 0:
             self._create()
         if last:
@@ -97,6 +148,10 @@ class Spool:
             self._descriptor = os.dup(file.fileno())
 
     def close(self) -> None:
+        self._join()
+        self._remove()
+
+    def _remove(self) -> None:
         if self.path:
             with suppress(OSError):
                 os.unlink(self.path)

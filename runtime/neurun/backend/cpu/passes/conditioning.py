@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neurun.backend.cpu.codegen.gemm.packing import pieces
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, minimum, sqrt
 from neurun.ir.operations import Op
@@ -34,25 +35,38 @@ class Balanced(NamedTuple):
     depth_scales: np.ndarray  # (*batch, depth), at most 1.
 
 
-def balance(weights: np.ndarray) -> Balanced | None:
-    """None if they are not finite, or too extreme to scale."""
+def _inverse(scales: np.ndarray) -> np.ndarray:
+    return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
 
-    def inverse(scales: np.ndarray) -> np.ndarray:
-        return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
 
+def balance(weights: np.ndarray, signs: np.ndarray | int = 1) -> Balanced | None:
+    """None if they are not finite, or too extreme to scale. The result takes these signs along its depth."""
+    *batch, columns, taps, depth = weights.shape
+    matrices = weights.reshape(-1, columns, taps, depth)
+    by_column, by_depth = np.empty((len(matrices), columns), F32), np.zeros((len(matrices), depth), F32)
+    scaled = np.empty((len(matrices), columns, taps * depth), F32)
     with np.errstate(all="ignore"):
-        sizes = np.abs(weights)
-        by_column = np.einsum("...ctk->...c", sizes)
-        by_depth = np.einsum("...ctk,...c->...k", sizes, inverse(by_column))
-        by_depth *= inverse(by_depth.max(-1, keepdims=True))
-        scaled = np.multiply(weights, inverse(by_column)[..., None, None], out=sizes)
-        scaled *= inverse(by_depth)[..., None, None, :]
-        norms = np.sqrt(np.einsum("...ctk,...ctk->...c", scaled, scaled) / np.prod(weights.shape[-2:]))
-        scaled *= inverse(norms)[..., None, None]
-        by_column *= norms.astype(F32)
+        for at in pieces(matrices):
+            sizes = np.abs(matrices[at])
+            sizes = sizes.reshape(*sizes.shape[:2], -1)
+            by_column[at] = sizes @ np.ones(taps * depth, F32)
+            by_tap = _inverse(by_column[at])[:, None] @ sizes
+            by_depth[at[0]] += by_tap.reshape(-1, taps, depth).sum(1)
+        by_depth *= _inverse(by_depth.max(-1, keepdims=True))
+        factors = np.tile(_inverse(by_depth) * signs, taps)[:, None]
+        for at in pieces(matrices):
+            piece = scaled[at]
+            np.multiply(matrices[at].reshape(piece.shape), _inverse(by_column[at])[..., None], out=piece)
+            piece *= factors[at[0]]
+            norms = np.sqrt(np.vecdot(piece, piece) / (taps * depth))
+            piece *= _inverse(norms)[..., None]
+            by_column[at] *= norms
     low, high = SCALE_RANGE
-    in_range = all(((each == 0) | (low < each) & (each < high)).all() for each in (by_column, by_depth))
-    return Balanced(scaled, by_column, by_depth) if in_range else None
+    if not all(((each == 0) | (low < each) & (each < high)).all() for each in (by_column, by_depth)):
+        return None
+    return Balanced(
+        scaled.reshape(weights.shape), by_column.reshape(*batch, -1), by_depth.reshape(*batch, -1)
+    )
 
 
 def has_whole_column(weights: np.ndarray) -> bool:
@@ -73,6 +87,18 @@ def _parameter(number: float) -> Expr:
     return Expr(Op.LOAD, F32, value=View.of(Tensor.constant(np.array([number], F32))))
 
 
+def _column_measures(weights: np.ndarray) -> tuple[float, float]:
+    """Of (columns, K): the least typical size, and the most weights that are negligible."""
+    sizes, k = np.abs(weights), weights.shape[-1]
+    bits = sizes.clip(NEGLIGIBLE / 2, np.inf).view(I32).astype(F32)  # They are nearly a float's logarithm.
+    means = (bits @ np.full(k, 1 / k, F32)).astype(I32).view(F32)
+    sizes *= -1 / (NEGLIGIBLE * means[:, None])
+    shortfalls = np.add(sizes, 1, out=sizes).clip(0, 1, out=sizes)
+    small = np.vecdot(shortfalls, shortfalls).max() - CHANCE_SMALL * k
+    tiny = np.bincount(np.flatnonzero(shortfalls > 0.97) // k).max(initial=0)
+    return float(means.min()), max(float(small), float(tiny))
+
+
 class Conditioning(NamedTuple):
     """The worst column's measures, for balanced weights."""
 
@@ -90,19 +116,11 @@ class Conditioning(NamedTuple):
             strict=True,
         ):
             # A dead column gives exact zeros, and a dead input is scaled to zero.
-            sizes = np.abs(matrix if live_columns.all() else matrix[live_columns])
-            sizes = sizes if live_depth.all() else sizes[..., live_depth]
-            if sizes.size:
-                sizes = sizes.reshape(len(sizes), -1)
-                # A float's bits are nearly its logarithm.
-                means = np.maximum(sizes, NEGLIGIBLE / 2).view(I32).mean(-1, F32).astype(I32).view(F32)
-                sizes *= -1 / (NEGLIGIBLE * means[:, None])
-                shortfalls = np.maximum(np.add(sizes, 1, out=sizes), 0, out=sizes)
-                typical = min(typical, float(means.min()))
-                small = np.einsum("ck,ck->c", shortfalls, shortfalls).max() - CHANCE_SMALL * sizes.shape[-1]
-                negligible = max(
-                    negligible, float(small), float(np.count_nonzero(shortfalls > 0.97, -1).max())
-                )
+            live = matrix if live_columns.all() else matrix[live_columns]
+            live = live if live_depth.all() else live[..., live_depth]
+            for _, columns in pieces(live[None]) if live.size else ():
+                least, most = _column_measures(live[columns].reshape(-1, live[0].size))
+                typical, negligible = min(typical, least), max(negligible, most)
         return Conditioning(typical, negligible + 1)
 
     def sure_magnitude(self, magnitude: Expr, energy: Expr) -> Expr:

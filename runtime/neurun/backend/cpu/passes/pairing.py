@@ -13,12 +13,13 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import has_vnni
 from neurun.backend.cpu.codegen.gemm.kernel import problem_of
+from neurun.backend.cpu.codegen.gemm.packing import pieces
 from neurun.backend.cpu.codegen.gemm.tiles import DIVIDED_ROWS, GemmProblem, choose_tile
 from neurun.backend.cpu.primitives import Gemm, RowTerms
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import Expr, load
 from neurun.ir.primitives import Primitive, store
-from neurun.ir.tensor import F32, F64, I16, I32, I64, Tensor
+from neurun.ir.tensor import F32, I16, I32, Tensor
 from neurun.ir.view import View
 
 
@@ -52,14 +53,18 @@ def word_term(first: Expr, second: Expr) -> Expr:
     return (first.cast(I32) * second.cast(I32)).reduce("add")
 
 
-def in_pairs(gemm: Gemm, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weights of (*batch, 1, columns, K) with a word from each half in turn, and the columns' terms."""
-    leading, (dtype, wide) = weights.shape[:-1], (F32, F64) if weights.dtype == F32 else (I32, I64)
-    both = weights.reshape(*leading, -1, 2, gemm.k_shape[-1] // 2).swapaxes(-2, -3).reshape(*leading, 2, -1)
-    sums = np.einsum("...k,...k->...", both[..., 0, :], both[..., 1, :], dtype=wide)
-    words = np.ascontiguousarray(both).view(I32)
-    mixed = np.stack([words[..., 0, :], words[..., 1, :]], -1).view(weights.dtype)
-    return mixed.reshape(weights.shape), (-sums).astype(dtype)
+def pair_in_place(gemm: Gemm, weights: np.ndarray) -> np.ndarray:
+    """Gives the columns' terms, and reorders (*batch, 1, columns, K) to a word from each half in turn."""
+    rows = weights.reshape(1, -1, weights.shape[-1])
+    terms = np.empty(rows.shape[:2], F32 if weights.dtype == F32 else I32)
+    for at in pieces(rows):
+        count = rows[at].shape[1]
+        both = rows[at].reshape(count, -1, 2, gemm.k_shape[-1] // 2).transpose(2, 0, 1, 3).copy()
+        first, second = both.reshape(2, count, -1)
+        terms[at] = -np.einsum("ck,ck->c", first, second, dtype=terms.dtype)
+        words = rows[at][0].view(I32)
+        words[:, 0::2], words[:, 1::2] = first.view(I32), second.view(I32)
+    return terms.reshape(weights.shape[:-1])
 
 
 def with_terms(gemm: Gemm, by_row: View, by_column: np.ndarray | None) -> Gemm:
@@ -80,6 +85,6 @@ def pair_words(gemm: Primitive, target: Target) -> list[Primitive]:
         return [gemm]
     term, parts = new_rows(gemm, 1, I32), halves(gemm.source_rows)
     rows = RowTerms(parts[0].shape, store(term, word_term(*map(load, parts))), (rank,))
-    weights, by_column = in_pairs(gemm, np.expand_dims(matrix, rank - 1))
-    gemm = with_terms(gemm, term, by_column)
+    weights = np.expand_dims(matrix, rank - 1).copy()
+    gemm = with_terms(gemm, term, pair_in_place(gemm, weights))
     return [rows, replace(gemm, weights=View.of(Tensor.constant(weights)).broadcast_to(gemm.source.shape))]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from neurun.backend.cpu.passes.conditioning import (
     balance,
     has_whole_column,
 )
-from neurun.backend.cpu.passes.pairing import in_pairs
+from neurun.backend.cpu.passes.pairing import pair_in_place
 from neurun.backend.cpu.primitives import Gemm
 from neurun.ir.tensor import F32, I16, Shape, Tensor
 from neurun.plan.packer import Derived, remembered
@@ -54,20 +55,26 @@ def scaled_weights(gemm: Gemm, reduced: bool, paired: bool) -> tuple[Scaling, Te
     return scaling, Derived(shape, I16 if reduced else F32, recipe, lambda: [found()[1]])
 
 
+@lru_cache(64)
+def _random_signs(count: int) -> np.ndarray:
+    """Not from `numpy.random`, which is slow to import."""
+    bits = np.unpackbits(np.frombuffer(random.Random(0).randbytes(count // 8 + 1), np.uint8), count=count)
+    return np.array([-1, 1], F32)[bits]
+
+
 def _scaled(gemm: Gemm, shape: Shape, reduced: bool, paired: bool) -> tuple[Scaling, np.ndarray] | None:
     matrix, k = gemm.matrix().reshape(*shape[:-1], 1, -1), shape[-1]
-    if (balanced := balance(matrix)) is None:
+    signs = _random_signs(k)
+    if (balanced := balance(matrix, signs)) is None:
         return None
     guard = None if reduced or gemm.transformed else Conditioning.of(balanced)
     if guard and (has_whole_column(matrix) or not guard.suits(k, least_terms(k))):
         return None
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], F32), k)
     weights, column_scales, terms = balanced.weights[..., 0, :], balanced.column_scales, None
-    weights *= signs
     if reduced:
         units = np.maximum(np.linalg.norm(weights, axis=-1), 1e-15) / ROUNDED_LENGTH
         units = np.maximum(units, np.abs(weights).max(-1) / PAIRED_WEIGHT_LIMIT) if paired else units
         weights, column_scales = np.rint(weights / units[..., None]).astype(I16), column_scales * units
     if paired:
-        weights, terms = in_pairs(gemm, weights)
+        terms = pair_in_place(gemm, weights)
     return Scaling(balanced.depth_scales * signs, column_scales, terms, guard), weights

@@ -10,14 +10,12 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS, flipped_zero
 from neurun.backend.cpu.codegen.gemm.microkernel import Blocking
-from neurun.backend.cpu.codegen.gemm.packing import pack, to_nibbles
+from neurun.backend.cpu.codegen.gemm.packing import pack, pieces, to_nibbles
 from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import F16, I8, I32, Tensor
+from neurun.ir.tensor import F16, I8, I32, I64, Tensor
 from neurun.ir.view import View, ceil_div
 from neurun.plan.packer import Derived, remembered
-
-PACKED_AT_ONCE = 1 << 20  # Weights.
 
 
 def needs_offsets(gemm: Gemm) -> bool:
@@ -40,7 +38,9 @@ def column_offsets(gemm: Gemm) -> np.ndarray | None:
 
 def _column_sums(gemm: Gemm) -> np.ndarray:
     """Over K, for each column of each distinct matrix."""
-    sums = gemm.matrix().sum(-1, np.int64).reshape(-1, gemm.shape[-1], math.prod(gemm.k_shape[:-1]))
+    fits = gemm.k_shape[-1] << 8 * gemm.weights.dtype.itemsize < 2**31  # Narrow sums take half the time.
+    sums = gemm.matrix().sum(-1, I32 if fits else I64).astype(I64)
+    sums = sums.reshape(-1, gemm.shape[-1], math.prod(gemm.k_shape[:-1]))
     return (sums * gemm.scales.array().T if gemm.scales else sums).sum(-1)
 
 
@@ -69,13 +69,11 @@ def packed_weights(
     elements = ceil_div(columns, across) * across * blocking.k_iterations * unit // (1 + nibbles)
 
     def parts() -> Iterator[np.ndarray]:
-        """A large matrix is packed some panels at a time."""
-        width = panel * ceil_div(PACKED_AT_ONCE, panel * math.prod(gemm.k_shape)) if count == 1 else columns
-        for first in range(0, columns, width):
-            at = (*[slice(None)] * len(batch), slice(first, first + width))
-            matrix = view.array()[at]
-            matrix = matrix if offsets is None else matrix - offsets[at].astype(matrix.dtype)
-            matrix = matrix.reshape(count, -1, math.prod(gemm.k_shape[:-1]), gemm.k_shape[-1])
+        matrices = view.array().reshape(count, columns, *gemm.k_shape)
+        for at in pieces(matrices, panel):
+            matrix = matrices[at].reshape(*matrices[at].shape[:2], -1, gemm.k_shape[-1])
+            if offsets is not None:
+                matrix = matrix - offsets.reshape(count, columns, 1, 1)[at].astype(matrix.dtype)
             yield pack(to_nibbles(matrix, unit) if nibbles else matrix, panel, across, unit, dtype)
 
     recipe = gemm.recipe("packed", panel, across, unit, dtype, nibbles, offsets)
