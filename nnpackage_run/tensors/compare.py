@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nnpackage_run.tensors.element_errors import ROUNDING_SHARE, ElementErrors, finite_peak
 from nnpackage_run.tensors.files import TensorFile, key_order
 from nnpackage_run.terminal import counted
 
@@ -17,9 +18,6 @@ if TYPE_CHECKING:
 
 DEFAULT_ABSOLUTE = 1e-3
 DEFAULT_SHARE = 1e-2  # Of the expected tensor's largest magnitude, so that zeros never pass for 1e-4.
-ROUNDING_SHARE = 1e-4  # Summing in another order, or by another algorithm, stays below this.
-ORDINARY_SPAN = 100  # Times the median magnitude. An element above it says nothing of the others' rounding.
-ERROR_DECADES = range(-9, 1)
 SHOWN_DIFFERENCES = 10
 XNNPACK_NOTE = "XNNPACK, LiteRT's default, rounds differently from its reference kernels; see --steps"
 
@@ -203,63 +201,43 @@ def _compare(
         return
     shape, floating = actual.shape, actual.dtype.kind in "fc"
     ours, theirs = actual.reshape(-1), expected.reshape(-1)
-    errors = _errors(ours, theirs)
-    measured = 0.0 if stored is None else stored.reshape(-1)
-    if floating and (tolerance.atol, tolerance.rtol) != (None, None):
-        allowed = (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(theirs).astype(np.float64)
-    else:
-        allowed = np.maximum(default_allowance(theirs) + tolerance.steps * quantised, measured)
-    outside = (errors > allowed) | np.isinf(errors)
+    default = default_allowance(theirs) + tolerance.steps * quantised
+    flat = None if stored is None else stored.reshape(-1)
 
-    result.elements, result.count = errors.size, int(np.count_nonzero(outside))
+    def measured(block: slice) -> np.ndarray | float:
+        return 0.0 if flat is None else flat[block]
+
+    def allowed(block: slice) -> np.ndarray | float:
+        if floating and (tolerance.atol, tolerance.rtol) != (None, None):
+            return (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(theirs[block]).astype(np.float64)
+        return np.maximum(default, measured(block))
+
+    errors = ElementErrors(ours, theirs, allowed, measured)
+    result.elements, result.count = ours.size, int(np.count_nonzero(errors.outside))
     result.matches = result.count == 0
-    result.histogram = _histogram(errors, floating)
-    if floating and (invalid := int(np.count_nonzero(np.isnan(ours) & np.isnan(theirs)))):
-        result.notes.append(f"both sides have NaN in {counted(invalid, 'place')}")
-    scores = (actual.dtype.kind == "f" or quantised) and shape and errors.size
+    result.histogram = errors.histogram()
+    if errors.shared_nans:
+        result.notes.append(f"both sides have NaN in {counted(errors.shared_nans, 'place')}")
+    scores = (actual.dtype.kind == "f" or quantised) and shape and ours.size
     if tolerance.top_k and scores and tolerance.top_k < shape[-1]:
-        _judge_rankings(result, actual, expected, outside.reshape(-1, shape[-1]), tolerance.top_k)
-    if not errors.any():
+        _judge_rankings(result, actual, expected, errors.outside.reshape(-1, shape[-1]), tolerance.top_k)
+    if not errors.largest:
         return
 
-    worst = int(errors.argmax())
-    result.largest_error, result.largest_at = float(errors[worst]), _place(worst, shape)
+    worst = errors.largest_at
+    result.largest_error, result.largest_at = errors.largest, _place(worst, shape)
     result.values_at_largest = f"{ours[worst]!s}, expected {theirs[worst]!s}"
-    result.first = _place(int(outside.argmax()), shape) if result.count else None
-    result.cosine = None if ours.dtype.kind == "O" else _cosine(ours, theirs)
-    usual = _usual_rounding(theirs) if floating else float(quantised)
-    result.rounding = math.isfinite(result.largest_error) and bool(
-        (errors <= np.maximum(usual, measured)).all()
-    )
+    result.first = _place(int(errors.outside.argmax()), shape) if result.count else None
+    result.cosine, result.rounding = errors.cosine(), errors.look_like_rounding(quantised)
     if quantised and not result.matches and not result.problem:
         result.notes.append(XNNPACK_NOTE)
-
-
-def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Absolute errors as float64. A NaN or an infinity that the other side lacks is infinitely wrong."""
-    if actual.dtype.kind == "O":
-        return (actual != expected).astype(np.float64)
-    if actual.dtype.kind in "iu":
-        # Subtract before converting: float64 cannot tell large neighbouring integers apart.
-        distances = np.maximum(actual, expected) - np.minimum(actual, expected)
-        return distances.view(f"u{distances.itemsize}").astype(np.float64)
-    errors = np.abs(actual.astype(np.result_type(actual, np.float64)) - expected)
-    errors[np.isnan(errors)] = np.inf
-    errors[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
-    return errors
 
 
 def default_allowance(expected: np.ndarray) -> float:
     if expected.dtype.kind not in "fc":
         return 0.0
-    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    peak = finite_peak(expected)
     return min(DEFAULT_ABSOLUTE, DEFAULT_SHARE * peak) if peak else DEFAULT_ABSOLUTE
-
-
-def _usual_rounding(expected: np.ndarray) -> np.ndarray:
-    sizes = np.nan_to_num(np.abs(expected).astype(np.float64), posinf=0)
-    ordinary = min(sizes.max(), ORDINARY_SPAN * np.median(sizes[sizes > 0])) if sizes.any() else 0
-    return np.maximum(sizes, ordinary) * max(ROUNDING_SHARE, 4 * float(np.finfo(expected.dtype.name).eps))
 
 
 def _judge_rankings(
@@ -284,19 +262,6 @@ def _judge_rankings(
     result.notes.append(
         f"the top {k} classes differ in {np.count_nonzero(wrong):,} of {counted(len(wrong), 'row')}"
     )
-
-
-def _cosine(actual: np.ndarray, expected: np.ndarray) -> float | None:
-    ours, theirs = (x.astype(np.result_type(x, np.float64)) for x in (actual, expected))
-    cosine = float(np.vdot(ours, theirs).real / (np.linalg.norm(ours) * np.linalg.norm(theirs)))
-    return cosine if math.isfinite(cosine) else None
-
-
-def _histogram(errors: np.ndarray, floating: bool) -> dict[str, int]:
-    edges = [0, *(10.0**decade for decade in ERROR_DECADES)] if floating else [0, 1, 2, 4, 8, 16, 32, 64]
-    labels = ["0", *(f"<={edge:g}" for edge in edges[1:]), f">{edges[-1]:g}"]
-    counts = np.bincount(np.searchsorted(edges, errors), minlength=len(labels))
-    return dict(zip(labels, counts.tolist(), strict=True))
 
 
 def _place(flat: int, shape: tuple[int, ...]) -> list[int]:

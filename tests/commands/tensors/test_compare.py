@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -168,3 +169,17 @@ def test_top_k_judges_a_level_row_by_its_values():
 
     assert compare([f32([[9, 2, 1], [0, 0, 0]])], golden, top_k=1).matches
     assert not compare([f32([[3, 2, 1], [0, 5, 0]])], golden, top_k=1).matches
+
+
+def test_a_large_tensor_takes_little_memory_and_keeps_its_places():
+    expected = np.ones((40, 100_000), f32)
+    actual = expected.copy()
+    actual[3, 5], actual[31, 99_999], actual[39, 0] = 1.5, 4, 1 + 2**-20
+    tracemalloc.start()
+    (found,) = compare([actual], [expected]).outputs
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found.count, found.first, found.largest_at, found.largest_error) == (2, [3, 5], [31, 99_999], 3)
+    counts = {label: count for label, count in found.histogram.items() if count}
+    assert counts == {"0": expected.size - 3, "<=1e-06": 1, "<=1": 1, ">1": 1}
+    assert peak < expected.nbytes / 2
