@@ -11,7 +11,7 @@ from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Map, Reduction, Window
 from neurun.ir.tensor import F32, I8, Tensor
 from neurun.ir.view import View
-from neurun.ops.base.common import Padding
+from neurun.ops.base.common import Activation, Padding
 from neurun.ops.table import OPERATORS
 from tests.support.interpreter import interpret
 from tests.support.models import (
@@ -75,6 +75,21 @@ def test_convolutions_write_into_a_concatenation():
     b = Builder()
     x = b.input((1, 5, 5, 3))
     assert kinds(fused(b, b.add(op("CONCATENATION", axis=3), conv(b, x), conv(b, x, 3)))) == [Contraction] * 2
+
+
+def test_the_concatenations_of_a_dense_block_share_one_tensor():
+    b = Builder()
+    parts = [conv(b, b.input((1, 5, 5, 3)))]
+    for _ in range(4):
+        parts.append(conv(b, b.add(op("CONCATENATION", axis=3), *parts)))
+    assert kinds(fused(b, b.add(op("CONCATENATION", axis=3), *parts))) == [Contraction] * 5
+
+
+@pytest.mark.parametrize("earlier", [{"axis": 0}, {"axis": 1, "fused_activation_function": Activation.RELU}])
+def test_a_concatenation_extends_only_one_of_its_kind(earlier):
+    b = Builder()
+    parts = [b.input((3, 4)) for _ in range(3)]
+    fused(b, b.add(op("CONCATENATION", **earlier), *parts[:2]), b.add(op("CONCATENATION", axis=1), *parts))
 
 
 def test_zero_padding_joins_a_convolution_but_not_a_maximum():
