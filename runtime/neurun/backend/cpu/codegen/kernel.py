@@ -145,22 +145,31 @@ class CpuKernel(ABC, Generic[P]):
         """What each unit of rows reads, constants aside, and what it writes."""
         box = self.rows.boxes()
 
-        def access(view: View, first: np.ndarray, last: np.ndarray) -> AccessRange:
+        def access(view: View, first: np.ndarray, last: np.ndarray, spread: int = 0) -> AccessRange:
             low, high = first @ view.strides, last @ view.strides
             if min(view.strides) < 0:
                 backwards = (last - first) @ np.minimum(view.strides, 0)
                 low, high = low + backwards, high - backwards
-            return AccessRange(view.tensor, low + view.offset, high + (view.offset + 1))
+            return AccessRange(view.tensor, low + view.offset, high + (view.offset + spread + 1))
+
+        def together(views: list[View]) -> list[AccessRange]:
+            """Those that differ only in their offsets, as in a Winograd transform, make one range."""
+            offsets: dict[tuple, list[int]] = {}
+            for view in views:
+                offsets.setdefault(view[:3], []).append(view.offset)
+            return [access(View(*key, min(at)), *box, max(at) - min(at)) for key, at in offsets.items()]
 
         operands = [view for view in self.primitive.operands.values() if view.tensor.data is None]
         reads = [access(view, *self.source_box(*box, view)) for view in operands]
-        for expr in self.primitive.expressions():
-            if isinstance(view := expr.value, View) and view.tensor.data is None:
-                whole = AccessRange(
-                    view.tensor, np.zeros(self.rows.count, int), np.full(self.rows.count, view.tensor.size)
-                )
-                reads.append(whole if expr.op is Op.LOOKUP else access(view, *box))
-        return reads, [access(view, *box) for view in self.primitive.writes()]
+        loads = [
+            e for e in self.primitive.expressions() if type(e.value) is View and e.value.tensor.data is None
+        ]
+        reads += together([expr.value for expr in loads if expr.op is not Op.LOOKUP])
+        for tensor in (expr.value.tensor for expr in loads if expr.op is Op.LOOKUP):
+            reads.append(
+                AccessRange(tensor, np.zeros(self.rows.count, int), np.full(self.rows.count, tensor.size))
+            )
+        return reads, together(self.primitive.writes())
 
 
 class Frame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -61,7 +62,8 @@ class RegisterTile(NamedTuple):
 
 def _parts(extent: int, size: int) -> list[tuple[int, int]]:
     """(size, count) of the whole parts and the remainder."""
-    return [part for part in ((size, extent // size), (extent % size, 1)) if all(part)]
+    count, rest = divmod(extent, size)
+    return [(size, count), (rest, 1)] if rest else [(size, count)]
 
 
 def _in_row_pairs(problem: GemmProblem, split_k: int) -> bool:
@@ -155,11 +157,9 @@ def _splits(problem: GemmProblem) -> list[int]:
     return [1, *(1 << n for n in range(1, most.bit_length()) if problem.group << n <= problem.k_extent)]
 
 
-@lru_cache(4096)
-def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None = None) -> RegisterTile:
-    """With `like`, only among the tiles that read the same packed weights."""
-    has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in target.features
-    candidates = [_matrix_tile(problem, target)] if has_unit and matrix_k(problem.k_extent) else []
+def _widths(problem: GemmProblem, target: Target) -> Iterator[tuple[int, int, int]]:
+    """The columns and the split of K that a tile may have, and the most rows that it then may."""
+    tallest = min(problem.rows, target.caches.l1_ways if problem.aliased else target.unrolling.tile_rows)
     for split_k in _splits(problem):
         across = problem.lanes // split_k
         widest = target.registers // 4 + 4 * (problem.can_pair_rows and split_k == 2)
@@ -168,13 +168,37 @@ def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None 
             is_ragged = columns % max(problem.lanes, problem.epilogue_columns) and columns < problem.columns
             if is_ragged and (problem.by_lane or problem.mixes_lanes):
                 continue  # Its epilogue would work on parts of vectors.
-            most = min(max(1, _most_rows(problem, target, vectors, split_k)), problem.rows)
-            most = min(most, target.caches.l1_ways if problem.aliased else target.unrolling.tile_rows)
-            candidates += [
-                _priced(problem, target, rows, columns, split_k) for rows in range(most // 2 + 1, most + 1)
-            ]
-    if like:
-        candidates = [
-            each for each in candidates if (each.columns, each.split_k) == (like.columns, like.split_k)
-        ]
-    return min(candidates, key=lambda tile: tile.cycles)
+            yield columns, split_k, min(max(1, _most_rows(problem, target, vectors, split_k)), tallest)
+
+
+def _ideal_cycles(problem: GemmProblem, target: Target, rows: int, columns: int, split_k: int) -> float:
+    """If nothing were left over beside the whole tiles."""
+    tile = _tile_cycles(problem, target, rows, ceil_div(columns * split_k, problem.lanes), split_k)
+    return problem.batch * problem.rows / rows * problem.columns / columns * tile
+
+
+@lru_cache(4096)
+def choose_tile(problem: GemmProblem, target: Target, like: RegisterTile | None = None) -> RegisterTile:
+    """With `like`, only among the tiles that read the same packed weights."""
+
+    def suits(columns: int, split_k: int) -> bool:
+        return not like or (columns, split_k) == (like.columns, like.split_k)
+
+    best = RegisterTile(0, 0, 0, math.inf)
+    has_unit = problem.suits_matrix_unit and problem.group == 4 and "amx-int8" in target.features
+    if has_unit and matrix_k(problem.k_extent) and suits((tile := _matrix_tile(problem, target)).columns, 1):
+        best = tile
+    # Pricing every tile would take a tenth of a compile, so the most promising come first.
+    widths = [
+        (_ideal_cycles(problem, target, most, columns, split_k), columns, split_k, most)
+        for columns, split_k, most in _widths(problem, target)
+        if suits(columns, split_k)
+    ]
+    for ideal, columns, split_k, most in sorted(widths):
+        if ideal > best.cycles:
+            break
+        for rows in range(most, most // 2, -1):
+            if rows == most or _ideal_cycles(problem, target, rows, columns, split_k) <= best.cycles:
+                tile = _priced(problem, target, rows, columns, split_k)
+                best = tile if tile.cycles <= best.cycles else best
+    return best

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -44,27 +43,24 @@ def _tiling(conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool) -> Wi
     )
 
 
-def _guarded(
-    conv: Contraction, filters: Filters, plans: Sequence[AxisPlan], in_blocks: bool
+def _rewritten(
+    conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool, filters: Filters | None
 ) -> list[Primitive]:
-    """The float form, with the plain sum for the tiles that need it."""
+    """The float form, with the plain sum for the tiles that need it.
+
+    Without `filters` it is in float16 and has no guard, as reduced precision answers only to the largest sum.
+    """
     tiling = _tiling(conv, plans, in_blocks)
     padding, conv = padded(conv, 0, tiling.reaches(conv))
-    checks, verdicts = check_tiles(conv, filters, tiling)
-    copies, deeper = space_to_depth(conv) if in_blocks else ([], conv)
-    *stages, output = transformed(deeper, plans)
-    trusted = load(verdicts.insert_axis(len(verdicts.shape)))
-    output = replace(output, stores=gated(output.stores, trusted))
-    return [*padding, *checks, *copies, *stages, output, fallback(conv, tiling, verdicts)]
-
-
-def _in_halves(conv: Contraction, plans: Sequence[AxisPlan], in_blocks: bool) -> list[Primitive]:
-    """With no guard, as reduced precision answers only to the largest sum."""
-    padding, conv = padded(conv, 0, _tiling(conv, plans, in_blocks).reaches(conv))
     copies, deeper = space_to_depth(conv) if in_blocks else ([], conv)
     *stages, gemms, output = transformed(deeper, plans)
-    assert isinstance(gemms, Contraction)
-    return [*padding, *copies, *stages, with_half_sums(gemms), output]
+    if filters is None:
+        assert isinstance(gemms, Contraction)
+        return [*padding, *copies, *stages, with_half_sums(gemms), output]
+    checks, verdicts = check_tiles(conv, filters, tiling)
+    trusted = load(verdicts.insert_axis(len(verdicts.shape)).broadcast_to(output.shape))
+    output = output.replaced(stores=gated(output.stores, trusted))
+    return [*padding, *checks, *copies, *stages, gemms, output, fallback(conv, tiling, verdicts)]
 
 
 def _is_plain(plans: Sequence[AxisPlan]) -> bool:
@@ -96,7 +92,7 @@ def _in_floats(conv: Contraction, target: Target) -> list[Primitive]:
             plans, in_blocks = deeper_plans, True
     if _is_plain(plans):
         return [conv]
-    return _in_halves(conv, plans, in_blocks) if halves else _guarded(conv, filters, plans, in_blocks)
+    return _rewritten(conv, plans, in_blocks, None if halves else filters)
 
 
 def winograd(conv: Primitive, target: Target) -> list[Primitive]:
