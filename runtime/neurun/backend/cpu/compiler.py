@@ -18,6 +18,7 @@ from neurun.backend.cpu.codegen.windows import WindowKernel
 from neurun.backend.cpu.passes.attention.fusion import fuse_attention
 from neurun.backend.cpu.passes.borders import split_borders
 from neurun.backend.cpu.passes.half_precision import store_halves, sum_in_halves
+from neurun.backend.cpu.passes.k_blocks import cut_deep_product
 from neurun.backend.cpu.passes.long_sums import split_long_sums
 from neurun.backend.cpu.passes.offsets import sum_rows_apart
 from neurun.backend.cpu.passes.pairing import pair_words
@@ -48,7 +49,14 @@ from neurun.ops.base.operator import NoLoweringError
 from neurun.plan.backend import Progress
 
 Rewrite = Callable[[Primitive, Target], list[Primitive]]
-SHAPING_PASSES: list[Rewrite] = [tabulate_bytes, lower_window, winograd, sum_in_halves, prepare_contraction]
+SHAPING_PASSES: list[Rewrite] = [
+    tabulate_bytes,
+    lower_window,
+    winograd,
+    sum_in_halves,
+    prepare_contraction,
+    cut_deep_product,
+]
 STORAGE_PASSES = [flip_signs, spread_pixels, store_halves]
 LOWERING_PASSES: list[Rewrite] = [lower_contraction, split_reduction, scale_gemm, pair_words, sum_rows_apart]
 

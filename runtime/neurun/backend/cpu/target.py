@@ -55,6 +55,7 @@ class Caches(NamedTuple):
     l2_chain_bytes: int = 720 << 10  # For the windows and weights of a depth-first chain.
     l2_window_bytes: int = 240 << 10  # What those windows aim for.
     l2_panel_bytes: int = 640 << 10  # For a panel of weights.
+    l2_block_bytes: int = 800 << 10  # For a block of K: of some rows, and of two panels.
     l2_row_block_bytes: int = 480 << 10  # For activations, while weights pass over them.
     l2_stencil_bytes: int = 96 << 10  # For the rows under a depthwise or pooling window.
     l2_winograd_bytes: int = 1 << 20  # For transformed weights, or else for transformed tiles.

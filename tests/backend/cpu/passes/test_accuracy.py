@@ -46,6 +46,14 @@ def test_a_dilated_convolution_is_transformed_by_phases(dtype):
     assert ("winograd input" in names) == (dtype == F32 or transforms_integers())
 
 
+@pytest.mark.parametrize(("channels", "taps"), [(3000, 1), (800, 2)])
+def test_a_deep_product_is_cut_into_blocks_that_each_see_its_whole_prologue(channels, taps):
+    rng, source = np.random.default_rng(0), Tensor((1, 7 * taps, 7 * taps, channels), F32)
+    gate = assign(source, load(Tensor(source.shape, F32)) * load(Tensor((channels,), F32)))
+    conv = convolution(source, random_array(rng, (taps, taps, channels, 80)), stride=taps, finish=abs)
+    assert sum("product" in name for name in check(vector_backend(threads=2), [gate, conv], rng)) >= 3
+
+
 @pytest.mark.parametrize("residual", [False, True])
 def test_a_gate_joins_the_scaling_of_rows_unless_its_result_is_read_again(residual):
     rng, backend = np.random.default_rng(0), CpuBackend(Tuning(threads=2))
