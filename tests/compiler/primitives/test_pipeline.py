@@ -71,6 +71,28 @@ def test_a_spelled_out_layer_norm_is_one_kernel():
     assert kinds(fused(b, result)) == [Reduction]
 
 
+def test_a_layer_norm_whose_shift_reads_its_scale_is_one_kernel_with_the_quantising_of_its_rows():
+    b = Builder()
+    x = b.input((2, 7, 24))
+    mean = b.add(op("MEAN", keep_dims=True), x, [-1])
+    variance = b.add(op("MEAN", keep_dims=True), b.add(op("SQUARED_DIFFERENCE"), x, mean), [-1])
+    gain = b.add(op("RSQRT"), variance)
+    shift = b.add(op("NEG"), b.add(op("MUL"), mean, gain))
+    normal = b.add(op("ADD"), b.add(op("MUL"), x, gain), shift)
+    result = b.add(op("FULLY_CONNECTED"), normal, constant(random_array(RNG, (8, 24), I8), scale=0.01))
+    assert kinds(fused(b, result)) == [Reduction, Contraction]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernels"),
+    [((36, 6), 1, 1), ((36, 6), 0, 2), ((6, 6, 6), 1, 2), ((18, 12), 1, 2), ((72, 3), 1, 2)],
+)
+def test_a_reduction_joins_a_softmax_only_over_the_same_rows(shape, axis, kernels):
+    b = Builder()
+    shares = b.add(op("RESHAPE"), b.add(op("SOFTMAX", beta=1.0), b.input((4, 9, 6))), list(shape))
+    assert kinds(fused(b, b.add(op("REDUCE_MAX"), shares, [axis]))) == [Reduction] * kernels
+
+
 def test_convolutions_write_into_a_concatenation():
     b = Builder()
     x = b.input((1, 5, 5, 3))

@@ -41,7 +41,9 @@ def fuse_rows(program: Program) -> None:
     def merge(producer: Primitive, user: Primitive) -> Primitive | None:
         if isinstance(producer, Sliding) or isinstance(user, Sliding):
             return None
-        return (_push(producer, user) if isinstance(producer, Reduction) else None) or pull(producer, user)
+        if isinstance(producer, Reduction):
+            return _push(producer, user) or pull(producer, user)
+        return pull(producer, user) or _pull_row_values(program, producer, user)
 
     # The second sweep meets maps whose readers the first one has joined.
     for _ in range(2):
@@ -127,8 +129,12 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
     if not loads or (isinstance(user, Scatter) and not _suits_scatter(producer, user, loads)):
         return None
     axes = user.axes if isinstance(user, Reduction) else ()
-    if isinstance(producer, Reduction):
-        axes = axes or tuple(axis for axis, (n, step) in enumerate(loads[0].axes) if n > 1 and not step)
+    if isinstance(producer, Reduction) and axes and made.moves_along(producer.axes):
+        if not all(_reads_whole_rows(producer, view, axes) for view in loads):
+            return None
+        inner, outers = made, loads
+    elif isinstance(producer, Reduction):
+        axes = axes or _broadcast_axes(loads[0])
         if not _same_rows(producer, user, axes, loads):
             return None
         inner, outers = _with_columns(made, producer.axes), [_with_columns(view, axes) for view in loads]
@@ -138,6 +144,24 @@ def pull(producer: Primitive, user: Primitive) -> Primitive | None:
         return None
     results = {view: _carried(result, outer, inner) for view, outer in zip(loads, outers, strict=True)}
     return with_results(user, results, axes)
+
+
+def _pull_row_values(program: Program, producer: Primitive, user: Primitive) -> Primitive | None:
+    """In `x * scale + shift`, the shift reads the scale too, and so keeps its reduction from joining them."""
+    if not (type(producer) is type(user) is Map):
+        return None
+    shared = {view.tensor for view in producer.reads()}
+    for view in user.reads():
+        slot = program.producer(view.tensor) if view.tensor in shared else None
+        if slot is not None and isinstance(rows := program[slot], Reduction) and len(rows.stores) == 1:
+            both = pull(producer, Reduction(user.shape, user.stores, _broadcast_axes(view)))
+            if both and pull(rows, both):
+                return Map(both.shape, both.stores)
+    return None
+
+
+def _broadcast_axes(view: View) -> tuple[int, ...]:
+    return tuple(axis for axis, (extent, stride) in enumerate(view.axes) if extent > 1 and not stride)
 
 
 def _suits_scatter(producer: Primitive, user: Scatter, loads: list[View]) -> bool:
@@ -170,6 +194,16 @@ def _same_rows(producer: Reduction, user: Primitive, axes: tuple[int, ...], load
         return False
     widest = max(producer.reads(), key=lambda view: view.distinct, default=loads[0])
     return widest.size <= MAX_STRIDED_ROWS or any(widest.strides[axis] == 1 for axis in producer.axes)
+
+
+def _reads_whole_rows(producer: Reduction, view: View, axes: tuple[int, ...]) -> bool:
+    """Whether each row of a load is one row of the elements that the producer stores."""
+    made = producer.stores[0].view
+    row_shape = tuple(1 if axis in producer.axes else extent for axis, extent in enumerate(made.shape))
+    numbers = View(made.tensor, row_shape, dense_strides(row_shape)).broadcast_to(made.shape)
+    length = math.prod(view.shape[axis] for axis in axes)
+    is_whole = view.size == view.distinct and length * numbers.distinct == made.size
+    return is_whole and not follow(view, made, numbers).moves_along(axes)
 
 
 def _with_columns(view: View, axes: tuple[int, ...]) -> View:
