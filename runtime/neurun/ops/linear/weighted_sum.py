@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neurun.formulas.floating import parameter
-from neurun.ir.expr import Expr, accumulator, load, rewrite
+from neurun.ir.expr import Expr, accumulator, fma, load, rewrite
 from neurun.ir.primitives import Primitive, Reduction, Store, store
 from neurun.ir.tensor import F16, F32, F64, I8, I16, I32, I64, U8, U16, Tensor
 from neurun.ir.view import View
@@ -59,9 +59,14 @@ def by_channel(weights: Tensor, channel_axis: int) -> bool:
     return quantization.per_tensor or (not quantization.block and quantization.axis == channel_axis)
 
 
-def _float_result(operands: Operands, activation: Activation, value: Expr) -> Expr:
+def _float_result(
+    operands: Operands, activation: Activation, value: Expr, factor: Expr | None = None
+) -> Expr:
     if bias := operands.bias:
-        value = value + real(bias, load(View.of(bias, [bias.size]))).cast(value.dtype)
+        term = real(bias, load(View.of(bias, [bias.size]))).cast(value.dtype)
+        value = value + term if factor is None else fma(value, factor, term)
+    elif factor is not None:
+        value = value * factor
     return activation.store(value, operands.output.tensor)
 
 
@@ -95,8 +100,8 @@ def hybrid_sum(operands: Operands, activation: Activation, row_rank: int) -> Wei
         assert scales
         blocks = weights.split(0, (scales.shape[0], weights.shape[0] // scales.shape[0])).array()
         totals = parameter((blocks.sum(1, I32) * scales.array()).sum(0), F32)
-    value = (accumulator(totals.dtype) - load(zero).cast(totals.dtype) * totals).cast(F32) * factor
-    result = _float_result(operands, activation, value)
+    value = (accumulator(totals.dtype) - load(zero).cast(totals.dtype) * totals).cast(F32)
+    result = _float_result(operands, activation, value, factor)
     return WeightedSum(
         prelude, View.of(rows), weights, totals.dtype, result, operands.output, 0, scales, zero
     )
