@@ -6,6 +6,7 @@ from neurun.ir.operations import Operation
 
 
 class CpuOp:
+    CHOOSE = Operation()  # Among the node's 16 floats, by the lowest bits of an int32.
     COPYSIGN = Operation()
     FMA_TOWARD_ZERO = Operation()
     FRACTION = Operation()  # x - floor(x)

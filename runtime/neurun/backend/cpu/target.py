@@ -110,7 +110,7 @@ class Unrolling(NamedTuple):
     byte_stencil_sums: int = 14
     epilogue_cycles: float = 150  # A longer epilogue loops over the tile's rows.
     map_cycles: float = 40  # A longer expression keeps the core busy with one vector at a time...
-    reduction_cycles: float = 30  # ...and so does this, with the sum that follows it.
+    reduction_cycles: float = 12  # ...and so does such a pass over a row, with its sum.
 
 
 class Target(NamedTuple):

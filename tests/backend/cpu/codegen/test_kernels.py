@@ -12,7 +12,7 @@ from neurun.errors import ConfigError, RangeFault
 from neurun.formulas import floating as formulas
 from neurun.ir import expr as e
 from neurun.ir.primitives import assign
-from neurun.ir.tensor import F32, I32, I64, Tensor
+from neurun.ir.tensor import F32, I8, I32, I64, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Control
 from tests.support.primitives import GENERATORS, check, graph_of, run_runner
@@ -97,6 +97,15 @@ def test_activations_in_their_short_forms(name, isa):
     assert actual[-1] == 0
     infinite, undefined = apply(formula, np.float32([np.inf, np.nan]), isa=isa)
     assert infinite == (1 if name == "logistic" else np.inf) and np.isnan(undefined)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_floats_round_to_even_bytes_and_saturate(isa):
+    def formula(x):
+        return e.round_even(e.minimum(e.maximum(-128, x), 127)).cast(I32).cast(I8)
+
+    x = np.float32([*SPECIAL, 3e9, -3e9, *np.arange(-130, 130, 0.25)])
+    assert apply(formula, x, isa=isa).tolist() == np.rint(np.fmax(x, -128).clip(max=127)).tolist()
 
 
 def test_power_follows_c_for_special_values():

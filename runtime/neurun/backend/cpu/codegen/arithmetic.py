@@ -33,7 +33,6 @@ DIRECT: dict[Operation, Callable[..., Value]] = {
     Op.MIN: Value.minimum,
     Op.SELECT: Value.choose,
     CpuOp.ROUNDING_SHIFT_LEFT: neon.rounding_shift_left,
-    CpuOp.NEAREST_INTEGER: neon.nearest_integer,
 }
 _DOWNWARD, _TOWARD_ZERO = 9, 11  # With no exceptions raised.
 _ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND_EVEN: "roundeven"}
@@ -69,6 +68,12 @@ def render(target: Target, expr: Expr, *args: Value) -> Value:
             return _multiply_add(target, *f.alike(*args))
         case CpuOp.FMA_TOWARD_ZERO:
             return _in_zmm("vfmadd", args, f.constant(_TOWARD_ZERO, I32))
+        case CpuOp.NEAREST_INTEGER:
+            return _nearest_integer(target, first) if target.is_x86 else neon.nearest_integer(first)
+        case CpuOp.CHOOSE:
+            table, pieces = f.vector(expr.value, F32), first.resized(max(16, first.lanes)).pieces(16)
+            chosen = [f.call("llvm.x86.avx512.permvar.sf.512", F32, 16, table, each) for each in pieces]
+            return joined(chosen).resized(first.lanes)
         case CpuOp.FRACTION:
             return _in_zmm("mask.reduce", args, f.constant(_DOWNWARD, I32), *_unmasked(f))
         case CpuOp.RECTIFY:
@@ -116,9 +121,19 @@ def _in_zmm(name: str, operands: Sequence[Value], *options: Value) -> Value:
     return joined(parts).resized(max(each.lanes for each in operands))
 
 
-def _unmasked(f: Function) -> tuple[Value, ...]:
+def _unmasked(f: Function, dtype: np.dtype = F32) -> tuple[Value, ...]:
     """An instruction's last operands: what other lanes would hold, every lane, and the current rounding."""
-    return f.constant(0, F32, 16), f.constant(-1, I16), f.constant(4, I32)
+    return f.constant(0, dtype, 16), f.constant(-1, I16), f.constant(4, I32)
+
+
+def _nearest_integer(target: Target, value: Value) -> Value:
+    f, lanes = value.function, target.lanes
+    name = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256", 16: "avx512.mask.cvtps2dq.512"}[lanes]
+    options = _unmasked(f, I32) if target.has_masks else ()
+    pieces = value.resized(max(lanes, value.lanes)).pieces(lanes)
+    return joined([f.call(f"llvm.x86.{name}", I32, lanes, each, *options) for each in pieces]).resized(
+        value.lanes
+    )
 
 
 def convert(value: Value, dtype: np.dtype) -> Value:

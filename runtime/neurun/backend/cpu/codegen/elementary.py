@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -32,6 +33,7 @@ _EXP = (1.0, 0.9999997, 0.4999915, 0.16667636, 0.041897934, 0.008290315)
 _EXP2 = (1.0, 0.6931513, 0.24016444, 0.055799916, 0.009017027, 0.0018671316)  # From 0 to 1.
 _LOG2_TAIL = (-1.0, -1.1510913, -0.45925472, -0.052561173, 0.0073974672, -0.00052044912)
 """Of the normal distribution. The tail itself is within 3e-7, and past 14 it is zero."""
+_PIECES, _PIECE_WIDTH = 16, 0.36
 _TANH = (
     (1.0, 0.13381028, 0.003495591, 2.0609124e-05, 1.3354715e-08),
     (1.0, 0.46714345, 0.025876993, 0.00032856394, 7.7765816e-07),
@@ -47,7 +49,7 @@ _PI_HIGH = 3.141592502593994  # Likewise, in float64. It is below pi, which keep
 _PI_LOW = 1.5099579909783765e-07
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def _polynomial(x: Expr, coefficients: Sequence[float | Expr]) -> Expr:
     result = scalar(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         result = fma(result, x, coefficient)
@@ -80,7 +82,23 @@ def _fast_exp(x: Expr, target: Target) -> Expr:
 
 def _gelu(x: Expr, target: Target) -> Expr:
     size = abs(minimum(x, 14))  # Not bounded below, so that -inf gives NaN, as x times a gate does.
-    return fma(-size, _exp2(_polynomial(size, _LOG2_TAIL), target), maximum(x, -0.0))
+    tail = _tail_in_pieces(size) if target.has_masks else _exp2(_polynomial(size, _LOG2_TAIL), target)
+    return fma(-size, tail, maximum(x, -0.0))
+
+
+def _tail_in_pieces(size: Expr) -> Expr:
+    """Half the multiply-adds, where a register holds one coefficient of all the pieces."""
+    piece = fma(minimum(size, (_PIECES - 1) * _PIECE_WIDTH), 1 / _PIECE_WIDTH, 2**23).bitcast(I32)
+    return _polynomial(size, [Expr(CpuOp.CHOOSE, F32, (piece,), each) for each in _tail_coefficients()])
+
+
+@cache
+def _tail_coefficients() -> list[tuple[float, ...]]:
+    """Quartics through the normal distribution's tail at Chebyshev's nodes. The last piece is zero."""
+    nodes = (np.arange(_PIECES - 1)[:, None] + np.cos(np.arange(1, 10, 2) * np.pi / 10) / 2) * _PIECE_WIDTH
+    tails = np.vectorize(math.erfc)(nodes / math.sqrt(2)) / 2
+    fits = np.linalg.solve(nodes[..., None] ** np.arange(5), tails[..., None])[..., 0]
+    return [(*each, 0.0) for each in fits.T.astype(F32).tolist()]
 
 
 def _log(x: Expr) -> Expr:

@@ -8,8 +8,8 @@ from operator import add
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, store_views
-from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
-from neurun.backend.cpu.llvm.values import Index
+from neurun.backend.cpu.codegen.row_passes import CHAINS, RowGroup, RowLoop, RowPasses
+from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Reduction
 from neurun.ir.view import join_axes, regrouped
@@ -18,6 +18,7 @@ SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
 ENOUGH_ROWS = 16
+MAX_LOOPED_ROWS = 8
 
 
 def in_row_order(primitive: Reduction) -> Reduction:
@@ -51,14 +52,19 @@ class ReductionKernel(CpuKernel[Reduction]):
         box = {axis: 1 for axis in range(self.primitive.axes[0]) if axis not in batch}
         # The axis on which a unit holds several heads, and the distance between them.
         self._axis, self._spacing = max(box, default=None), 1
+        self._loops = False
         if passes.by_columns:
             reads_bytes = all(view.dtype.itemsize == 1 for view in self.primitive.reads())
             registers = CHAINS if target.is_aarch64 and reads_bytes else 1  # It widens whole registers best.
             self._axis, self._spacing = len(shape) - 1, target.lanes * registers
             box[self._axis] = target.lanes * (CHAINS if interleaves else registers)
         elif interleaves and self._axis is not None and shape[self._axis] >= ENOUGH_ROWS:
-            rows = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
-            box[self._axis] = rows if passes.row_length <= MAX_INTERLEAVED_ROW else 1
+            self._loops = target.is_x86
+            if self._loops:
+                fitting = target.caches.l1_bytes // (8 * passes.row_length)
+                box[self._axis] = max(1, min(fitting, MAX_LOOPED_ROWS))
+            elif passes.row_length <= MAX_INTERLEAVED_ROW:
+                box[self._axis] = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
         self.rows, self.columns = WorkGrid(shape, box), WorkGrid(shape, dict.fromkeys(batch, 1))
         self.cycles += self.rows.count * self.columns.count * passes.count * target.overheads.reduced_row
 
@@ -68,14 +74,26 @@ class ReductionKernel(CpuKernel[Reduction]):
         return [axis for axis in range(self.primitive.axes[0]) if scales.strides[axis]]
 
     def emit(self, frame: Frame) -> None:
-        passes, axis = RowPasses(self), self._axis
+        passes = RowPasses(self)
         for unit in frame.row_units():
             for column in frame.column_units():
                 origin = list(map(add, self.rows.origin(unit), self.columns.origin(column)))
-                for size in [1] if axis is None else self.rows.sizes(frame.f, axis, origin[axis]):
-                    passes.emit(frame, list(self._heads(frame, origin, size)))
+                for rows in self._groups(frame, origin):
+                    passes.emit(frame, rows)
 
-    def _heads(self, frame: Frame, origin: list[Index], size: int) -> Iterator[VectorPoint]:
-        for start in range(0, size, self._spacing):
-            shift = [start if axis == self._axis else 0 for axis in range(len(origin))]
-            yield VectorPoint(frame, origin, shift, min(self._spacing, size - start))
+    def _groups(self, frame: Frame, origin: list[Index]) -> Iterator[RowGroup]:
+        axis = self._axis
+
+        def head(start: Index, active: int = 1) -> VectorPoint:
+            return VectorPoint(frame, origin, [start if n == axis else 0 for n in range(len(origin))], active)
+
+        if axis is None:
+            yield RowGroup([head(0)])
+        elif self._loops:
+            left, most = self.primitive.shape[axis] - origin[axis], self.rows.box[axis]
+            is_ragged = isinstance(left, Value) and self.primitive.shape[axis] % most
+            yield RowLoop(head, frame, left.minimum(most) if is_ragged else most, most)
+        else:
+            for size in self.rows.sizes(frame.f, axis, origin[axis]):
+                starts = range(0, size, self._spacing)
+                yield RowGroup([head(start, min(self._spacing, size - start)) for start in starts])

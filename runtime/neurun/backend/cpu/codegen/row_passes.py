@@ -12,6 +12,7 @@ from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
+from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import Expr, varying_along, walk
 from neurun.ir.operations import COMBINING, Op
@@ -20,7 +21,7 @@ from neurun.ir.view import dense_strides
 
 CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
-COSTLY_OPERATIONS = 8
+COSTLY_OPERATIONS = 4
 _EXTREMES = {"max": Value.running_maximum, "min": Value.running_minimum}
 
 
@@ -46,14 +47,44 @@ def _accumulate(point: VectorPoint, reduction: Expr, total: Value) -> Value:
     return _combine(reduction)(total, value)
 
 
-class RowPasses:
-    """A "head" is an evaluation point that holds what is known of one row, or of one vector of rows."""
+class RowGroup:
+    """Rows that go through each pass side by side.
 
+    A "head" is an evaluation point that holds what is known of one row, or of one vector of rows.
+    """
+
+    def __init__(self, heads: list[VectorPoint]) -> None:
+        self._heads, self.capacity = heads, len(heads)
+
+    def turns(self, results: list[Expr]) -> Iterator[tuple[Index, list[VectorPoint]]]:
+        """The heads of one pass, after the number of their first row. Later passes need the `results`."""
+        yield 0, self._heads
+
+
+class RowLoop(RowGroup):
+    """Rows that take each pass in turn. The core runs on into the next row while one awaits its total."""
+
+    def __init__(
+        self, head: Callable[[Index], VectorPoint], frame: Frame, count: Index, capacity: int
+    ) -> None:
+        self._head, self._f, self._count, self.capacity = head, frame.f, count, capacity
+        self._results: dict[Expr, Pointer] = {}
+
+    def turns(self, results: list[Expr]) -> Iterator[tuple[Index, list[VectorPoint]]]:
+        for row in self._f.loop(self._count):
+            head = self._head(row)
+            head.known |= {expr: pointer.at(row).load() for expr, pointer in self._results.items()}
+            yield row, [head]
+            for expr in results:
+                self._results[expr] = self._f.local(expr.dtype, self.capacity)
+                self._results[expr].at(row).store(head.value(expr))
+
+
+class RowPasses:
     def __init__(self, kernel: CpuKernel[Reduction]) -> None:
         primitive = kernel.primitive
         self._shape, self._axes, self._lanes = primitive.shape, primitive.axes, kernel.target.lanes
-        self._packs_bytes = kernel.target.is_aarch64  # Its narrowing instructions take several registers.
-        self._unrolls = kernel.length < kernel.target.unrolling.reduction_cycles
+        self._packs_bytes = not kernel.target.is_armv7  # Narrowing instructions take several registers.
         self.by_columns = self._axes[-1] != len(self._shape) - 1
         self.row_length = math.prod(self._shape[axis] for axis in self._axes)
         self._kept_row = self.row_length + self._lanes * (CHAINS if self._packs_bytes else 1)
@@ -63,40 +94,63 @@ class RowPasses:
         self.count = max(self._level.values())
         self._saved: dict[Expr, Pointer] = {}
 
-    def emit(self, frame: Frame, heads: list[VectorPoint]) -> None:
+    def emit(self, frame: Frame, rows: RowGroup) -> None:
         waiting, self._saved = self.element_stores, {}
         for level in range(self.count):
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
             waiting = [each for each in waiting if each not in ready]
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
-            self._reduce(frame, heads, reductions, ready)
-        if waiting:
+            terms = [each.args[0] for each in reductions if self._worth_saving(each.args[0])]
+            saving = {term: frame.f.local(term.dtype, self._kept_row * rows.capacity) for term in terms}
+            is_last = level + 1 == self.count and not waiting
+            for first, heads in rows.turns([] if is_last else self._results(level + 1)):
+                self._reduce(frame, first, heads, reductions, ready, saving)
+                self._finish(heads, is_last)
+            self._saved |= saving
+        if waiting or not self.count:
             is_packed = self._packs_bytes and all(each.view.dtype.itemsize == 1 for each in waiting)
-            registers = CHAINS if is_packed else 1
-            for _, point in self._sweep(frame, heads, [each.value for each in waiting], None, registers):
-                point.perform(waiting)
-        for head in heads:
+            values, registers = [each.value for each in waiting], CHAINS if is_packed else 1
+            for first, heads in rows.turns([]):
+                for _, point in self._sweep(frame, first, heads, values, None, registers) if waiting else ():
+                    point.perform(waiting)
+                self._finish(heads, True)
+
+    def _finish(self, heads: list[VectorPoint], is_last: bool) -> None:
+        for head in heads if is_last else ():
             head.perform(self._row_stores)
 
+    def _results(self, level: int) -> list[Expr]:
+        """The values of a whole row that become known after so many passes, and that later ones use."""
+        users = [e for e, known in self._level.items() if known > level or e in self._varying]
+        used = {arg for each in users for arg in each.args}
+        for _, value in self.element_stores + self._row_stores:
+            used |= {*value.args} if value.op is CpuOp.PREDICATED else {value}
+        return [e for e, known in self._level.items() if known == level and e in used - self._varying]
+
     def _reduce(
-        self, frame: Frame, heads: list[VectorPoint], reductions: list[Expr], stores: list[Store]
+        self,
+        frame: Frame,
+        first: Index,
+        heads: list[VectorPoint],
+        reductions: list[Expr],
+        stores: list[Store],
+        saving: dict[Expr, Pointer],
     ) -> None:
         """One pass, which also performs the stores whose values are known by now."""
         f, terms = frame.f, [reduction.args[0] for reduction in reductions]
-        room = self._kept_row * len(heads)
-        saving = {term: f.local(term.dtype, room) for term in terms if self._worth_saving(term)}
         width = heads[0].lanes if self.by_columns else min(self._lanes, power_of_two(self._shape[-1]))
         count = len(reductions)
         sums = [f.constant(_identity(each), each.dtype, width) for each in reductions] * CHAINS
         used: set[int] = set()
-        for chain, point in self._sweep(frame, heads, terms + [each.value for each in stores], sums):
+        for chain, point in self._sweep(frame, first, heads, terms + [each.value for each in stores], sums):
             point.perform(stores)
             used.add(chain)
             for place, reduction in enumerate(reductions, chain * count):
                 sums[place] = _accumulate(point, reduction, sums[place])
             for term, pointer in saving.items():
-                self._slot(point, chain % len(heads), pointer).store(point.value(term).spread(point.lanes))
-        self._saved |= saving
+                self._slot(point, first + chain % len(heads), pointer).store(
+                    point.value(term).spread(point.lanes)
+                )
         for place, reduction in enumerate(reductions):
             for number, head in enumerate(heads):
                 own = [sums[chain * count + place] for chain in sorted(used)[number :: len(heads)]]
@@ -114,13 +168,14 @@ class RowPasses:
         costly = sum(expr in self._varying for expr in walk([term])) > COSTLY_OPERATIONS
         return costly and users > 1 and not self.by_columns and self.row_length <= MAX_KEPT_ROW
 
-    def _slot(self, point: VectorPoint, head: int, rows: Pointer) -> Pointer:
+    def _slot(self, point: VectorPoint, row: Index, rows: Pointer) -> Pointer:
         strides = [0] * self._axes[0] + list(dense_strides(self._shape[self._axes[0] :]))
-        return locate(rows.at(head * self._kept_row), strides, *point.positions)
+        return locate(rows.at(row * self._kept_row), strides, *point.positions)
 
     def _sweep(
         self,
         frame: Frame,
+        first: Index,
         heads: list[VectorPoint],
         roots: list[Expr],
         carry: list[Value] | None,
@@ -130,12 +185,18 @@ class RowPasses:
         for head in heads:
             head.compute(expr for expr in walk(roots, head.known) if expr not in self._varying)
         along = 1 if self.by_columns else self._lanes * registers
-        size = along * (CHAINS // len(heads) if self._unrolls and registers == 1 else 1)
+        cycles = frame.target.core.operation_cycles * len(
+            self._varying.intersection(walk(roots, self._saved))
+        )
+        unrolls = registers == 1 and cycles < frame.target.unrolling.reduction_cycles
+        size = along * (CHAINS // len(heads) if unrolls else 1)
         for outer, start, count in self._bodies(frame, size, carry):
             for chain, (offset, head) in enumerate(product(range(0, count, along), heads)):
                 point = self._moved(head, start, [*outer, offset], min(along, count - offset))
                 for term, pointer in self._saved.items():
-                    point.known[term] = self._slot(point, chain % len(heads), pointer).load(point.lanes)
+                    point.known[term] = self._slot(point, first + chain % len(heads), pointer).load(
+                        point.lanes
+                    )
                 yield chain, point
 
     def _bodies(

@@ -62,11 +62,28 @@ def _requantization(expr: Expr, target: Target) -> Expr:
 
 
 def _rounding(expr: Expr, target: Target) -> Expr:
-    """aarch64 rounds as it converts."""
+    """aarch64 and x86 round as they convert."""
+    if target.is_x86:
+        return _rounded_to_a_byte(expr)
     if target.is_aarch64 and expr.op is Op.CAST and expr.dtype == I32:
         (rounded,) = expr.args
         if rounded.op is Op.ROUND_EVEN and rounded.dtype == F32:
             return Expr(CpuOp.NEAREST_INTEGER, I32, rounded.args)
+    return expr
+
+
+def _rounded_to_a_byte(expr: Expr) -> Expr:
+    """NaN, like any float far below, converts to the least int32, so the lower bound can come afterwards."""
+    match expr:
+        case Expr(op=Op.CAST, args=(Expr(op=Op.CAST, args=(Expr(op=Op.ROUND_EVEN, args=(bounded,)),)),)):
+            match bounded:
+                case Expr(op=Op.MIN, args=(Expr(op=Op.MAX, args=(low, value)), high)) if (
+                    (value.dtype, expr.args[0].dtype, expr.dtype) == (F32, I32, I8)
+                    and low.op is high.op is Op.CONST
+                    and (low.value, high.value) == (-128, 127)
+                ):
+                    whole = Expr(CpuOp.NEAREST_INTEGER, I32, (minimum(value, high),))
+                    return Expr(CpuOp.SATURATE, I8, (whole,), 0)
     return expr
 
 
