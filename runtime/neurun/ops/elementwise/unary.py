@@ -164,7 +164,8 @@ class Cos(Unary, name="COS", code=108, tag=84, family="ElementwiseUnary", functi
     formula = staticmethod(expr.cos)
 
 
-class Erf(Unary, name="Erf", family="ElementwiseUnary", function=erf):
+class Erf(Unary, name="Erf", family="ElementwiseUnary"):
+    function = staticmethod(erf)
     formula = staticmethod(expr.erf)
 
 
