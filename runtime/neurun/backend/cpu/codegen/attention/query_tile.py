@@ -1,0 +1,119 @@
+"""A tile of queries, which meets one block of keys after another, with an online softmax."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neurun.backend.cpu.codegen.attention.inner_products import InnerProductKernel
+from neurun.backend.cpu.codegen.attention.stack import BlockStack
+from neurun.backend.cpu.codegen.attention.tiling import has_few_queries
+from neurun.backend.cpu.codegen.evaluation import locate
+from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
+from neurun.backend.cpu.codegen.loops import WorkGrid, power_of_two
+from neurun.backend.cpu.codegen.maps import MapKernel
+from neurun.backend.cpu.codegen.reductions import ReductionKernel
+from neurun.backend.cpu.llvm.values import Index, Pointer, Value, mangled
+from neurun.backend.cpu.primitives import FusedAttention, Gemm
+from neurun.ir.expr import Expr, accumulator, fast_exp, fma, load, maximum, rewrite, scalar, walk
+from neurun.ir.primitives import Map, Reduction, Store, assign, store
+from neurun.ir.tensor import BOOL, F32
+from neurun.ir.view import View
+
+
+class QueryTile:
+    """Each view here is a matrix with a row for each query, or else for each key."""
+
+    def __init__(self, attention: FusedAttention, stack: BlockStack, origin: list[Index], count: int) -> None:
+        self._attention, self._stack, self._origin, self._count = attention, stack, origin, count
+        self._frame, self._target = stack.frame, stack.frame.target
+        self._along_queries = not has_few_queries(attention, self._target)
+        self._queries = self._matrix("queries", attention.queries.shape[-1])
+        self._sums = self._matrix("sums", attention.shape[-1])
+        self._scores = self._matrix("scores", attention.key_block)
+        # The greatest score so far, the sum of the powers, and the latest block's factor for earlier ones.
+        self._peak, self._total, self._decay = (self._matrix(name, 1) for name in ("peak", "total", "decay"))
+
+    def _matrix(self, name: str, columns: int) -> View:
+        return self._stack.matrix(name, self._count, columns, self._along_queries)
+
+    def _pointer(self, view: View, key: Index = 0) -> Pointer:
+        return locate(self._frame.pointer(view), view.strides, [*self._origin, key])
+
+    def _by_query(self, view: View) -> View:
+        return self._stack.view(self._pointer(view), [(self._count, view.strides[-3]), view.axes[-1]])
+
+    def _by_key(self, view: View, start: Index, length: int) -> View:
+        return self._stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
+
+    def begin(self) -> None:
+        attention = self._attention
+        scaled = load(self._by_query(attention.queries)) * attention.query_scale
+        self._stack.run(MapKernel(assign(self._queries, scaled), self._target))
+        # A finite peak gives a score of -inf no share, rather than NaN.
+        for view, value in ((self._sums, 0), (self._total, 0), (self._peak, np.finfo(F32).min)):
+            self._stack.run(MapKernel(assign(view, scalar(value, F32)), self._target))
+
+    def _sees(self, block: Index) -> Value | bool:
+        if not (visible := self._attention.visible):
+            return True
+        flags = self._pointer(visible, block).load(self._count if visible.strides[-3] else 1)
+        if flags.lanes == 1:
+            return flags
+        return self._frame.f.call(f"llvm.vector.reduce.or.{mangled(flags)}", BOOL, 1, flags)
+
+    def add_keys(self, keys: View, values: View, first: int) -> None:
+        """Takes the positions from the first on. Those that follow a cache are seldom hidden."""
+        f, blocks = self._frame.f, WorkGrid(keys.shape[-2:-1], {0: self._attention.key_block})
+        for block in f.loop(blocks.count):
+            (start,) = blocks.origin(block)
+            for _ in f.when(True if first else self._sees(block)):
+                for length in blocks.sizes(f, 0, start):
+                    self._add_block(
+                        self._by_key(keys, start, length), self._by_key(values, start, length), start + first
+                    )
+
+    def _add_block(self, keys: View, values: View, start: Index) -> None:
+        attention, stack, length = self._attention, self._stack, keys.shape[0]
+
+        def in_block(view: View) -> View:
+            axes = [(self._count, view.strides[-3]), (length, view.strides[-2])]
+            return stack.view(self._pointer(view, start), axes)
+
+        scores = self._scores.along(1, slice(length))
+        (score,) = rewrite([attention.score], lambda expr: expr.with_view(in_block))
+        self._multiply(self._queries, keys.transpose((1, 0)), store(scores, score))
+        stack.run(ReductionKernel(self._powers(scores), self._target))
+        decay = load(self._decay.broadcast_to(self._sums.shape))
+        self._multiply(scores, values, store(self._sums, fma(load(self._sums), decay, accumulator(F32))))
+
+    def _powers(self, scores: View) -> Reduction:
+        """Turns scores into powers, in place. No store changes what a later one loads."""
+        score, old_peak, beta = load(scores), load(self._peak), self._attention.beta
+        peak = maximum(old_peak, score.reduce("max"))
+        decay = fast_exp((old_peak - peak) * beta)
+        # Like shares, all the powers add up to no more than 1, so that no sum of values overflows.
+        power = fast_exp((score - peak) * beta) * (1 / power_of_two(self._attention.shape[-2]))
+        stores = store(scores, power) + store(self._decay, decay)
+        stores += store(self._total, fma(load(self._total), decay, power.reduce("add")))
+        return Reduction(scores.shape, stores + store(self._peak, peak), (1,))
+
+    def _multiply(self, left: View, right: View, stores: tuple[Store, ...]) -> None:
+        result = Map(stores[0].view.shape, stores)
+        if self._along_queries:
+            left, right = right.transpose((1, 0)), left.transpose((1, 0))
+            result = result.reindexed(lambda view: view.transpose((1, 0)))
+        rows, columns = result.shape
+        weights = right.transpose((1, 0)).insert_axis(0, rows)
+        gemm = Gemm(result.shape, result.stores, left.insert_axis(1, columns), weights, F32, "plain")
+        along_k = right.strides[0] == left.strides[1] == 1 != right.strides[1]
+        self._stack.run((InnerProductKernel if along_k else GemmKernel)(gemm, self._target))
+
+    def finish(self) -> None:
+        attention = self._attention
+        views = {view: self._by_query(view) for view in attention.writes()}
+        known = {attention.attended: load(self._sums) * (1 / load(self._total))}
+        for expr in walk((value for _, value in attention.stores), known):
+            moved = Expr(expr.op, expr.dtype, tuple(known[arg] for arg in expr.args), expr.value)
+            known[expr] = moved.with_view(self._by_query)
+        stores = tuple(Store(views[view], known[value]) for view, value in attention.stores)
+        self._stack.run(MapKernel(Map(self._sums.shape, stores), self._target))
