@@ -15,6 +15,7 @@ from neurun.ir.tensor import Shape
 from neurun.ir.view import View
 from neurun.plan.packer import fingerprint
 
+TOLERANCE = 5e-5 * 2**24  # Of an element's terms, in units of float32's rounding error.
 SUM_BLOCK = 720  # A `Gemm` adds a longer float sum in blocks of so many terms, then adds the blocks.
 HALF_SUM_BLOCK = 128  # The same in float16.
 
@@ -95,12 +96,14 @@ class FusedAttention(Primitive):
     values: View
     beta: float = 1.0  # Of the softmax.
     query_scale: float = 1.0
-    key_block: int = 0  # So many keys are taken at once.
+    query_tile: int = 0  # So many queries are taken at once...
+    key_block: int = 0  # ...and so many keys.
     visible: View | None = None  # (*batch, queries, blocks of keys, 1): whether any of them has a share.
     new_keys: View | None = (
         None  # These follow `keys` and `values`, which then cover only the first positions.
     )
     new_values: View | None = None
+    key_terms: View | None = None  # (*batch, queries, keys, 1), for paired products: see `attention.pairs`.
 
     @property
     def attended(self) -> Expr:
@@ -109,6 +112,9 @@ class FusedAttention(Primitive):
     @property
     def score(self) -> Expr:
         return self.attended.args[0]
+
+    def with_score(self, score: Expr) -> FusedAttention:
+        return self.with_values(lambda e: Expr(e.op, e.dtype, (score,)) if e.op is CpuOp.ATTENDED else e)
 
     def over_rows(self, change: Callable[[View], View]) -> FusedAttention:
         """The same work with its batch and query axes cut or joined."""
@@ -139,6 +145,10 @@ class WinogradOutput(Map, Traits):
 
 class ScaledRows(Reduction, Traits):
     label, feeds_gemm = "scale rows", True
+
+
+class ScaledKeys(Reduction, Traits):
+    label = "scale keys"
 
 
 class RowTerms(Reduction, Traits):

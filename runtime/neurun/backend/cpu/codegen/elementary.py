@@ -68,21 +68,23 @@ def _exp(x: Expr) -> Expr:
     return apply(CpuOp.LDEXP, _polynomial(rest, series), exponent)
 
 
-def _exp2(x: Expr, target: Target) -> Expr:
+def exp2(x: Expr, target: Target, factor: float = 1.0) -> Expr:
+    """2 ** x, times a factor that costs nothing."""
+    series = [factor * each for each in _EXP2]
     if target.has_masks:  # Its instructions take the floor, and saturate, by themselves.
-        return apply(CpuOp.LDEXP, _polynomial(apply(CpuOp.FRACTION, x), _EXP2), x)
+        return apply(CpuOp.LDEXP, _polynomial(apply(CpuOp.FRACTION, x), series), x)
     x = minimum(maximum(x, -127), 128)  # Which give zero and infinity.
     whole = floor(x)
-    return _polynomial(x - whole, _EXP2) * ((whole + (2**23 + 127)).bitcast(I32) << 23).bitcast(F32)
+    return _polynomial(x - whole, series) * ((whole + (2**23 + 127)).bitcast(I32) << 23).bitcast(F32)
 
 
 def _fast_exp(x: Expr, target: Target) -> Expr:
-    return _exp2(x.args[0] * -math.log2(math.e) if x.op is Op.NEG else x * math.log2(math.e), target)
+    return exp2(x.args[0] * -math.log2(math.e) if x.op is Op.NEG else x * math.log2(math.e), target)
 
 
 def _gelu(x: Expr, target: Target) -> Expr:
     size = abs(minimum(x, 14))  # Not bounded below, so that -inf gives NaN, as x times a gate does.
-    tail = _tail_in_pieces(size) if target.has_masks else _exp2(_polynomial(size, _LOG2_TAIL), target)
+    tail = _tail_in_pieces(size) if target.has_masks else exp2(_polynomial(size, _LOG2_TAIL), target)
     return fma(-size, tail, maximum(x, -0.0))
 
 

@@ -18,7 +18,6 @@ from neurun.ir.operations import Op
 from neurun.ir.tensor import F32, I32, Tensor
 from neurun.ir.view import View
 
-TOLERANCE = 5e-5 * 2**24  # Of an element's terms, in units of float32's rounding error.
 NEGLIGIBLE = 1 / 16  # Of a column's typical weight.
 CHANCE_SMALL = 0.007  # The share that is negligible in any smooth distribution, where data does not seek it.
 HEADROOM = 1.5  # A fast form is not worth having if ordinary data would often fail its guard.

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.backend.cpu.passes.conditioning import (
-    TOLERANCE,
     Conditioning,
     balance,
     has_whole_column,
 )
 from neurun.backend.cpu.passes.pairing import pair_in_place
-from neurun.backend.cpu.primitives import Gemm
+from neurun.backend.cpu.primitives import TOLERANCE, Gemm
 from neurun.ir.tensor import F32, I16, Shape, Tensor
 from neurun.plan.packer import Derived, remembered
 

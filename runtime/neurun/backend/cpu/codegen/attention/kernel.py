@@ -10,9 +10,10 @@ import math
 
 import numpy as np
 
+from neurun.backend.cpu.codegen.attention.paired_tile import PairedTile
 from neurun.backend.cpu.codegen.attention.query_tile import QueryTile
 from neurun.backend.cpu.codegen.attention.stack import BlockStack
-from neurun.backend.cpu.codegen.attention.tiling import has_few_queries, query_tile
+from neurun.backend.cpu.codegen.attention.tiling import has_few_queries
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.primitives import FusedAttention
@@ -29,7 +30,7 @@ class AttentionKernel(CpuKernel[FusedAttention]):
     def __init__(self, attention: FusedAttention, target: Target) -> None:
         super().__init__(attention, target)
         *batch, queries, keys, channels = attention.shape
-        box = dict.fromkeys(range(len(batch)), 1) | {len(batch): query_tile(attention)}
+        box = dict.fromkeys(range(len(batch)), 1) | {len(batch): attention.query_tile}
         self.rows = WorkGrid(attention.shape, box)
         depth, core = attention.keys.shape[-1] + channels, target.core
         vector = depth / core.multiply_adds_per_cycle + SOFTMAX_OPERATIONS * core.operation_cycles
@@ -49,7 +50,8 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         for unit in frame.row_units():
             origin = self.rows.origin(unit)[:-2]
             for count in self.rows.sizes(f, axis, origin[axis]):
-                tile = QueryTile(attention, stack, origin, count)
+                is_paired = attention.key_terms and count == attention.query_tile
+                tile = (PairedTile if is_paired else QueryTile)(attention, stack, origin, count)
                 tile.begin()
                 tile.add_keys(attention.keys, attention.values, 0)
                 if attention.new_keys and attention.new_values:

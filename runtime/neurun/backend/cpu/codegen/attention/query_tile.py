@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from neurun.backend.cpu.codegen.attention.inner_products import InnerProductKernel
 from neurun.backend.cpu.codegen.attention.stack import BlockStack
-from neurun.backend.cpu.codegen.attention.tiling import has_few_queries
+from neurun.backend.cpu.codegen.attention.tiling import are_few
+from neurun.backend.cpu.codegen.elementary import exp2
 from neurun.backend.cpu.codegen.evaluation import locate
 from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.loops import WorkGrid, power_of_two
@@ -14,7 +17,8 @@ from neurun.backend.cpu.codegen.maps import MapKernel
 from neurun.backend.cpu.codegen.reductions import ReductionKernel
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, mangled
 from neurun.backend.cpu.primitives import FusedAttention, Gemm
-from neurun.ir.expr import Expr, accumulator, fast_exp, fma, load, maximum, rewrite, scalar, walk
+from neurun.ir.expr import Expr, accumulator, fma, load, maximum, rewrite, scalar, walk
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Map, Reduction, Store, assign, store
 from neurun.ir.tensor import BOOL, F32
 from neurun.ir.view import View
@@ -26,7 +30,7 @@ class QueryTile:
     def __init__(self, attention: FusedAttention, stack: BlockStack, origin: list[Index], count: int) -> None:
         self._attention, self._stack, self._origin, self._count = attention, stack, origin, count
         self._frame, self._target = stack.frame, stack.frame.target
-        self._along_queries = not has_few_queries(attention, self._target)
+        self._along_queries = not are_few(count, self._target)
         self._queries = self._matrix("queries", attention.queries.shape[-1])
         self._sums = self._matrix("sums", attention.shape[-1])
         self._scores = self._matrix("scores", attention.key_block)
@@ -46,9 +50,11 @@ class QueryTile:
         return self._stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
 
     def begin(self) -> None:
-        attention = self._attention
-        scaled = load(self._by_query(attention.queries)) * attention.query_scale
-        self._stack.run(MapKernel(assign(self._queries, scaled), self._target))
+        attention, target = self._attention, self._queries
+        source, half = self._by_query(attention.queries), target.shape[1] // 2
+        if attention.key_terms:  # The keys have an element from each half in turn.
+            source, target = source.split(1, (2, half)), target.split(1, (half, 2)).transpose((0, 2, 1))
+        self._stack.run(MapKernel(assign(target, load(source) * attention.query_scale), self._target))
         # A finite peak gives a score of -inf no share, rather than NaN.
         for view, value in ((self._sums, 0), (self._total, 0), (self._peak, np.finfo(F32).min)):
             self._stack.run(MapKernel(assign(view, scalar(value, F32)), self._target))
@@ -68,50 +74,64 @@ class QueryTile:
             (start,) = blocks.origin(block)
             for _ in f.when(True if first else self._sees(block)):
                 for length in blocks.sizes(f, 0, start):
-                    self._add_block(
-                        self._by_key(keys, start, length), self._by_key(values, start, length), start + first
-                    )
+                    scores = self._scores.along(1, slice(length))
+                    self._score(scores, self._by_key(keys, start, length), start + first)
+                    self._stack.run(ReductionKernel(self._powers(scores), self._target))
+                    self._mix(scores, self._by_key(values, start, length), start + first)
 
-    def _add_block(self, keys: View, values: View, start: Index) -> None:
-        attention, stack, length = self._attention, self._stack, keys.shape[0]
+    def _in_block(self, view: View, start: Index, length: int) -> View:
+        axes = [(self._count, view.strides[-3]), (length, view.strides[-2])]
+        return self._stack.view(self._pointer(view, start), axes)
 
-        def in_block(view: View) -> View:
-            axes = [(self._count, view.strides[-3]), (length, view.strides[-2])]
-            return stack.view(self._pointer(view, start), axes)
+    def _scored(self, scores: View, start: Index, product: Expr) -> tuple[Store, ...]:
+        def rule(expr: Expr) -> Expr:
+            if expr.op is Op.ACCUMULATOR:
+                return product
+            return expr.with_view(lambda view: self._in_block(view, start, scores.shape[1]))
 
-        scores = self._scores.along(1, slice(length))
-        (score,) = rewrite([attention.score], lambda expr: expr.with_view(in_block))
-        self._multiply(self._queries, keys.transpose((1, 0)), store(scores, score))
-        stack.run(ReductionKernel(self._powers(scores), self._target))
+        return store(scores, *rewrite([self._attention.score], rule))
+
+    def _score(self, scores: View, keys: View, start: Index) -> None:
+        self._multiply(self._queries, keys.transpose((1, 0)), self._scored(scores, start, accumulator(F32)))
+
+    def _mixed(self, product: Expr) -> tuple[Store, ...]:
         decay = load(self._decay.broadcast_to(self._sums.shape))
-        self._multiply(scores, values, store(self._sums, fma(load(self._sums), decay, accumulator(F32))))
+        return store(self._sums, fma(load(self._sums), decay, product))
+
+    def _mix(self, powers: View, values: View, start: Index) -> None:
+        self._multiply(powers, values, self._mixed(accumulator(F32)))
 
     def _powers(self, scores: View) -> Reduction:
         """Turns scores into powers, in place. No store changes what a later one loads."""
-        score, old_peak, beta = load(scores), load(self._peak), self._attention.beta
+        score, old_peak = load(scores), load(self._peak)
+        rate = F32.type(self._attention.beta * math.log2(math.e))
         peak = maximum(old_peak, score.reduce("max"))
-        decay = fast_exp((old_peak - peak) * beta)
+        decay = exp2((old_peak - peak) * rate, self._target)
         # Like shares, all the powers add up to no more than 1, so that no sum of values overflows.
-        power = fast_exp((score - peak) * beta) * (1 / power_of_two(self._attention.shape[-2]))
+        power = exp2((score - peak) * rate, self._target, 1 / power_of_two(self._attention.shape[-2]))
         stores = store(scores, power) + store(self._decay, decay)
         stores += store(self._total, fma(load(self._total), decay, power.reduce("add")))
         return Reduction(scores.shape, stores + store(self._peak, peak), (1,))
 
     def _multiply(self, left: View, right: View, stores: tuple[Store, ...]) -> None:
+        gemm = self._product(left, right, stores)
+        along_k = gemm.source.strides[-1] == gemm.weights.strides[-1] == 1 != gemm.weights.strides[1]
+        self._stack.run((InnerProductKernel if along_k else GemmKernel)(gemm, self._target))
+
+    def _product(self, left: View, right: View, stores: tuple[Store, ...]) -> Gemm:
         result = Map(stores[0].view.shape, stores)
         if self._along_queries:
             left, right = right.transpose((1, 0)), left.transpose((1, 0))
             result = result.reindexed(lambda view: view.transpose((1, 0)))
         rows, columns = result.shape
         weights = right.transpose((1, 0)).insert_axis(0, rows)
-        gemm = Gemm(result.shape, result.stores, left.insert_axis(1, columns), weights, F32, "plain")
-        along_k = right.strides[0] == left.strides[1] == 1 != right.strides[1]
-        self._stack.run((InnerProductKernel if along_k else GemmKernel)(gemm, self._target))
+        return Gemm(result.shape, result.stores, left.insert_axis(1, columns), weights, F32, "plain")
 
     def finish(self) -> None:
         attention = self._attention
+        self._stack.run(MapKernel(assign(self._decay, 1 / load(self._total)), self._target))
         views = {view: self._by_query(view) for view in attention.writes()}
-        known = {attention.attended: load(self._sums) * (1 / load(self._total))}
+        known = {attention.attended: load(self._sums) * load(self._decay)}
         for expr in walk((value for _, value in attention.stores), known):
             moved = Expr(expr.op, expr.dtype, tuple(known[arg] for arg in expr.args), expr.value)
             known[expr] = moved.with_view(self._by_query)

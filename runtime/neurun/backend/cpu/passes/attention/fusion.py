@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from neurun.backend.cpu.codegen.attention.tiling import key_block
+from neurun.backend.cpu.codegen.attention.tiling import key_block, query_tile
 from neurun.backend.cpu.codegen.loops import store_views
 from neurun.backend.cpu.passes.attention.masks import Masks, without_uniform_constants
 from neurun.backend.cpu.passes.attention.matching import find_attention
-from neurun.backend.cpu.passes.attention.sources import read_past_apart, through_copies
+from neurun.backend.cpu.passes.attention.packing import pack_operands
+from neurun.backend.cpu.passes.attention.sources import MODEST_SCALES, read_past_apart, through_copies
 from neurun.backend.cpu.primitives import FusedAttention
 from neurun.backend.cpu.target import Target
 from neurun.compiler.primitives.program import Program
 from neurun.compiler.primitives.reindex import NotAffineError
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import join_axes, regrouped
@@ -35,9 +37,10 @@ def fuse_attention(
             continue
         if attention:
             attention = through_copies(program, slot, attention)
-            attention = _with_query_axis(without_uniform_constants(attention))
+            attention = _with_query_axis(_with_scaled_queries(without_uniform_constants(attention)))
             attention = replace(attention, key_block=key_block(attention, target))
-            before[slot], program[slot] = masks.prepared(attention, slot)
+            before[slot], attention = masks.prepared(attention, slot)
+            program[slot] = replace(attention, query_tile=query_tile(attention, target))
     # What only the masks' new primitives read must stay.
     program.external |= {view.tensor for made in before.values() for each in made for view in each.reads()}
     program.drop_unused()
@@ -45,7 +48,19 @@ def fuse_attention(
         if isinstance(fused := program[slot], FusedAttention):
             with suppress(NotAffineError):
                 read_past_apart(program, slot, fused)
-    return [each for slot in program.slots() for each in (*before.get(slot, ()), program[slot])]
+    primitives = [each for slot in program.slots() for each in (*before.get(slot, ()), program[slot])]
+    return [part for each in primitives for part in pack_operands(each, target)]
+
+
+def _with_scaled_queries(attention: FusedAttention) -> FusedAttention:
+    """A score that is only a multiple of the product is formed in powers of two, by scaling the queries."""
+    product, factor = attention.score, 1.0
+    if product.op in (Op.MUL, Op.DIV) and product.args[1].op is Op.CONST and product.args[1].value:
+        product, factor = product.args[0], float(product.args[1].value) ** (1 if product.op is Op.MUL else -1)
+    scale = attention.query_scale * factor * attention.beta * math.log2(math.e)
+    if product.op is not Op.ACCUMULATOR or not MODEST_SCALES[0] <= scale <= MODEST_SCALES[1]:
+        return attention
+    return replace(attention.with_score(product), query_scale=scale, beta=math.log(2))
 
 
 def _with_query_axis(attention: FusedAttention) -> FusedAttention:

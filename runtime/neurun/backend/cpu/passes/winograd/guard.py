@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.cpu.passes.conditioning import TOLERANCE, Conditioning, balance, has_whole_column, norms
+from neurun.backend.cpu.passes.conditioning import Conditioning, balance, has_whole_column, norms
 from neurun.backend.cpu.passes.operands import distinct_weights, vector_axis
-from neurun.backend.cpu.primitives import PixelNorms, TileCheck, WindowNorms, gated, predicated
+from neurun.backend.cpu.primitives import TOLERANCE, PixelNorms, TileCheck, WindowNorms, gated, predicated
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, load, position, select
 from neurun.ir.primitives import Contraction, Primitive, Store, store
