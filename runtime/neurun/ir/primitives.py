@@ -36,25 +36,36 @@ class Stores(tuple[Store, ...]):
     shapes: set[Shape]  # Of those views.
 
     @staticmethod
-    def of(stores: Iterable[Store], nodes: list[Expr] | None = None) -> Stores:
-        indexed = Stores(stores)
-        if any(view.tensor.dtype != value.dtype for view, value in indexed):
-            raise TypeError(f"a store's value is not of its tensor's type: {indexed}")
-        indexed.nodes = nodes or walk([value for _, value in indexed])
-        indexed.loaded = [expr.value for expr in indexed.nodes if type(expr.value) is View]
-        indexed.written = [view for view, _ in indexed]
-        indexed.shapes = {view.shape for view in indexed.loaded + indexed.written}
-        return indexed
+    def of(stores: Iterable[Store]) -> Stores:
+        if isinstance(stores, Stores):
+            return stores
+        stores = Stores(stores)
+        nodes = walk([value for _, value in stores])
+        loaded = [expr.value for expr in nodes if type(expr.value) is View]
+        return stores._indexed(nodes, loaded, [view for view, _ in stores])
+
+    def _indexed(self, nodes: list[Expr], loaded: list[View], written: list[View]) -> Stores:
+        for view, value in self:
+            if view.tensor.dtype != value.dtype:
+                raise TypeError(f"a store's value is not of its tensor's type: {self}")
+        self.nodes, self.loaded, self.written = nodes, loaded, written
+        self.shapes = {view.shape for view in loaded + written}
+        return self
 
     def with_views(self, change: Callable[[View], View]) -> Stores:
+        loaded, written = list(map(change, self.loaded)), list(map(change, self.written))
+        if loaded == self.loaded and written == self.written:
+            return self
         new: dict[Expr, Expr] = {}
-        renewed = new.__getitem__
+        views, renewed = iter(loaded), new.__getitem__
         for expr in self.nodes:
             args = expr.args and tuple(map(renewed, expr.args))
-            value = change(expr.value) if type(expr.value) is View else expr.value
-            is_same = value is expr.value and args == expr.args
-            new[expr] = expr if is_same else Expr(expr.op, expr.dtype, args, value)
-        return Stores.of([Store(change(view), new[value]) for view, value in self], list(new.values()))
+            if type(expr.value) is View and (view := next(views)) != expr.value:
+                new[expr] = Expr(expr.op, expr.dtype, args, view)
+            else:
+                new[expr] = expr if args == expr.args else Expr(expr.op, expr.dtype, args, expr.value)
+        stores = Stores(map(Store, written, [new[value] for _, value in self]))
+        return stores._indexed(list(new.values()), loaded, written)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +75,13 @@ class Primitive:
     operators: frozenset[int] = field(default=frozenset(), kw_only=True)  # Set by the compiler.
 
     def __post_init__(self) -> None:
-        stores = self.stores if isinstance(self.stores, Stores) else Stores.of(self.stores)
+        stores = Stores.of(self.stores)
         if not stores.shapes <= {self.shape}:
             stores = stores.with_views(lambda view: view.broadcast_to(self.shape))
-        vars(self)["stores"] = stores
-
-    @property
-    def _indexed(self) -> Stores:
-        return self.stores  # type: ignore[return-value]
+        state = vars(self)
+        state["stores"] = stores
+        views = (*state.values(), *stores.loaded)
+        state["_reads"] = [view for view in views if type(view) is View and view.tensor is not POSITIONS]
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -83,39 +93,41 @@ class Primitive:
         return {name: value for name, value in vars(self).items() if type(value) is View}
 
     def expressions(self) -> Iterator[Expr]:
-        return iter(self._indexed.nodes)
+        return iter(self.stores.nodes)  # type: ignore[attr-defined]
 
     def reads(self) -> list[View]:
-        views = (*vars(self).values(), *self._indexed.loaded)
-        return [view for view in views if type(view) is View and view.tensor is not POSITIONS]
+        """Its own list, as is that of `writes`: callers must not change it."""
+        return self._reads  # type: ignore[attr-defined]
 
     def writes(self) -> list[View]:
-        return self._indexed.written.copy()
+        return self.stores.written  # type: ignore[attr-defined]
 
     def with_views(self, change: Callable[[View], View]) -> Self:
         """The same primitive with every view, read or written, passed through `change`."""
         operands: dict = {name: change(view) for name, view in self.operands.items()}
-        return self.replaced(stores=self._indexed.with_views(change), **operands)
+        return self.replaced(stores=Stores.of(self.stores).with_views(change), **operands)
 
     def with_values(self, rule: Callable[[Expr], Expr]) -> Self:
         """The same primitive with a rule applied to every node of its expressions."""
         roots = [value for _, value in self.stores]
-        values = rewrite(roots, rule, self._indexed.nodes)
+        values = rewrite(roots, rule, Stores.of(self.stores).nodes)
         return self if values == roots else self.replaced(stores=tuple(map(Store, self.writes(), values)))
 
     def replaced(self, **fields: Any) -> Self:
         """As `dataclasses.replace`, in a fraction of its time."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), **fields)
+        twin = self.with_operators(self.operators)
+        vars(twin).update(fields)
         twin.__post_init__()
         return twin
 
     def with_operators(self, operators: frozenset[int]) -> Self:
-        return self.replaced(operators=operators)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), operators=operators)
+        return twin
 
     def reindexed(self, change: Callable[[View], View], **fields: Any) -> Self:
         """The same stores over other loops. `change` carries a view from the old loops to the new."""
-        stores = self._indexed.with_views(change)
+        stores = Stores.of(self.stores).with_views(change)
         return self.replaced(shape=stores[0].view.shape, stores=stores, **fields)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,7 +17,11 @@ F16, F32, F64 = (np.dtype(name) for name in ("float16", "float32", "float64"))
 C64, C128 = np.dtype("complex64"), np.dtype("complex128")
 STRING = np.dtype("object")  # Elements are `bytes`.
 
-_type_name = cache(str)  # NumPy is slow to spell a type, and every check of an operand words its message.
+
+@lru_cache(1024)
+def _spelled(dtype: np.dtype, *shape: int) -> str:
+    """NumPy is slow to spell a type, and every check of an operand words its message."""
+    return f"{dtype}{list(shape)}"
 
 
 class NotConstantError(Exception):
@@ -101,7 +105,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def value(self) -> np.ndarray:
@@ -110,7 +114,7 @@ class Tensor:
         return self.data
 
     def __repr__(self) -> str:
-        return f"{self.name!r} {_type_name(self.dtype)}{list(self.shape)}"
+        return f"{self.name!r} {_spelled(self.dtype, *self.shape)}"
 
 
 class DynamicTensor(Tensor):

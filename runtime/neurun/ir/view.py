@@ -37,6 +37,14 @@ def _layout(*axes: tuple[int, int]) -> tuple[Shape, Shape]:
     return tuple(int(n) for n, _ in axes), tuple(int(stride) if n != 1 else 0 for n, stride in axes)
 
 
+@lru_cache(4096)
+def _broadcast(old: Shape, strides: Shape, *shape: int) -> tuple[Shape, Shape]:
+    axes = [(1, 0)] * (len(shape) - len(old)) + list(zip(old, strides, strict=True))
+    if len(axes) != len(shape) or any(a[0] not in (1, n) for a, n in zip(axes, shape, strict=True)):
+        raise ValueError(f"cannot broadcast {list(old)} to {list(shape)}")
+    return _layout(*((extent, stride) for extent, (_, stride) in zip(shape, axes, strict=True)))
+
+
 class View(NamedTuple):
     """Element `i` lies at `offset + dot(i, strides)`, in elements. An axis of extent 1 has stride 0."""
 
@@ -49,7 +57,7 @@ class View(NamedTuple):
     def of(tensor: Tensor, shape: Sequence[int] | None = None) -> View:
         """The whole tensor in row-major order, reshaped if a shape is given."""
         extents = tensor.shape if shape is None else tuple(map(int, shape))
-        if math.prod(extents) != tensor.size:
+        if shape is not None and math.prod(extents) != tensor.size:
             raise ValueError(f"cannot view {tensor} as {list(extents)}")
         return View(tensor, extents, dense_strides(extents))
 
@@ -92,7 +100,7 @@ class View(NamedTuple):
 
     @property
     def axes(self) -> list[tuple[int, int]]:
-        return list(zip(self.shape, self.strides, strict=True))
+        return list(zip(self.shape, self.strides))  # noqa: B905  The keyword would double its time.
 
     def compact(self, leading: int | None = None) -> View:
         """The view without its repetitions, on all axes or on so many `leading` ones."""
@@ -107,10 +115,7 @@ class View(NamedTuple):
     def broadcast_to(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
-        axes = [(1, 0)] * (len(shape) - len(self.shape)) + self.axes
-        if len(axes) != len(shape) or any(a[0] not in (1, n) for a, n in zip(axes, shape, strict=True)):
-            raise ValueError(f"cannot broadcast {list(self.shape)} to {list(shape)}")
-        return self.with_axes([(extent, stride) for extent, (_, stride) in zip(shape, axes, strict=True)])
+        return View(self.tensor, *_broadcast(self.shape, self.strides, *shape), self.offset)
 
     def along(self, axis: int, part: slice) -> View:
         """A slice of one axis, by Python's rules."""

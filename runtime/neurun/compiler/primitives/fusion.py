@@ -80,7 +80,7 @@ def _merge_one(program: Program, slot: int, merge: Merge) -> bool:
 
 
 def _length(primitive: Primitive) -> int:
-    return sum(COMPOSITE_NODES if expr.op in COMPOSITES else 1 for expr in primitive.expressions())
+    return sum([COMPOSITE_NODES if expr.op in COMPOSITES else 1 for expr in primitive.expressions()])
 
 
 def loads_of(user: Primitive, made: View) -> list[View]:

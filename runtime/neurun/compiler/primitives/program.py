@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 from neurun.compiling import check_cancelled
@@ -40,7 +39,7 @@ class Program:
         self.last_asked: dict[Tensor, int] = {}  # By `move_tensor`.
         # A recurrent layer's output has a writer for each step, so no question may go through them all.
         self._write_order: dict[Tensor, list[int]] = defaultdict(list)
-        self._elements_written: Counter[Tensor] = Counter()
+        self._elements_written: dict[Tensor, int] = defaultdict(int)
         self._slots: list[Primitive | None] = []
         for slot, primitive in enumerate(primitives):
             self._slots.append(None)
@@ -77,8 +76,8 @@ class Program:
         """The slots that are still filled when their turn comes."""
         order = range(len(self._slots))
         for slot in order[::-1] if backwards else order:
-            check_cancelled()
             if self._slots[slot] is not None:
+                check_cancelled()
                 yield slot
 
     def primitives(self) -> list[Primitive]:
@@ -95,7 +94,7 @@ class Program:
     def producer(self, tensor: Tensor) -> int | None:
         """The one slot that writes an internal tensor, if there is just one."""
         writers = self.writers[tensor]
-        return self.last_writer(tensor) if len(writers) == 1 and tensor not in self.external else None
+        return self._write_order[tensor][-1] if len(writers) == 1 and tensor not in self.external else None
 
     def can_delay(self, slot: int, until: int) -> bool:
         """Whether the slot's operands stay as they are up to and including a later slot."""
@@ -114,12 +113,11 @@ class Program:
     def drop_unused(self) -> None:
         for slot in self.slots(backwards=True):
             primitive = self[slot]
-            used = tuple(
-                store
-                for store in primitive.stores
-                if store.view.tensor in self.external or self.readers[store.view.tensor]
-            )
+            used = [each for each in primitive.stores if self._is_used(each.view.tensor)]
             if not used:
                 del self[slot]
             elif len(used) < len(primitive.stores):
-                self[slot] = replace(primitive, stores=used)
+                self[slot] = primitive.replaced(stores=tuple(used))
+
+    def _is_used(self, tensor: Tensor) -> bool:
+        return tensor in self.external or bool(self.readers[tensor])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
+from neurun.ir.tensor import Shape
 from neurun.ir.view import View
 
 
@@ -15,7 +18,25 @@ def follow(outer: View, inner: View, view: View) -> View:
     `inner` and `view` share their loops; `outer` and `inner` address one tensor. At each of `outer`'s
     positions, the result addresses what `view` does where `inner` meets the same element.
     """
-    origin, start, axes = _ordered_axes(inner, view)
+    layouts = outer.shape, outer.strides, inner.shape, inner.strides, view.strides
+    if (found := _followed(outer.offset - inner.offset, *layouts)) is None:
+        raise NotAffineError
+    return View(view.tensor, outer.shape, found[0], view.offset + found[1])
+
+
+@lru_cache(4096)
+def _followed(distance: int, *layouts: Shape) -> tuple[Shape, int] | None:
+    """The tensors play no part, so a block that repeats is worked out once."""
+    try:
+        return _strides_and_move(distance, *layouts)
+    except NotAffineError:
+        return None
+
+
+def _strides_and_move(
+    distance: int, outer_shape: Shape, outer_strides: Shape, *inner: Shape
+) -> tuple[Shape, int]:
+    origin, start, axes = _ordered_axes(*inner)
 
     def digits(distance: int) -> list[int]:
         found = []
@@ -29,22 +50,22 @@ def follow(outer: View, inner: View, view: View) -> View:
     def reach(position: list[int]) -> int:
         return sum(digit * stride for digit, (_, _, stride) in zip(position, axes, strict=True))
 
-    first = digits(outer.offset - origin)
+    first = digits(distance - origin)
     lowest, highest, strides = list(first), list(first), []
-    for extent, stride in outer.axes:
+    for extent, stride in zip(outer_shape, outer_strides, strict=True):
         move = [digit if stride > 0 else -digit for digit in digits(abs(stride))]
         for axis, digit in enumerate(move):
             (highest if digit > 0 else lowest)[axis] += digit * (extent - 1)
         strides.append(reach(move))
     if any(low < 0 or high >= axis[0] for low, high, axis in zip(lowest, highest, axes, strict=True)):
         raise NotAffineError
-    return View(view.tensor, outer.shape, tuple(strides), start + reach(first))
+    return tuple(strides), start + reach(first)
 
 
-def _ordered_axes(inner: View, view: View) -> tuple[int, int, list[tuple[int, int, int]]]:
-    """Both offsets, then (extent, inner's stride, view's stride) in memory order, joined if possible."""
-    origin, start, axes = inner.offset, view.offset, []
-    for extent, step, stride in zip(inner.shape, inner.strides, view.strides, strict=True):
+def _ordered_axes(shape: Shape, steps: Shape, strides: Shape) -> tuple[int, int, list[tuple[int, int, int]]]:
+    """How both offsets move; and (extent, step, stride) in memory order, joined if possible."""
+    origin, start, axes = 0, 0, []
+    for extent, step, stride in zip(shape, steps, strides, strict=True):
         if step < 0:
             origin, start = origin + step * (extent - 1), start + stride * (extent - 1)
             step, stride = -step, -stride

@@ -10,7 +10,6 @@ from functools import cache, cached_property
 from itertools import islice
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, fma
@@ -36,7 +35,8 @@ def _combination(terms: Sequence[tuple[float, Expr]]) -> Expr:
 
 @cache
 def _with_roots(*roots: float) -> list[float]:
-    return polynomial.polyfromroots(roots).tolist()
+    """The polynomial's coefficients, from the constant up."""
+    return np.atleast_1d(np.poly(roots))[::-1].tolist()
 
 
 class Filtering:
@@ -61,7 +61,7 @@ class Filtering:
     @cached_property
     def filter_matrix(self) -> np.ndarray:
         """(size, taps)"""
-        rows = [p ** np.arange(self.taps) / polynomial.polyval(p, self._without(p)) for p in self._points]
+        rows = [p ** np.arange(self.taps) / np.polyval(self._without(p)[::-1], p) for p in self._points]
         return np.array([*rows, np.arange(self.taps) == self.taps - 1], float)
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -14,22 +14,40 @@ from neurun.backend.cpu.passes.winograd.toom_cook import WholeFiltering
 from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.compiler.primitives.unfolding import padded
-from neurun.ir.expr import Expr, accumulator, load, position, rewrite
+from neurun.ir.expr import Expr, accumulator, load, position, rewrite, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
 from neurun.plan.packer import Derived, fingerprint
 
+Transform = Callable[[Sequence[Expr]], list[Expr]]
 
-def _along_each_axis(
-    values: np.ndarray, transforms: Sequence[Callable[[Sequence[Expr]], list[Expr]]]
-) -> np.ndarray:
+
+@lru_cache(256)
+def _traced(
+    shape: Shape, dtype: np.dtype, *transforms: Transform
+) -> tuple[list[Expr], list[Expr], np.ndarray]:
+    """The transforms of stand-ins for a tile's values: those, the nodes that follow, and the results."""
+    stand_ins = [accumulator(dtype) for _ in range(math.prod(shape))]
+    values = np.array(stand_ins, object).reshape(shape)
     for axis, transform in enumerate(transforms):
         lines = np.moveaxis(values, axis, -1)
         done = np.array([transform(list(line)) for line in lines.reshape(-1, lines.shape[-1])], object)
         values = np.moveaxis(done.reshape(*lines.shape[:-1], -1), -1, axis)
-    return values
+    return stand_ins, walk(values.flat, set(stand_ins)), values
+
+
+def _along_each_axis(values: list[Expr], shape: Shape, transforms: Sequence[Transform]) -> np.ndarray:
+    """Layers share their forms, and copying a formula is much quicker than deriving it."""
+    stand_ins, nodes, results = _traced(shape, values[0].dtype, *transforms)
+    new = dict(zip(stand_ins, values, strict=True))
+    renewed = new.__getitem__
+    for expr in nodes:
+        new[expr] = (
+            Expr(expr.op, expr.dtype, tuple(map(renewed, expr.args)), expr.value) if expr.args else expr
+        )
+    return np.fromiter(map(renewed, results.flat), object).reshape(results.shape)
 
 
 def _tiled(view: View, first: int, spacings: Sequence[int], counts: Sequence[int], corner: Shape) -> View:
@@ -127,16 +145,16 @@ def _input_transform(conv: Contraction, plans: Sequence[AxisPlan]) -> tuple[list
     padding, conv = padded(conv, conv.source_zero, reaches)
     spread = _domain(conv.source, first, plans, counts, F32 if conv.dtype == F32 else I16)
     pixels = (load(_tiled(conv.source, first, spacings, counts, corner)) for corner in np.ndindex(sizes))
-    data = np.array([pixel.cast(spread.dtype) - conv.source_zero for pixel in pixels], object)
-    values = _along_each_axis(data.reshape(sizes), [plan.form.transform for plan in plans])
+    data = [pixel.cast(spread.dtype) - conv.source_zero for pixel in pixels]
+    values = _along_each_axis(data, sizes, [plan.form.transform for plan in plans])
     stores = tuple(Store(spread.at(0, n), value) for n, value in enumerate(values.flat))
     return [*padding, WinogradInput(spread.shape[1:], stores)], spread
 
 
 def _output_transform(conv: Contraction, plans: Sequence[AxisPlan], products: View) -> Primitive:
     sizes, tiles = [plan.form.size for plan in plans], products.shape[1 + conv.batch_rank : -1]
-    loaded = np.array([load(products.at(0, n)) for n in range(products.shape[0])], object)
-    sums = _along_each_axis(loaded.reshape(sizes), [plan.form.restore for plan in plans])
+    loaded = [load(products.at(0, n)) for n in range(products.shape[0])]
+    sums = _along_each_axis(loaded, tuple(sizes), [plan.form.restore for plan in plans])
     return WinogradOutput(products.shape[1:], tuple(_finishing_stores(conv, plans, tiles, sums)))
 
 
