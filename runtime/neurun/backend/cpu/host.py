@@ -53,7 +53,8 @@ def host_targets() -> list[Target]:
         return [TARGETS[nearest_arm_core(processor)]._replace(features=features)]
     if "amx-int8" in features and not system.request_amx():
         features -= {"amx-int8"}
-    core = Core(spare_adders=processor.vendor == "AuthenticAMD" and processor.family >= _ZEN4_FAMILY)
+    is_zen = processor.vendor == "AuthenticAMD" and processor.family >= _ZEN4_FAMILY
+    core = Core(spare_adders=is_zen, prefetches_nearest=is_zen)
     return [
         target._replace(features=features & optional, core=core)
         for target, (required, optional) in _FEATURES.items()

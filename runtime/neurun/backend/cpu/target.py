@@ -16,6 +16,7 @@ class Core(NamedTuple):
     in_order: bool = False  # An instruction that waits holds up all later ones.
     spare_adders: bool = False  # Vector additions do not compete with multiply-adds...
     paired_multiply_adds_per_cycle: float = 2.9  # ...so that paired products reach this.
+    prefetches_nearest: bool = False  # Weights come sooner if fetched into the first-level cache.
     latency_margins: tuple[float, float] = (1.05, 1.2)  # What plain and paired sums wait, over the latency.
     load_drag: float = 0.12  # The share of loads' time that arithmetic does not hide.
     operation_cycles: float = 0.4  # Of those that are not listed here.

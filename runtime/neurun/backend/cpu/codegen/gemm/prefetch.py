@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.gemm.masking import RowMask
@@ -19,6 +20,13 @@ class Stream(NamedTuple):
     lines: int  # In a loop body.
 
 
+def _fetch_results(tile: Microkernel) -> None:
+    """Winograd's lie too far apart for the hardware to foresee, and its weights drive them out of cache."""
+    for view, row in product(tile.gemm.writes(), range(tile.height)):
+        for vector in range(ceil_div(tile.width, tile.blocking.lanes)):
+            tile.point(row, vector).pointer(view).prefetch(nearest=True)
+
+
 class Prefetcher:
     """A call's row tiles fetch the next panel between them, and all its tiles the bytes `ahead`."""
 
@@ -33,7 +41,7 @@ class Prefetcher:
         frame, iterations, typical_tiles = self._frame, tile.blocking.k_iterations, tile.blocking.tiles
         panel, size = tile.weights.of(U8), tile.weights_per_iteration * tile.weights.dtype.itemsize
         lines, row = ceil_div(tile.iterations_per_prefetch * size, CACHE_LINE), row_unit - frame.first_row
-        streams = []
+        streams, nearest = [], frame.target.core.prefetches_nearest
         # Unpacking weights keeps the core from running far enough ahead by itself, as many rows do.
         is_busy = (
             self._kernel.rows.box[-2] > frame.target.transfers.few_rows or tile.iterations_per_vector > 1
@@ -50,10 +58,12 @@ class Prefetcher:
             streams.append(
                 Stream(frame.ahead.at(number * self._ahead_rate * iterations), self._ahead_rate, 1)
             )
+        elif nearest and tile.gemm.transformed:
+            _fetch_results(tile)
 
         def prefetch(iteration: Index) -> None:
             for start, rate, count in streams:
                 for line in range(count):
-                    start.at(iteration * rate).at(line * CACHE_LINE).prefetch()
+                    start.at(iteration * rate).at(line * CACHE_LINE).prefetch(nearest)
 
         return prefetch
