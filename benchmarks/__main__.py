@@ -12,6 +12,7 @@ from benchmarks.arm.cycles import compare_cycles
 from benchmarks.arm.loops import compare_loops
 from benchmarks.arm.machine import CORES
 from benchmarks.cases import Case
+from benchmarks.commands import time_commands
 from benchmarks.contenders import LITERT, Contender
 from benchmarks.crowd import compare_crowded
 from benchmarks.exported import compare_exported
@@ -65,6 +66,7 @@ def _installed(peers: Sequence[Contender], names: Sequence[str]) -> tuple[Conten
         [
             *MODES,
             "startup",
+            "commands",
             "crowd",
             "sharing",
             "scaling",
@@ -114,6 +116,7 @@ def main(
     avx2        the same, with us and OpenVINO held to AVX2
     reduced     FP16_ENABLE=1 beside OpenVINO's default precision
     startup     a whole process, cold and warm, and its peak memory
+    commands    each command as a whole process, with an empty cache
     crowd       four processes on two cores
     sharing     threads that call one session, with one core each
     scaling     each power of two of threads, up to all
@@ -133,6 +136,9 @@ def main(
     pace, cores = Pace(rounds, seconds), neurun.usable_cores()
     if mode == "language":
         passed = [compare_language(paths, count, pace) for count in threads or sorted({1, cores})]
+        sys.exit(0 if all(passed) else 1)
+    if mode == "commands":
+        passed = [time_commands(paths, count) for count in threads or [cores]]
         sys.exit(0 if all(passed) else 1)
     with tempfile.TemporaryDirectory() as folder:
         cases = list(_cases(paths, Path(folder)))

@@ -16,7 +16,7 @@ from nnpackage_run.files import write_file
 from nnpackage_run.run.options import Options
 from nnpackage_run.tensors.inputs import Shapes, random_inputs, raw_inputs
 from nnpackage_run.tensors.random_stream import RandomStream
-from nnpackage_run.terminal import counted, notify
+from nnpackage_run.terminal import ProgressBar, counted, notify
 
 ERROR_SAMPLES = 16
 
@@ -45,6 +45,7 @@ def quantize(session: Session, options: Options, shapes: Shapes) -> None:
         keep_float=options.keep_float,
         min_snr=options.min_snr if is_real else -math.inf,  # The error on noise says nothing.
         signature=options.signature,
+        progress=ProgressBar("quantising"),
     )
     extension = os.path.splitext(options.qpath)[1][1:].lower()
     model = quantized.to_bytes(extension if extension in quantized.formats else None)
