@@ -1,10 +1,13 @@
 import numpy as np
 
+from neurun.ir import interpreter
 from neurun.ir.expr import accumulator, load
 from neurun.ir.interpreter import interpret
 from neurun.ir.primitives import Contraction, Map, Reduction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I32, Tensor
 from neurun.ir.view import View
+from tests.support.models import assert_same, random_array
+from tests.support.primitives import GENERATORS, graph_of
 
 
 def fixed(array):
@@ -53,3 +56,19 @@ def test_a_contraction_sums_over_taps_and_channels():
     centred = x.astype(I32) - 9
     expected = centred[0:5:2] @ weights[0] + centred[2::2] @ weights[1]
     np.testing.assert_array_equal(interpret([conv], {})[result], expected)
+
+
+def test_slabs_change_no_result(monkeypatch):
+    for generate in GENERATORS:
+        for seed in range(10):
+            primitives = generate(np.random.default_rng(seed))
+            graph = graph_of(primitives)
+            given = {
+                each: random_array(np.random.default_rng(1), each.shape, each.dtype) for each in graph.inputs
+            }
+            results = []
+            for size in (1 << 30, 50):
+                monkeypatch.setattr(interpreter, "SLAB_ELEMENTS", size)
+                values = interpret(primitives, {each: array.copy() for each, array in given.items()})
+                results.append([values[each] for each in graph.outputs])
+            assert_same(*results, tolerance=1e-6)

@@ -11,7 +11,7 @@ from neurun.compiler.graph.folding import run_node
 from neurun.errors import RangeFault, RunError
 from neurun.ir.expr import Expr
 from neurun.ir.graph import Node
-from neurun.ir.interpreter import Values, accumulate, perform, terms_of
+from neurun.ir.interpreter import SLAB_ELEMENTS, Values, accumulate, perform, terms_of
 from neurun.ir.operations import Op, Operation
 from neurun.ir.primitives import Contraction, Primitive, Scatter, Sliding
 from neurun.ir.tensor import F32, U32, NotConstantError
@@ -100,7 +100,10 @@ class NoisyRun:
             largest = np.abs(sums[np.isfinite(sums)]).max(initial=0)
             sums, whole = self._moved(sums, largest, self._noise.products, exact=False), False
         terms = accumulate(primitive, np.abs(source), None if weights is None else np.abs(weights))
-        return self._moved(sums, terms, self._noise.sums, whole)
+        flat, terms = sums.reshape(-1), terms.reshape(-1)
+        for slab in (slice(start, start + SLAB_ELEMENTS) for start in range(0, flat.size, SLAB_ELEMENTS)):
+            flat[slab] = self._moved(flat[slab], terms[slab], self._noise.sums, whole)
+        return flat.reshape(sums.shape)
 
     def _moved(self, result: np.ndarray, magnitude: np.ndarray, share: float, exact: bool) -> np.ndarray:
         bits = self._random_bits.random_raw((result.size + 1) // 2).view(U32)[: result.size]

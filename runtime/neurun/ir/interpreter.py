@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial, reduce
 
@@ -13,6 +14,7 @@ from neurun.ir.tensor import F64, I64, Tensor
 from neurun.ir.view import View
 
 Values = dict[Tensor, np.ndarray]
+SLAB_ELEMENTS = 1 << 17
 
 
 def interpret(primitives: Iterable[Primitive], values: Values) -> Values:
@@ -39,6 +41,28 @@ def perform(
         return
     axes = primitive.axes if isinstance(primitive, Reduction) else ()
     if any(not extent and axis not in axes for axis, extent in enumerate(primitive.shape)):
+        return
+    _store(primitive, axes, values, accumulated, disturb)
+
+
+def _store(
+    primitive: Primitive,
+    axes: tuple[int, ...],
+    values: Values,
+    accumulated: np.ndarray | None,
+    disturb: Disturb | None,
+) -> None:
+    """A large one goes in slabs, whose temporaries stay in the cache."""
+    size = math.prod(primitive.shape)
+    divisible = [axis for axis, extent in enumerate(primitive.shape) if extent > 1 and axis not in axes]
+    if size > 2 * SLAB_ELEMENTS and divisible:
+        axis, extent = divisible[0], primitive.shape[divisible[0]]
+        step = max(extent * SLAB_ELEMENTS // size, 1)
+        for part in (slice(start, start + step) for start in range(0, extent, step)):
+            sums = None if accumulated is None else accumulated[(slice(None),) * axis + (part,)]
+            _store(
+                primitive.reindexed(partial(View.along, axis=axis, part=part)), axes, values, sums, disturb
+            )
         return
     stores = [each for each in primitive.stores if each.view.tensor.size]
     results = [evaluate(value, values, axes, accumulated, disturb) for _, value in stores]
@@ -89,7 +113,9 @@ def terms_of(
 
 def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     combine = primitive.combine if isinstance(primitive, Window) else "add"
-    total = np.full(primitive.shape, reduction_identity(combine, primitive.dtype), source.dtype)
+    total = np.zeros(primitive.shape, source.dtype)  # It takes no memory until it is written.
+    if combine != "add":
+        total.fill(reduction_identity(combine, primitive.dtype))
     rank = primitive.batch_rank
     batch = (slice(None),) * rank
     for tap in np.ndindex(primitive.taps):
@@ -101,6 +127,9 @@ def accumulate(primitive: Sliding, source: np.ndarray, weights: np.ndarray | Non
         if weights is not None and isinstance(primitive, Contraction):
             rows = terms.reshape(*terms.shape[:rank], -1, primitive.k_per_tap)
             terms = (rows @ np.ascontiguousarray(weights[batch + tap].mT).mT).reshape(part.shape)
+            if math.prod(primitive.taps) == 1 and part.size == total.size:
+                total = terms
+                continue
         elif weights is not None:
             terms = terms * weights[tap]
         (np.fmax if combine == "max" else np.add)(part, terms, out=part)

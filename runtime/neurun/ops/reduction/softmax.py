@@ -81,8 +81,10 @@ class Softmax(Exponential, name="SOFTMAX", code=25, tag=9, scale_rule="own"):
 
     def definition(self, node: Node, logits: np.ndarray) -> np.ndarray:
         tempered = self.beta * logits
-        powers = np.exp(tempered - tempered.max(-1, keepdims=True))
-        return powers / powers.sum(-1, keepdims=True)
+        tempered -= tempered.max(-1, keepdims=True)  # In place, as attention's scores can be very many.
+        powers = np.exp(tempered, out=tempered)
+        powers /= powers.sum(-1, keepdims=True)
+        return powers
 
     def formula(self, gap: Expr) -> Expr:
         power = fast_exp(gap)
