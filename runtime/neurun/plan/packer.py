@@ -40,6 +40,10 @@ class Derived(Tensor):
 
     @cached_property
     def value(self) -> np.ndarray:
+        return self.computed()
+
+    def computed(self) -> np.ndarray:
+        """Afresh, and not kept."""
         first, *rest = (part.reshape(-1) for part in self.make())
         return (np.concatenate([first, *rest]) if rest else first).reshape(self.shape)
 

@@ -38,12 +38,13 @@ def _inverse(scales: np.ndarray) -> np.ndarray:
     return np.divide(1, scales, out=np.zeros_like(scales), where=scales > 0)
 
 
-def balance(weights: np.ndarray, signs: np.ndarray | int = 1) -> Balanced | None:
+def balance(weights: np.ndarray, signs: np.ndarray | int = 1, overwrite: bool = False) -> Balanced | None:
     """None if they are not finite, or too extreme to scale. The result takes these signs along its depth."""
     *batch, columns, taps, depth = weights.shape
     matrices = weights.reshape(-1, columns, taps, depth)
     by_column, by_depth = np.empty((len(matrices), columns), F32), np.zeros((len(matrices), depth), F32)
-    scaled = np.empty((len(matrices), columns, taps * depth), F32)
+    scaled = np.ascontiguousarray(matrices) if overwrite else np.empty(matrices.shape, F32)
+    scaled = scaled.reshape(len(matrices), columns, -1)
     with np.errstate(all="ignore"):
         for at in pieces(matrices):
             sizes = np.abs(matrices[at])

@@ -62,9 +62,12 @@ def _random_signs(count: int) -> np.ndarray:
 
 
 def _scaled(gemm: Gemm, shape: Shape, reduced: bool, paired: bool) -> tuple[Scaling, np.ndarray] | None:
-    matrix, k = gemm.matrix().reshape(*shape[:-1], 1, -1), shape[-1]
+    view, k, own = gemm.distinct_weights, shape[-1], None
+    if gemm.transformed and isinstance(view.tensor, Derived) and view.size == view.tensor.size:
+        own = view.tensor.computed()  # The largest array of a compile, so it is scaled where it lies.
+    matrix = view.array(own).reshape(*shape[:-1], 1, -1)
     signs = _random_signs(k)
-    if (balanced := balance(matrix, signs)) is None:
+    if (balanced := balance(matrix, signs, overwrite=own is not None)) is None:
         return None
     guard = None if reduced or gemm.transformed else Conditioning.of(balanced)
     if guard and (has_whole_column(matrix) or not guard.suits(k, least_terms(k))):
