@@ -29,9 +29,13 @@ P = TypeVar("P", bound=Primitive)
 def select_instructions(primitive: P, target: Target) -> P:
     if any(expr.op is Op.LOGISTIC for expr in primitive.expressions()):
         primitive = primitive.with_values(fuse_silu)
-    selected = primitive.with_values(
-        lambda e: fold_flips(_narrowing(_rounding(_requantization(approximate(e, target), target), target)))
-    )
+
+    def select(expr: Expr) -> Expr:
+        if expr.dtype.kind == "f":
+            return approximate(expr, target)
+        return fold_flips(_narrowing(_rounding(_requantization(expr, target), target)))
+
+    selected = primitive.with_values(select)
     if target.is_x86 and is_quantized_arithmetic(selected):
         return with_loaded_constants(selected)
     if not target.is_aarch64:
