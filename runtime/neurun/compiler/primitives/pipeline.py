@@ -9,12 +9,14 @@ from neurun.compiler.primitives.nesting import nest_concatenations
 from neurun.compiler.primitives.program import Program
 from neurun.compiler.primitives.simplify import extend_tables, share_results
 from neurun.compiler.primitives.unused_pixels import skip_unread_pixels
+from neurun.compiler.primitives.unused_rows import skip_unread_rows
 from neurun.ir.graph import Graph
 from neurun.ir.primitives import Primitive
 
 PASSES = (
     read_through_copies,
     fold_padding,
+    skip_unread_rows,
     fuse_maps,
     fuse_epilogues,
     share_results,
