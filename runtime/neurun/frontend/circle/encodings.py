@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import reduce
 
 import numpy as np
 
@@ -42,8 +41,11 @@ def decode(name: str, raw: memoryview, count: int) -> np.ndarray:
     if bits := _PACKED_BITS.get(name):
         # Each byte becomes a word, with an element at the top of each of its bytes.
         words = _take(raw, U8, -(-count * bits // 8)).astype(f"u{8 // bits}")
-        raised = reduce(np.bitwise_or, (words << (8 - bits) * (n + 1) for n in range(8 // bits)))
-        return raised.view(dtype)[:count] >> (8 - bits)
+        words <<= 8 - bits
+        for copies in (1, 2)[: 4 // bits]:
+            words |= words << (8 - bits) * copies
+        values = words.view(dtype)[:count]
+        return np.right_shift(values, 8 - bits, out=values)
     if name == "bfloat16":
         return (_take(raw, U16, count).astype(U32) << 16).view(F32)
     if name == "string":

@@ -99,7 +99,8 @@ def hybrid_sum(operands: Operands, activation: Activation, row_rank: int) -> Wei
         scales = _scale_table(operands.weights, operands.channel_axis)
         assert scales
         blocks = weights.split(0, (scales.shape[0], weights.shape[0] // scales.shape[0])).array()
-        totals = parameter((blocks.sum(1, I32) * scales.array()).sum(0), F32)
+        sums = np.einsum("bkc->bc", blocks, dtype=I32)  # `sum` is slow along a short axis.
+        totals = parameter((sums * scales.array()).sum(0), F32)
     value = (accumulator(totals.dtype) - load(zero).cast(totals.dtype) * totals).cast(F32)
     result = _float_result(operands, activation, value, factor)
     return WeightedSum(

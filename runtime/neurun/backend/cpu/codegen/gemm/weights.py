@@ -39,7 +39,7 @@ def column_offsets(gemm: Gemm) -> np.ndarray | None:
 def _column_sums(gemm: Gemm) -> np.ndarray:
     """Over K, for each column of each distinct matrix."""
     fits = gemm.k_shape[-1] << 8 * gemm.weights.dtype.itemsize < 2**31  # Narrow sums take half the time.
-    sums = gemm.matrix().sum(-1, I32 if fits else I64).astype(I64)
+    sums = np.einsum("...k->...", gemm.matrix(), dtype=I32 if fits else I64).astype(I64)
     sums = sums.reshape(-1, gemm.shape[-1], math.prod(gemm.k_shape[:-1]))
     return (sums * gemm.scales.array().T if gemm.scales else sums).sum(-1)
 
@@ -55,9 +55,10 @@ def zero_point_correction(gemm: Gemm, blocking: Blocking) -> np.ndarray:
 
 def packed_scales(scales: View, blocking: Blocking, panel: int, target: Target) -> View:
     values = scales.array().T[None, :, :, None]
-    with np.errstate(over="ignore"):
-        halves = target.has_fma and blocking.split_k == 1 and np.array_equal(values.astype(F16), values)
-    return View.of(Tensor.constant(pack(values, panel, blocking.across, 1, F16 if halves else values.dtype)))
+    if target.has_fma and blocking.split_k == 1:
+        with np.errstate(over="ignore"):
+            values = halves if np.array_equal(halves := values.astype(F16), values) else values
+    return View.of(Tensor.constant(pack(values, panel, blocking.across, 1, values.dtype)))
 
 
 def packed_weights(
