@@ -8,11 +8,13 @@ import numpy as np
 
 from neurun.backend.opencl.codegen import launches
 from neurun.backend.opencl.codegen.kernel import Stage, TileTask
-from neurun.backend.opencl.codegen.launches import COUNTER_BYTES, LINE_BYTES, ROW_FIELDS
+from neurun.backend.opencl.codegen.launches import COUNTER_BYTES, ROW_FIELDS
+from neurun.backend.opencl.codegen.transfers import delivery_task, fetch_task
 from neurun.backend.opencl.passes.layout import Layout
 from neurun.backend.opencl.passes.schedule import stages_of
+from neurun.backend.opencl.runtime.exchange import HostLayout
 from neurun.backend.opencl.runtime.runner import Launch, OpenclSegment, Port
-from neurun.backend.opencl.target import OpenclTarget
+from neurun.backend.opencl.target import LINE_BYTES, OpenclTarget
 from neurun.errors import LimitError
 from neurun.ir.graph import Graph
 from neurun.ir.primitives import Primitive
@@ -31,20 +33,36 @@ class Assembly:
             local_bytes=target.local_bytes - (4 * launches.TABLE_WORDS + LINE_BYTES if target.chained else 0)
         )
         self.stages = list(stages_of(primitives, target))
-        batches = list(launches.batches_of(self.stages))
-        chains = [list(launches.chains_of(batch)) for batch in batches if target.chained]
-        self.layout = Layout(graph, self.stages, LINE_BYTES + sum(map(len, chains)) * COUNTER_BYTES)
+        self.layout = Layout(graph, self.stages)
         self._check_size()
-        self._order = {task.source: at for at, task in enumerate(itertools.chain(*self.stages))}
+        self.host_layout = self._host_layout()
+        before, after = self._transfers()
+        stages = before + self.stages + after
+        batches = list(launches.batches_of(stages))
+        self._order = {task.source: at for at, task in enumerate(itertools.chain(*stages))}
         self._kernels: dict[str, int] = {}
         self._per_program = 1 if target.chained else KERNELS_PER_PROGRAM
-        self._counters = itertools.count(self.layout.status + LINE_BYTES, COUNTER_BYTES)
-        self._ahead = iter([*self.layout.first_used[1:], (0, 0)])
+        self._ahead = iter(self.layout.first_used[1 - len(before) :])
         self.each_task: list[Launch] = []
         if target.chained:
-            self.batches = [[self._chain(chain) for chain in batch] for batch in chains]
+            self.batches = [[*map(self._chain, launches.chains_of(batch))] for batch in batches]
+            self.each_task = self.each_task[len(before) : len(self.each_task) - len(after)]
         else:
             self.batches = [[self._single(task) for stage in batch for task in stage] for batch in batches]
+
+    def _host_layout(self) -> HostLayout | None:
+        """Only a run that updates nothing can be repeated, as it is when the host was late."""
+        status, (start, end) = self.layout.status, self.layout.updated
+        if not (self.target.chained and self.target.reaches_host) or start < end:
+            return None
+        return HostLayout(range(status + LINE_BYTES), range(status + LINE_BYTES, start))
+
+    def _transfers(self) -> tuple[list[Stage], list[Stage]]:
+        """The stages before the model's own, and after them."""
+        if (host := self.host_layout) is None:
+            return [], []
+        before = [[fetch_task(host.inputs, host.input_flags, self.target)]] if host.inputs else []
+        return before, [[delivery_task(host.outputs, host.output_flags, self.target)]]
 
     def _check_size(self) -> None:
         limit = min(self.target.buffer_bytes, 2**32 - 2**24)  # Offsets are 32-bit, and tables follow.
@@ -75,7 +93,7 @@ class Assembly:
         table: list[int] = []
         spans, jobs = [], 0
         for stage in stages:
-            start, end = next(self._ahead)
+            start, end = next(self._ahead, (0, 0))
             before, lines = jobs, min(end - start, MAX_AHEAD_BYTES) // LINE_BYTES // len(stage)
             for position, task in enumerate(stage):
                 spans.append((jobs, jobs := jobs + min(task.tiles, task.slots)))
@@ -84,13 +102,13 @@ class Assembly:
                 table += self.layout.arguments(task)
         source = launches.chain_source(list(kinds.values()), len(table))
         table_start = self.layout.add_constant(Tensor.constant(np.array(table, U32)))
-        counters = next(self._counters)
+        counters = self.layout.add_bytes(COUNTER_BYTES)
 
         def launch(first: int, end: int) -> Launch:
             groups = min(end - first, self.target.slots)
             return self._launch(source, groups, [table_start, len(table), counters, first, end])
 
-        self.each_task += [launch(*span)._replace(clears=(counters, COUNTER_BYTES)) for span in spans]
+        self.each_task += [launch(*span) for span in spans]
         return launch(0, jobs)
 
     @property
@@ -115,6 +133,7 @@ class Assembly:
             arena_bytes=layout.arena_bytes,
             updated=layout.updated,
             status=layout.status,
+            host_layout=self.host_layout,
             inputs=ports(self.graph.inputs),
             outputs=ports(self.graph.outputs),
         )

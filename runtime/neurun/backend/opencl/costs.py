@@ -6,6 +6,7 @@ BARRIER = 0.15  # One exchange through local memory.
 LINE = 0.0012  # For a work-group to touch one more cache line.
 QUAD_ACCESS = 0.04  # For each of its work-items to load or store one more quad.
 QUAD_ARITHMETIC = 0.005
+TRANSFER_BYTE = 4e-5  # Between the host and the device.
 
 # What each of `tiling`'s features costs on each engine.
 _ENGINES = ("scalar", "split tf32", "f16", "int8")

@@ -10,7 +10,6 @@ import pytest
 from neurun.backend.opencl.assembly import Assembly
 from neurun.backend.opencl.codegen import launches
 from neurun.backend.opencl.passes.schedule import independent_groups
-from neurun.backend.opencl.runtime import device
 from neurun.errors import ConfigError, LimitError, RangeFault
 from neurun.ir.expr import accumulator, checked, load, lookup
 from neurun.ir.primitives import Contraction, Reduction, WindowGeometry, assign, store
@@ -19,28 +18,12 @@ from neurun.ir.view import View
 from neurun.plan.backend import Control
 from tests.support.opencl import check, edges, loaded, opencl_backend
 
-BOTH_WAYS = pytest.mark.parametrize("chained", [False, True])
+EVERY_WAY = pytest.mark.parametrize(
+    "way",
+    [{"chained": False}, {"chained": True, "reaches_host": False}, {"chained": True, "reaches_host": True}],
+)
 
-EMULATED_SIGNALS = """
-#define PATIENCE (1 << 30)
-int own_thread(void) { return get_local_id(0); }
-uint draw(global uint* counter) { return atomic_inc(counter); }
-uint acquire(global uint* counter) { return atomic_or(counter, 0); }
-void release(global uint* counter) {
-  barrier(CLK_GLOBAL_MEM_FENCE);
-  if (get_local_id(0) == 0) atomic_inc(counter);
-  barrier(CLK_GLOBAL_MEM_FENCE);
-}
-void fetch_ahead(global const char* line) {}
-"""
-
-
-@pytest.fixture(autouse=True)
-def chains_without_ptx(monkeypatch):
-    if not opencl_backend().target.ptx:
-        monkeypatch.setattr(launches, "SIGNALS", EMULATED_SIGNALS)
-        # PoCL 3 mistranslates barriers inside a switch once the optimiser has merged branches.
-        monkeypatch.setattr(device, "OPTIONS", [*device.OPTIONS, "-cl-opt-disable"])
+pytestmark = pytest.mark.usefixtures("chains_without_ptx")
 
 
 def counting(steps):
@@ -71,17 +54,17 @@ def test_overlapping_writes_and_overwritten_reads_keep_their_order():
     assert independent_groups([even, odd, row, reader, even]) == [[even, odd], [row], [reader], [even]]
 
 
-@BOTH_WAYS
-def test_equal_kernels_are_compiled_once(rng, chained):
-    backend, primitives = opencl_backend(chained=chained), counting(300)
+@EVERY_WAY
+def test_equal_kernels_are_compiled_once(rng, way):
+    backend, primitives = opencl_backend(**way), counting(300)
     source = "".join(Assembly(edges(primitives), primitives, backend.target).sources)
-    assert source.count("kernel __attribute__") == 1
+    assert source.count("AWAIT;") <= (7 if way.get("reaches_host") else 1)  # Transfers make three programs.
     assert len(check(backend, primitives, rng)) == 300
 
 
-@BOTH_WAYS
-def test_timed_runs_give_the_same_result_and_a_span_for_each_kernel(rng, chained):
-    _, runner = loaded(opencl_backend(chained=chained), counting(3), {}, rng)
+@EVERY_WAY
+def test_timed_runs_give_the_same_result_and_a_span_for_each_kernel(rng, way):
+    _, runner = loaded(opencl_backend(**way), counting(3), {}, rng)
     expected = runner.inputs[0] + 1 + 1 + 1
     moments = [moment for span in runner.run_timed() for moment in span]
     assert len(moments) == 6 and moments == sorted(moments) and 0 <= moments[0] < moments[-1]
@@ -89,12 +72,12 @@ def test_timed_runs_give_the_same_result_and_a_span_for_each_kernel(rng, chained
     assert runner.device_bytes >= 4 * 2800
 
 
-@BOTH_WAYS
-def test_cancelling_stops_between_batches(rng, chained, monkeypatch):
+@EVERY_WAY
+def test_cancelling_stops_between_batches(rng, way, monkeypatch):
     monkeypatch.setattr(launches, "BATCH_MICROSECONDS", 0)
     control = Control()
-    segment, runner = loaded(opencl_backend(chained=chained), counting(3), {}, rng, control)
-    assert len(segment.batches) == 3
+    segment, runner = loaded(opencl_backend(**way), counting(3), {}, rng, control)
+    assert len(segment.batches) == (5 if way.get("reaches_host") else 3)
     control.cancel.value = 1
     runner.run()
     assert not runner.outputs[-1].any()
@@ -103,12 +86,13 @@ def test_cancelling_stops_between_batches(rng, chained, monkeypatch):
     np.testing.assert_array_equal(runner.outputs[-1], runner.inputs[0] + 1 + 1 + 1)
 
 
-def test_a_bad_index_names_the_first_operator_and_spares_the_next_run(rng):
+@EVERY_WAY
+def test_a_bad_index_names_the_first_operator_and_spares_the_next_run(rng, way):
     table, indices = View(Tensor.constant(np.arange(5, dtype=F32)), (), ()), Tensor((3,), I64)
     gathers = [
         assign(Tensor((3,), F32), lookup(table, checked(load(indices), 5, n).cast(I32))) for n in (4, 9)
     ]
-    _, runner = loaded(opencl_backend(), gathers, {indices: np.int64([1, 2**32, 0])}, rng)
+    _, runner = loaded(opencl_backend(**way), gathers, {indices: np.int64([1, 2**32, 0])}, rng)
     with pytest.raises(RangeFault) as fault:
         runner.run()
     assert fault.value.operator == 4

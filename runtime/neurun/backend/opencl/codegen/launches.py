@@ -13,20 +13,20 @@ from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.gemm.tensor_cores import TENSOR_PRELUDE
 from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.costs import STAGE
-from neurun.backend.opencl.target import OpenclTarget
+from neurun.backend.opencl.target import LINE_BYTES, OpenclTarget
 from neurun.ir.view import ceil_div
 
 TABLE_WORDS = 1280  # Of a chain's table of tasks, which each work-group copies to local memory.
 ROW_FIELDS = ("LENGTH", "KIND", "FIRST_JOB", "END_JOB", "JOBS_BEFORE", "TILES", "AHEAD", "AHEAD_LINES")
 """What a row of the table holds before its task's arguments."""
-LINE_BYTES = 128
-COUNTER_BYTES = 2 * LINE_BYTES  # Jobs drawn and jobs done, each in a cache line of its own.
+COUNTER_BYTES = 3 * LINE_BYTES  # Jobs drawn, jobs done and groups gone, each in a cache line of its own.
 MAX_CHAINED_KINDS = 40  # The time to compile a kernel grows faster than its length.
 BATCH_MICROSECONDS = 5000  # Of estimated work between looks at the cancel flag; far below any watchdog.
 
 # `own_thread` is opaque so that the compiler cannot keep every task's index arithmetic alive at once.
 SIGNALS = """
 #define PATIENCE (1 << 23)
+#define HOST_PATIENCE (1 << 12)
 int own_thread(void) { int id; asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id)); return id; }
 uint draw(global uint* counter) {
   uint count;
@@ -42,6 +42,19 @@ void release(global uint* counter) {
   if (get_local_id(0) == GROUP - 1)  // In another warp than the one that polls.
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(counter) : "memory");
 }
+uint leave(global uint* counter) {
+  uint count;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+uint acquire_from_host(global uint* flag) {
+  uint raised;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+  return raised;
+}
+void release_to_host(global uint* flag) {
+  if (get_local_id(0) == 0) asm volatile("st.release.sys.global.u32 [%0], 1;" : : "l"(flag) : "memory");
+}
 void fetch_ahead(global const char* line) { asm volatile("prefetch.global.L2 [%0];" : : "l"(line)); }
 """
 
@@ -55,6 +68,13 @@ void await_jobs(global uint* done, int count, global int* stalled) {{
     if (polls == PATIENCE) {{ *stalled = 1; atomic_or(done, 1u << 31); break; }}
 }}
 
+// The host may be held up for any time. The run then goes on without it, and is repeated.
+void await_host(global uint* flag, volatile global int* late) {{
+  #pragma unroll 1
+  for (int polls = 0; !acquire_from_host(flag); ++polls)
+    if (polls == HOST_PATIENCE || *late) {{ *late = 1; break; }}
+}}
+
 #define AWAIT \\
   if (get_local_id(0) == 0) {{ \\
     if (tile == job) await_jobs(done, row[JOBS_BEFORE] - first_job, FAULT + 1); \\
@@ -63,7 +83,8 @@ void await_jobs(global uint* done, int count, global int* stalled) {{
   barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 """
 
-_HEADER = """(global char* arena, global const char* restrict weights, uint status{parameters}) {{
+_HEADER = """(global char* arena, global const char* restrict weights, global char* host,
+    uint status{parameters}) {{
   local long4 scratch[{quads}];
 """
 
@@ -71,6 +92,7 @@ _CHAIN = """\
   local uint table[{words}], drawn;
   global uint* tickets = (global uint*)(arena + counters);
   global uint* done = tickets + {line} / 4;
+  global uint* gone = done + {line} / 4;
   if (get_local_id(0) == 0) drawn = draw(tickets);
   for (uint word = get_local_id(0); word < table_words; word += GROUP)
     table[word] = ((global const uint*)(weights + table_start))[word];
@@ -94,6 +116,7 @@ _CHAIN = """\
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     release(done);
   }}
+  if (get_local_id(0) == GROUP - 1 && leave(gone) == get_num_groups(0) - 1) *tickets = *done = *gone = 0;
 }}
 """
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from neurun.backend.opencl.codegen.kernel import TileTask
-from neurun.backend.opencl.codegen.launches import LINE_BYTES
+from neurun.backend.opencl.target import LINE_BYTES
 from neurun.compiler.memory import plan_arena
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
@@ -22,14 +22,13 @@ def _padded(nbytes: int) -> int:
 class Layout:
     """The arena holds outputs, status, inputs, updated inputs and then the rest, so that copies are few."""
 
-    def __init__(self, graph: Graph, stages: list[list[TileTask]], status_bytes: int) -> None:
+    def __init__(self, graph: Graph, stages: list[list[TileTask]]) -> None:
         self.offsets: dict[Tensor, int] = {}
         self.arena_bytes = self.weight_bytes = 0
         self._constants: list[Tensor] = []
         updated = set(graph.inputs) & set(graph.outputs)
         self._reserve([tensor for tensor in graph.outputs if tensor not in updated])
-        self.status = self.arena_bytes
-        self.arena_bytes += status_bytes
+        self.status = self.add_bytes(LINE_BYTES)
         self._reserve([tensor for tensor in graph.inputs if tensor not in updated])
         start = self.arena_bytes
         self._reserve(graph.inputs)
@@ -52,8 +51,12 @@ class Layout:
     def _reserve(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor not in self.offsets:
-                self.offsets[tensor] = self.arena_bytes
-                self.arena_bytes += _padded(tensor.nbytes)
+                self.offsets[tensor] = self.add_bytes(tensor.nbytes)
+
+    def add_bytes(self, count: int) -> int:
+        start = self.arena_bytes
+        self.arena_bytes += _padded(count)
+        return start
 
     def add_constant(self, tensor: Tensor) -> int:
         self._constants.append(tensor)

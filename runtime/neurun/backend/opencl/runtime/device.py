@@ -29,6 +29,8 @@ OPTION_VARIABLES = (  # pyopencl and the drivers add these to a build's options.
     "CLOVER_EXTRA_BUILD_OPTIONS",
     "OCLGRIND_BUILD_OPTIONS",
 )
+_FIND_EXTENSION = "clGetExtensionFunctionAddressForPlatform"
+_LOCATION_HOST_NV = 1
 _INSTALL = (
     "install your GPU's OpenCL driver, or PoCL to run on the CPU "
     "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)"
@@ -107,9 +109,27 @@ class Device:
             slots=handle.max_compute_units,
             local_bytes=handle.local_mem_size,
             chained=True,
+            reaches_host="cl_nv_create_buffer" in extensions,
             ptx=True,
             tensor_cores=True,
         )
+
+    def host_buffer(self, size: int, for_kernels: bool) -> pyopencl.Buffer:
+        """Pinned memory. NVIDIA's driver would give kernels a copy of an ordinary such buffer."""
+        import pyopencl as cl
+
+        if not (for_kernels and self.target.reaches_host):
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+        pointer, flags, status = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int32()
+        loader = ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
+        find = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_char_p)((_FIND_EXTENSION, loader))
+        signature = ctypes.CFUNCTYPE(pointer, pointer, flags, flags, ctypes.c_size_t, pointer, pointer)
+        create = signature(find(self.handle.platform.int_ptr, b"clCreateBufferNV"))
+        access = cl.mem_flags.READ_WRITE
+        handle = create(self.context.int_ptr, access, _LOCATION_HOST_NV, size, None, ctypes.byref(status))
+        if status.value:
+            raise MemoryError
+        return cl.Buffer.from_int_ptr(handle, retain=False)
 
     @contextmanager
     def reporting(self, action: str, kind: type[RunError] = RunError) -> Iterator[None]:

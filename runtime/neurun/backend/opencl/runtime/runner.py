@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.runtime.device import open_device
+from neurun.backend.opencl.runtime.exchange import Exchange, HostLayout, Piece
 from neurun.errors import RangeFault, RunError
-from neurun.plan.backend import Control, DevicePort, Runner, Segment, StaleSegmentError
+from neurun.plan.backend import (
+    UNFIT_ARRAYS,
+    BoundRun,
+    Control,
+    DevicePort,
+    Runner,
+    Segment,
+    StaleSegmentError,
+)
 from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
@@ -20,6 +31,7 @@ if TYPE_CHECKING:
     import pyopencl
 
 _NO_FAULT = 2**31 - 1  # A kernel reports this less its operator's number, so that the first is the largest.
+_STATUS_BYTES = 12
 
 
 class Port(NamedTuple):
@@ -27,13 +39,16 @@ class Port(NamedTuple):
     dtype: np.dtype
     offset: int
 
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + math.prod(self.shape) * self.dtype.itemsize)
+
 
 class Launch(NamedTuple):
     program: int
     kernel: str
     groups: int
-    arguments: tuple[int, ...]  # They follow the arena and the weights.
-    clears: tuple[int, int] | None = None  # The offset and size of arena bytes to zero first.
+    arguments: tuple[int, ...]  # They follow the three buffers.
 
 
 @dataclass(eq=False)
@@ -46,7 +61,8 @@ class OpenclSegment(Segment):
     weights: PackedWeights
     arena_bytes: int
     updated: tuple[int, int]  # The arena's bytes for the inputs that a run updates. They follow the others.
-    status: int  # Where two ints lie: a range fault, and whether a wait gave up.
+    status: int  # Where three ints lie: a range fault, whether a wait gave up, and whether the host was late.
+    host_layout: HostLayout | None  # If `batches` fetch the inputs and deliver the outputs themselves.
     inputs: list[Port]
     outputs: list[Port]
 
@@ -69,18 +85,23 @@ class OpenclRunner(Runner):
             context, flags = device.context, cl.mem_flags
             self._queue = cl.CommandQueue(context)
             self._arena = cl.Buffer(context, flags.READ_WRITE, segment.arena_bytes)
+            self._clear(0, segment.arena_bytes)
             blob = segment.weights.blob()
             self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=blob)
-            # Memory that the driver allocates is pinned, so copies need no staging.
-            self._pinned = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, end)
+            layout = segment.host_layout
+            size = layout.size if layout else end
+            self._pinned = device.host_buffer(size, for_kernels=layout is not None)
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            host, _ = self._cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, (end,), np.uint8)
+            host, _ = self._cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, (size,), np.uint8)
         with device.reporting("load the model's kernels", StaleSegmentError):
             self._batches = [[self._bind(launch) for launch in batch] for batch in segment.batches]
         host[:] = 0
-        self._sent = host[segment.status :], host[segment.status : start]  # By `keeps_updates`.
-        self._received, self._updated = host[: segment.status + 8], host[start:]
-        self._status = self._received[-8:].view(np.int32)
+        self._sent = host[segment.status : end], host[segment.status : start]  # By `keeps_updates`.
+        self._received, self._updated = host[: segment.status + _STATUS_BYTES], host[start:end]
+        self._status = self._received[-_STATUS_BYTES:].view(np.int32)
+        self._exchange = Exchange(layout, host, self._queue.finish) if layout else None
+        self._own_pieces = self._exchange.pieces([]) if self._exchange else ([], [])
+        self._is_settled = True  # The last exchange ended, and left no status in the arena.
         ports = segment.inputs + segment.outputs
         arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
         self.inputs, self.outputs = (
@@ -95,9 +116,13 @@ class OpenclRunner(Runner):
     def _bind(self, launch: Launch) -> tuple[pyopencl.Kernel, tuple[int], tuple[int]]:
         """Each launch has a kernel object of its own, so a run sets no arguments."""
         kernel = self._cl.Kernel(self._programs[launch.program], launch.kernel)
-        for position, argument in enumerate([self._arena, self._weights, *map(np.uint32, launch.arguments)]):
+        buffers = [self._arena, self._weights, self._pinned if self._segment.host_layout else self._arena]
+        for position, argument in enumerate([*buffers, *map(np.uint32, launch.arguments)]):
             kernel.set_arg(position, argument)
         return kernel, (launch.groups * self._segment.group,), (self._segment.group,)
+
+    def _clear(self, offset: int, size: int) -> None:
+        self._cl.enqueue_fill_buffer(self._queue, self._arena, np.uint32(0), offset, size).wait()
 
     def _send(self, queue: pyopencl.CommandQueue) -> pyopencl.Event:
         """The event must be kept until the run ends: dropping it waits for the copy."""
@@ -129,28 +154,88 @@ class OpenclRunner(Runner):
             self._cl.enqueue_copy(self._queue, self.inputs[port], self._arena, src_offset=offset)
 
     def _check(self) -> None:
-        fault, stalled = self._status.tolist()
+        fault, stalled, _ = self._status.tolist()
         if fault or stalled:
             self._status[:] = 0
             if stalled:
                 raise RunError(f"{self._device.name} stalled between two kernels", hint="use the cpu backend")
             raise RangeFault(_NO_FAULT - fault)
 
+    def _launch_all(self, started: bool = False) -> bool:
+        """Says whether all went out before any cancelling. The first may have been `started` already."""
+        enqueue, queue = self._cl.enqueue_nd_range_kernel, self._queue
+        ends: list[list[pyopencl.Event]] = []
+        for batch in self._batches:
+            if len(ends) > 1 and ends[-2]:
+                self._cl.wait_for_events(ends[-2])  # One batch stays queued, so the device is never idle.
+            if self._control.cancel.value:
+                queue.finish()
+                return False
+            ends.append([enqueue(queue, *launch) for launch in batch[started and not ends :]])
+        return True
+
     def run(self) -> None:
-        cl, queue = self._cl, self._queue
         with self._device.reporting("run the model"):
-            ends = [self._send(queue)]
-            for batch in self._batches:
-                if len(ends) > 2:
-                    ends[-2].wait()  # One batch stays queued, so the device is never idle.
-                if self._control.cancel.value:
-                    queue.finish()
-                    return
-                for launch in batch:
-                    event = cl.enqueue_nd_range_kernel(queue, *launch)
-                ends.append(event)
-            self._receive(queue)
+            if self._exchange:
+                self._run_exchanging(self._exchange, *self._own_pieces, ())
+            else:
+                sent = self._send(self._queue)
+                if self._launch_all():
+                    self._receive(self._queue)
+                del sent
         self._check()
+
+    def _run_exchanging(
+        self, exchange: Exchange, inputs: list[Piece], outputs: list[Piece], arrays: Sequence[np.ndarray]
+    ) -> None:
+        self._begin(exchange)
+        self._cl.enqueue_nd_range_kernel(self._queue, *self._batches[0][0])
+        self._queue.flush()
+        views = [np.frombuffer(each, np.uint8).data for each in arrays]
+        exchange.send(inputs, views)
+        if not self._launch_all(started=True):
+            return
+        self._queue.flush()
+        exchange.receive(outputs, views)
+        if self._status[2]:  # The kernels went on without the inputs, which are all in place by now.
+            self._begin(exchange)
+            exchange.send(self._own_pieces[0], ())
+            if not self._launch_all():
+                return
+            self._queue.finish()
+            exchange.receive(outputs, views)
+        self._is_settled = not any(self._status.data)
+
+    def _begin(self, exchange: Exchange) -> None:
+        if not self._is_settled:
+            self._clear(self._segment.status, _STATUS_BYTES)  # This also waits for an abandoned run.
+            self._status[:] = 0
+        self._is_settled = False
+        exchange.lower_flags()
+
+    def bind(self, ports: Sequence[int]) -> BoundRun | None:
+        if (exchange := self._exchange) is None:
+            return None
+        places = [(self._segment.inputs + self._segment.outputs)[port] for port in ports]
+        inputs, outputs = exchange.pieces([place.span for place in places])
+        expected = [(place.shape, place.dtype, True) for place in places]
+        input_count = sum(port < len(self.inputs) for port in ports)
+
+        def run(arrays: tuple[Any, ...]) -> int:
+            found = [
+                type(each) is np.ndarray and (each.shape, each.dtype, each.flags.c_contiguous)
+                for each in arrays
+            ]
+            if found != expected or not all(each.flags.writeable for each in arrays[input_count:]):
+                return UNFIT_ARRAYS
+            with self._device.reporting("run the model"):
+                self._run_exchanging(exchange, inputs, outputs, arrays)
+            if not self._is_settled:
+                self._control.check()
+                self._check()
+            return 0
+
+        return run
 
     @cached_property
     def _profiled(self) -> tuple[pyopencl.CommandQueue, list[tuple]]:
@@ -163,13 +248,13 @@ class OpenclRunner(Runner):
         cl, called = self._cl, time.perf_counter_ns()
         with self._device.reporting("run the model"):
             queue, bound = self._profiled
+            self._queue.finish()
+            self._status[:], self._is_settled = 0, False
             delay = time.perf_counter_ns() - called
             sent, events = self._send(queue), []
-            for launch, arguments in zip(self._segment.each_task, bound, strict=True):
+            for arguments in bound:
                 if self._control.cancel.value:
                     break
-                if launch.clears:
-                    cl.enqueue_fill_buffer(queue, self._arena, np.uint32(0), *launch.clears)
                 events.append(cl.enqueue_nd_range_kernel(queue, *arguments))
             self._receive(queue)
             origin = sent.profile.queued - delay

@@ -1,0 +1,94 @@
+"""The host's side of a run whose kernels fetch their inputs and deliver their outputs themselves.
+
+Pinned memory mirrors the start of the arena, and has a flag for each piece. So the launch, the host's
+copies and the transfers all overlap.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neurun.backend.opencl.target import LINE_BYTES, PIECE_BYTES
+
+MAX_POLLS = 4000  # A few milliseconds. After them the driver is asked, which also knows of failures.
+_FLAG_STEP = LINE_BYTES // 4
+
+
+class HostLayout(NamedTuple):
+    """In bytes. The flags follow the inputs."""
+
+    outputs: range  # With the status.
+    inputs: range
+
+    @property
+    def input_flags(self) -> int:
+        return self.inputs.stop
+
+    @property
+    def output_flags(self) -> int:
+        return self.input_flags + len(self.inputs[::PIECE_BYTES]) * LINE_BYTES
+
+    @property
+    def size(self) -> int:
+        return self.output_flags + len(self.outputs[::PIECE_BYTES]) * LINE_BYTES
+
+
+class Piece(NamedTuple):
+    flag: int
+    copies: list[tuple[int, slice, memoryview]]  # Which array, its bytes, and their place in pinned memory.
+
+
+class Exchange:
+    def __init__(self, layout: HostLayout, host: np.ndarray, finish: Callable[[], None]) -> None:
+        self._layout, self._host, self._finish = layout, host.data, finish
+        words = host[layout.input_flags :].view(np.uint32)
+        self._flags, self._flags_address, self._all_flags = words.data, words.ctypes.data, words[::_FLAG_STEP]
+
+    def pieces(self, places: Sequence[range]) -> tuple[list[Piece], list[Piece]]:
+        """Those of the inputs and those of the outputs, for arrays that belong in these places."""
+        layout = self._layout
+
+        def cut(span: range, flags: int) -> list[Piece]:
+            first = (flags - layout.input_flags) // 4
+            pieces = [Piece(first + at * _FLAG_STEP, []) for at in range(len(span[::PIECE_BYTES]))]
+            for array, place in enumerate(places):
+                start = place.start
+                while start in span and start < place.stop:
+                    at = (start - span.start) // PIECE_BYTES
+                    stop = min(place.stop, span.start + (at + 1) * PIECE_BYTES)
+                    part = slice(start - place.start, stop - place.start)
+                    pieces[at].copies.append((array, part, self._host[start:stop]))
+                    start = stop
+            return pieces
+
+        return cut(layout.inputs, layout.input_flags), cut(layout.outputs, layout.output_flags)
+
+    def lower_flags(self) -> None:
+        self._all_flags.fill(0)
+
+    def send(self, pieces: list[Piece], arrays: Sequence[memoryview]) -> None:
+        flags = self._flags
+        for flag, copies in pieces:
+            for array, part, pinned in copies:
+                pinned[:] = arrays[array][part]
+            flags[flag] = 1
+
+    def receive(self, pieces: list[Piece], arrays: Sequence[memoryview]) -> None:
+        flags = self._flags
+        for flag, copies in pieces:
+            if not flags[flag]:
+                self._await(flag)
+            for array, part, pinned in copies:
+                arrays[array][part] = pinned
+
+    def _await(self, flag: int) -> None:
+        flags, address = self._flags, self._flags_address
+        for _ in range(MAX_POLLS):
+            ctypes.memmove(address, address, 0)  # A foreign call lets other threads run.
+            if flags[flag]:
+                return
+        self._finish()
