@@ -47,7 +47,7 @@ def test_a_spelled_out_instance_norm_is_one_reduction(rng):
     scale = add("MUL", add("RSQRT", add("ADD", variance, 1e-5)), rng.random(8, F32))
     shift = add("SUB", rng.random(8, F32), add("MUL", mean, scale))
     model = builder.model(add("ADD", add("MUL", x, scale), shift))
-    assert [type(each) for each in gpu_primitives(model.graphs[0])] == [Reduction]
+    assert [type(each) for each in gpu_primitives(model.graphs[0], opencl_backend().target)] == [Reduction]
     inputs = random_inputs(model, rng)
     assert_same(run_on("opencl", model, inputs), run_reference(model, inputs), 1e-5)
 

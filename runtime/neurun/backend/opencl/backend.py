@@ -54,7 +54,7 @@ class OpenclBackend(Backend):
     def compile(self, graph: Graph, progress: Progress | None = None) -> Segment:
         from neurun.backend.opencl.passes.fusion import gpu_primitives
 
-        return self.compile_primitives(graph, gpu_primitives(graph), progress)
+        return self.compile_primitives(graph, gpu_primitives(graph, self.target), progress)
 
     def compile_primitives(
         self, graph: Graph, primitives: list[Primitive], progress: Progress | None = None

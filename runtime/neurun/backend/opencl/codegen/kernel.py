@@ -14,11 +14,12 @@ from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store
-from neurun.ir.tensor import F16, Tensor
+from neurun.ir.tensor import F16, F32, Tensor
 from neurun.ir.view import POSITIONS, View
 from neurun.records import KernelInfo
 
 QUAD = 4  # Elements that one aligned access moves.
+OCTET = 8  # The same, of the float16 operands of tensor cores.
 MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.
 MAX_BRANCHES = MAX_ADDITIONS // 2  # The same, where running sums are added to another.
 
@@ -59,14 +60,19 @@ def quad_width(extent: int) -> int:
     return 1 if extent % QUAD else QUAD
 
 
-def _is_aligned(address: Index) -> bool:
-    return not any(factor % QUAD for factor in address.terms.values())
+def _is_aligned(address: Index, lanes: int = QUAD) -> bool:
+    return not any(factor % lanes for factor in address.terms.values())
 
 
-def _is_quad(addresses: Sequence[Index]) -> bool:
+def _is_vector(addresses: Sequence[Index], lanes: int = QUAD) -> bool:
     first = addresses[0]
-    expected = [(first.terms, first.constant // QUAD * QUAD + lane) for lane in range(QUAD)]
-    return _is_aligned(first) and [(each.terms, each.constant) for each in addresses] == expected
+    expected = [(first.terms, first.constant // lanes * lanes + lane) for lane in range(lanes)]
+    return _is_aligned(first, lanes) and [(each.terms, each.constant) for each in addresses] == expected
+
+
+def _misalignment(view: View) -> int:
+    """How far a view starts past the pointer that kernels are given for it."""
+    return view.offset % (OCTET if view.dtype == F16 else QUAD)
 
 
 class KernelBuilder(CodeBuilder):
@@ -95,25 +101,25 @@ class KernelBuilder(CodeBuilder):
         return f"p{self._arguments.setdefault(argument, len(self._arguments))}"
 
     def _place(self, view: View, address: Index, ctype: str, lanes: int = 1) -> str:
-        """The element, or the quad that holds it. Pointers start on a quad; addresses include the rest."""
-        start = self._argument((view.tensor, view.offset // QUAD * QUAD * view.dtype.itemsize))
+        """The element, or the vector that holds it."""
+        start = self._argument((view.tensor, (view.offset - _misalignment(view)) * view.dtype.itemsize))
         space, buffer = ("global", "arena") if view.tensor.data is None else ("global const", "weights")
         pointer = f"({space} {scalars.stored_type(view.dtype, self.target)}*)({buffer} + {start})"
         return f"(({space} {ctype}*)({pointer} + {address.variable}))[{address.constant // lanes}]"
 
     def start(self, view: View) -> Index:
         """The address of a view's first element."""
-        return self.zero + view.offset % QUAD
+        return self.zero + _misalignment(view)
 
     def address(self, view: View, point: Point) -> Index:
         axes = view.axes
         return sum((index.offset([axes[a] for a in group]) for group, index in point.parts), self.start(view))
 
-    def quad_type(self, dtype: np.dtype) -> str:
+    def vector_type(self, dtype: np.dtype, lanes: int = QUAD) -> str:
         """Halves and bytes stay packed in words, as tensor cores take them."""
         if dtype == F16 or dtype.itemsize == 1:
-            return "uint2" if dtype == F16 else "uint"
-        return f"{scalars.stored_type(dtype, self.target)}4"
+            return f"uint{lanes // 2}" if dtype == F16 else "uint"
+        return f"{scalars.stored_type(dtype, self.target)}{lanes}"
 
     def lane(self, dtype: np.dtype, quad: str, lane: int) -> str:
         if dtype == F16:
@@ -121,9 +127,11 @@ class KernelBuilder(CodeBuilder):
         return f"({self.ctype(dtype)})({quad} >> {lane * 8})" if dtype.itemsize == 1 else f"{quad}.s{lane}"
 
     def _fetch(self, view: View, address: Index, guard: Guard, fill: str, lanes: int) -> str:
-        ctype = self.quad_type(view.dtype) if lanes > 1 else scalars.stored_type(view.dtype, self.target)
+        ctype = (
+            self.vector_type(view.dtype, lanes) if lanes > 1 else scalars.stored_type(view.dtype, self.target)
+        )
         place = self._place(view, address, ctype, lanes)
-        fill = self._joined(view.dtype, [fill]) if lanes > 1 else f"({ctype})({fill})"
+        fill = self._joined(view.dtype, [fill], lanes) if lanes > 1 else f"({ctype})({fill})"
         return self.let(ctype, f"{' && '.join(guard)} ? {place} : {fill}" if guard else place)
 
     def load(self, view: View, address: Index, guard: Guard = (), fill: str = "0") -> str:
@@ -134,17 +142,18 @@ class KernelBuilder(CodeBuilder):
         value = self._fetch(view, address, guard, fill, 1)
         return f"from_half({value})" if view.dtype == F16 else value
 
-    def load_quad(self, view: View, places: Sequence[tuple[Index, Guard]], fill: str = "0") -> str:
-        """Four elements as they are stored, in one value of `quad_type`."""
-        if _is_quad([address for address, _ in places]) and len({guard for _, guard in places}) == 1:
-            return self._fetch(view, *places[0], fill, QUAD)
+    def load_vector(self, view: View, places: Sequence[tuple[Index, Guard]], fill: str = "0") -> str:
+        """Elements as they are stored, in one value of `vector_type`."""
+        lanes = len(places)
+        if _is_vector([address for address, _ in places], lanes) and len({guard for _, guard in places}) == 1:
+            return self._fetch(view, *places[0], fill, lanes)
         values = [self._fetch(view, address, guard, fill, 1) for address, guard in places]
-        return self._joined(view.dtype, values)
+        return self._joined(view.dtype, values, lanes)
 
-    def _joined(self, dtype: np.dtype, values: list[str]) -> str:
+    def _joined(self, dtype: np.dtype, values: list[str], lanes: int = QUAD) -> str:
         ctype = scalars.stored_type(dtype, self.target)
         elements = ", ".join(f"({ctype})({value})" for value in values)
-        return f"as_{self.quad_type(dtype)}(({ctype}4)({elements}))"
+        return f"as_{self.vector_type(dtype, lanes)}(({ctype}{lanes})({elements}))"
 
     def preload(self, stores: Sequence[Store], points: Sequence[Point], constant: bool) -> None:
         """Starts the loads that stores will need, of constants or of the rest, well before their use."""
@@ -166,7 +175,7 @@ class KernelBuilder(CodeBuilder):
             case Op.ACCUMULATOR:
                 return point.accumulator
             case Op.LOAD if view.tensor is POSITIONS:
-                return str(self.address(view, point) + view.offset // QUAD * QUAD)
+                return str(self.address(view, point) + (view.offset - _misalignment(view)))
             case Op.LOAD:
                 return self.load(view, self.address(view, point))
             case Op.LOOKUP:
@@ -182,7 +191,8 @@ class KernelBuilder(CodeBuilder):
         writes: dict[tuple[Guard, View], list[tuple[Index, str]]] = {}
         for point in points:
             for view, expr in stores:
-                value = self.value(expr, point)
+                is_rounding = expr.op is Op.CAST and (expr.args[0].dtype, expr.dtype) == (F32, F16)
+                value = self.value(expr.args[0] if is_rounding else expr, point)
                 bits = f"to_half({value})" if view.dtype == F16 else value
                 writes.setdefault((point.guard, view), []).append((self.address(view, point), bits))
         if self.target.ptx and any(guard for guard, _ in writes):
@@ -192,7 +202,7 @@ class KernelBuilder(CodeBuilder):
         for (guard, view), pending in writes.items():
             with self.when(guard):
                 while pending:
-                    lanes = QUAD if _is_quad([address for address, _ in pending[:QUAD]]) else 1
+                    lanes = QUAD if _is_vector([address for address, _ in pending[:QUAD]]) else 1
                     self._write(view, pending[0][0], [value for _, value in pending[:lanes]])
                     del pending[:lanes]
 
@@ -207,5 +217,5 @@ class KernelBuilder(CodeBuilder):
             place = self._place(view, address, scalars.stored_type(view.dtype, self.target))
             self.emit(f"{place} = {values[0]};")
         else:
-            place = self._place(view, address, self.quad_type(view.dtype), QUAD)
+            place = self._place(view, address, self.vector_type(view.dtype), QUAD)
             self.emit(f"{place} = {self._joined(view.dtype, values)};")

@@ -6,6 +6,8 @@ import math
 from typing import TypeGuard
 
 from neurun.backend.opencl.codegen.maps import MAX_UNROLLED_TAPS, has_padding
+from neurun.backend.opencl.passes.halving import with_halved_operands
+from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.fusion import loads_of, merge_all, with_results
 from neurun.compiler.primitives.pipeline import primitives_of
 from neurun.compiler.primitives.program import Program
@@ -15,10 +17,13 @@ from neurun.ir.graph import Graph
 from neurun.ir.primitives import Map, Primitive, Reduction, Window
 
 
-def gpu_primitives(graph: Graph) -> list[Primitive]:
+def gpu_primitives(graph: Graph, target: OpenclTarget) -> list[Primitive]:
     program = Program(primitives_of(graph), graph.inputs + graph.outputs)
     merge_all(program, _recompute, backwards=False)
-    return [as_reduction(each) if _is_large_window(each) else each for each in program.primitives()]
+    primitives = [as_reduction(each) if _is_large_window(each) else each for each in program.primitives()]
+    if target.tensor_cores and target.reduced_precision:
+        return with_halved_operands(primitives, program.external)
+    return primitives
 
 
 def _is_large_window(primitive: Primitive) -> TypeGuard[Window]:

@@ -18,7 +18,7 @@ from neurun.ir.tensor import F32
 
 class Quad(NamedTuple):
     values: list[str]  # In the accumulator's type.
-    packed: str = ""  # The same as they were stored, in the kernel's `quad_type`.
+    packed: str = ""  # The same as they were stored, in the kernel's `vector_type`.
     dtype: np.dtype = F32  # Of `packed`.
 
 
@@ -32,6 +32,7 @@ class Engine:
     name: ClassVar[str] = "scalar"
     team: ClassVar[int] = 1
     side: ClassVar[int] = 1  # Rows, and columns, that a team covers with one quad for each work-item.
+    depth: ClassVar[int] = QUAD  # Of the neighbours along K that a work-item loads at once.
     k: ClassVar[int] = QUAD  # Of one iteration.
     blocks: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1), (1, 4), (2, 2), (2, 4), (4, 1), (4, 4))
     unrolls: ClassVar[tuple[int, ...]] = (1, 2)

@@ -38,7 +38,8 @@ def problem_of(contraction: Contraction, target: OpenclTarget) -> Problem:
     gathered = source.strides[-1] != 1 or contraction.k_per_tap % QUAD != 0
     padded = any(geometry.leading_pad > 0 for geometry in contraction.geometries)
     engine, dtype = engine_for(contraction, target), contraction.dtype
-    return Problem(engine.name, groups, rows, shape[-1], k, dtype.itemsize, gathered, padded, dtype == F32)
+    sizes = (groups, rows, shape[-1], k, dtype.itemsize)
+    return Problem(engine.name, *sizes, gathered, padded, dtype == F32, math.prod(contraction.taps))
 
 
 def contraction_time(contraction: Contraction, target: OpenclTarget) -> float:
@@ -134,8 +135,8 @@ def _repair(source: SourceLoader, weights: WeightLoader) -> None:
 
     def add_terms(total: str, iteration: Index, k_lane: Index, row: Index, column: Index) -> None:
         places = source.places(iteration, k_lane, source.matrix_row(row))
-        left = source.widened(tile.load_quad(source.view, places))
-        quad = tile.load_quad(weights.view, weights.places(iteration, k_lane, column))
+        left = source.widened(tile.load_vector(source.view, places))
+        quad = tile.load_vector(weights.view, weights.places(iteration, k_lane, column))
         right = weights.scaled(quad, iteration, k_lane, column)
         for (_, inside), value, weight in zip(places, left.values, right.values, strict=True):
             with tile.when(inside):
@@ -150,8 +151,8 @@ def _repair(source: SourceLoader, weights: WeightLoader) -> None:
             total = tile.declare("float", "0")
             with tile.loop(tile.rounds) as turn:
                 subtotal = tile.declare("float", "0")
-                with tile.loop(tiling.unroll * engine.k // QUAD) as quad:
-                    iteration, k_lane = divmod(quad, engine.k // QUAD)
+                with tile.loop(tiling.unroll * engine.k // engine.depth) as quad:
+                    iteration, k_lane = divmod(quad, engine.k // engine.depth)
                     add_terms(subtotal, tile.iterations(turn)[0] + iteration, k_lane, row, column)
                 tile.emit(f"{total} += {subtotal};")
             tile.emit(f"{place} = {total};")

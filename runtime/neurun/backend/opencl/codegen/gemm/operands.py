@@ -7,14 +7,13 @@ from neurun.backend.opencl.codegen.gemm.engines import Quad
 from neurun.backend.opencl.codegen.gemm.tensor_cores import HalfEngine
 from neurun.backend.opencl.codegen.gemm.tile import TileBuilder
 from neurun.backend.opencl.codegen.gemm.weights import Packings, Weights, pack
-from neurun.backend.opencl.codegen.kernel import QUAD
 from neurun.backend.opencl.codegen.maps import tap_guard
 from neurun.compiler.primitives.unfolding import unfolded
 from neurun.ir.tensor import F16, F32
 from neurun.ir.view import View
 
 Places = list[tuple[Index, Guard]]
-"""Four indices, and whether each exists."""
+"""The indices of one load, and whether each exists."""
 
 Round = list[list[str]]
 """For each K iteration of a round, the quad of each of a work-item's rows or columns."""
@@ -23,6 +22,7 @@ Round = list[list[str]]
 class OperandLoader:
     def __init__(self, tile: TileBuilder, view: View, zero: int = 0) -> None:
         self.tile, self.view, self.zero = tile, view, zero
+        self.depth = tile.problem.engine.depth
         self.lines: list[Index] = []  # This work-item's rows, or its columns.
 
     def places(self, iteration: Index, k_lane: Index, line: Index) -> Places:
@@ -31,26 +31,30 @@ class OperandLoader:
     def load_round(self, turn: Index) -> Round:
         tile, fill = self.tile, str(self.zero)
         return [
-            [tile.load_quad(self.view, self.places(each, tile.k_lane, line), fill) for line in self.lines]
+            [tile.load_vector(self.view, self.places(each, tile.k_lane, line), fill) for line in self.lines]
             for each in tile.iterations(turn)
         ]
 
     def hold(self, quads: Round) -> Round:
         """Copies, in variables of their own."""
-        ctype = self.tile.quad_type(self.view.dtype)
+        ctype = self.tile.vector_type(self.view.dtype, self.depth)
         return [[self.tile.declare(ctype, quad) for quad in each] for each in quads]
 
     def widened(self, quad: str) -> Quad:
         tile, dtype = self.tile, self.view.dtype
         ctype = tile.ctype(tile.contraction.dtype)
-        values = [f"({ctype}){tile.lane(dtype, quad, lane)} - {self.zero}" for lane in range(QUAD)]
-        return Quad([tile.let(ctype, value) for value in values], quad, dtype)
+        values = [f"({ctype}){tile.lane(dtype, quad, lane)} - {self.zero}" for lane in range(self.depth)]
+        is_taken_packed = dtype == F16 and issubclass(tile.problem.engine, HalfEngine)
+        return Quad(values if is_taken_packed else [tile.let(ctype, each) for each in values], quad, dtype)
 
     def _along_k(self, iteration: Index, k_lane: Index) -> Places:
         problem = self.tile.problem
-        first = iteration * problem.engine.k + k_lane * QUAD
-        ragged = problem.k % QUAD  # If not, the whole quad shares one guard.
-        return [(first + lane, (first + lane if ragged else first).within(problem.k)) for lane in range(QUAD)]
+        first = iteration * problem.engine.k + k_lane * self.depth
+        ragged = problem.k % self.depth  # If not, the whole quad shares one guard.
+        return [
+            (first + lane, (first + lane if ragged else first).within(problem.k))
+            for lane in range(self.depth)
+        ]
 
 
 class SourceLoader(OperandLoader):
@@ -87,8 +91,10 @@ class WeightLoader(OperandLoader):
     def places(self, iteration: Index, k_lane: Index, line: Index) -> Places:
         tile, axes, groups = self.tile, self.view.axes, len(self.tile.group_axes)
         if self.view.tensor.data is not None:
-            first = tile.dot((tile.group, tile.across, iteration, line, k_lane * QUAD), self.view.strides)
-            return [(first + lane, ()) for lane in range(QUAD)]
+            first = tile.dot(
+                (tile.group, tile.across, iteration, line, k_lane * self.depth), self.view.strides
+            )
+            return [(first + lane, ()) for lane in range(self.depth)]
         first = tile.start(self.view) + tile.group.offset(axes[:groups]) + self._channel(line) * axes[-1][1]
         return [(first + k.offset(axes[groups:-1]), exists) for k, exists in self._along_k(iteration, k_lane)]
 
@@ -100,7 +106,7 @@ class WeightLoader(OperandLoader):
         for value, (k, _) in zip(widened.values, self._along_k(iteration, k_lane), strict=True):
             block = divmod(divmod(k, tile.contraction.k_per_tap // blocks)[0], blocks)[1]
             address = tile.start(scales) + tile.dot((block, self._channel(column)), scales.strides)
-            values.append(tile.let("float", f"{value} * {tile.load(scales, address)}"))
+            values.append(tile.let("float", f"({value}) * {tile.load(scales, address)}"))
         return Quad(values)
 
     def _channel(self, column: Index) -> Index:
@@ -114,7 +120,7 @@ def _packed(tile: TileBuilder, packings: Packings) -> Weights:
         weights = weights if axis in tile.group_axes else weights.at(axis, 0)
     if weights.tensor.data is None:
         return Weights(weights)
-    halved = problem.engine is HalfEngine and weights.dtype == F32 and not contraction.scales
+    halved = issubclass(problem.engine, HalfEngine) and weights.dtype == F32 and not contraction.scales
     padded_k = tile.rounds * tiling.unroll * tiling.slices * tiling.splits * problem.engine.k
     key = (weights, problem, tile.width, padded_k, F16 if halved else weights.dtype)
     if key not in packings:

@@ -7,6 +7,7 @@ from itertools import chain, count
 import numpy as np
 
 from neurun.backend.opencl.codegen.gemm.engines import Engine, Quad, Results
+from neurun.backend.opencl.codegen.kernel import OCTET
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.primitives import Contraction
 from neurun.ir.tensor import F16, F32, I8, I32, U8
@@ -88,14 +89,32 @@ class HalfEngine(TensorEngine):
     name = "f16"
 
     def _halves(self, quad: Quad) -> str:
-        rounded = "(uint2)(pack_halves({}, {}), pack_halves({}, {}))".format(*quad.values)
-        return quad.packed if quad.dtype == F16 else self.kernel.let("uint2", rounded)
+        if quad.dtype == F16:
+            return quad.packed
+        return self.kernel.let(
+            "uint2", "(uint2)(pack_halves({}, {}), pack_halves({}, {}))".format(*quad.values)
+        )
 
     def multiply(self, rows: list[Quad], columns: list[Quad]) -> None:
         for (row, column), total in self.sums.items():
             upper, lower = self._halves(rows[row]), self._halves(rows[row + 1])
             left = f"(uint4)({upper}.x, {lower}.x, {upper}.y, {lower}.y)"
             self.kernel.emit(f"{total} = mma_f16({left}, {self._halves(columns[column])}, {total});")
+
+
+class WideHalfEngine(HalfEngine):
+    """For operands that are stored in float16: one load feeds two instructions."""
+
+    name = "wide f16"
+    depth = OCTET
+    k = 32
+    most_quads = 16
+
+    def multiply(self, rows: list[Quad], columns: list[Quad]) -> None:
+        for pair in ("lo", "hi"):
+            super().multiply(
+                *([Quad([], f"{each.packed}.{pair}", F16) for each in side] for side in (rows, columns))
+            )
 
 
 class ByteEngine(TensorEngine):
@@ -198,13 +217,23 @@ class SplitEngine(TensorEngine):
         self.kernel.emit(f"{total} = {large} & {whole} ? (float4)(NAN) : {total};")
 
 
-ENGINES = {each.name: each for each in (Engine, HalfEngine, ByteEngine, SplitEngine)}
+ENGINES = {each.name: each for each in (Engine, HalfEngine, WideHalfEngine, ByteEngine, SplitEngine)}
+
+
+def _is_stored_in_halves(contraction: Contraction) -> bool:
+    """Constant float32 weights are, once they are packed."""
+    source, weights = contraction.source, contraction.weights
+    in_octets = not any(each % OCTET for each in (*source.strides[:-1], source.offset, contraction.k_per_tap))
+    halved = weights.dtype == F16 or (weights.dtype == F32 and weights.tensor.data is not None)
+    return source.dtype == F16 and source.strides[-1] == 1 and in_octets and halved and not contraction.scales
 
 
 def engine_for(contraction: Contraction, target: OpenclTarget) -> type[Engine]:
     source, weights = contraction.source.dtype, contraction.weights.dtype
     if target.tensor_cores and contraction.dtype == F32:
         halves = target.reduced_precision or (source == weights == F16 and not contraction.scales)
+        if halves and _is_stored_in_halves(contraction):
+            return WideHalfEngine
         return HalfEngine if halves else SplitEngine
     if target.tensor_cores and contraction.dtype == I32 and source in (I8, U8) and weights == I8:
         # A recurrent layer's zero point may lie outside its type.

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.backend.opencl.codegen.gemm.engines import Engine
 from neurun.backend.opencl.codegen.gemm.tensor_cores import ENGINES
-from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS
+from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS, QUAD
 from neurun.backend.opencl.costs import PRICES
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.view import ceil_div
@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     gathered: bool  # The source is read element by element, not in quads.
     padded: bool  # Taps may lie outside the source.
     rounded: bool  # The sums are floats.
+    taps: int = 1
 
     @property
     def engine(self) -> type[Engine]:
@@ -64,6 +65,14 @@ class Tiling(NamedTuple):
     def rounds(self, problem: Problem) -> int:
         return ceil_div(problem.k, problem.engine.k * self.unroll * self.slices * self.splits)
 
+    def fits(self, problem: Problem, local_bytes: int) -> bool:
+        """A single round may also use the registers that would hold the next."""
+        engine = problem.engine
+        most = engine.most_quads * (1 + (self.rounds(problem) == 1) * (engine.depth > QUAD))
+        return (self.unroll * (self.rows + self.columns) <= most) & (
+            self.scratch_bytes(problem) <= local_bytes
+        )
+
     def additions(self, problem: Problem) -> int:
         """To each running sum. A tensor core adds a whole iteration at once."""
         return self.rounds(problem) * self.unroll * (problem.engine.k if problem.engine.team == 1 else 1)
@@ -85,7 +94,7 @@ def _tilings(engine: type[Engine], group: int) -> Iterator[Tiling]:
     powers = [1 << power for power in range(teams.bit_length())]
     shapes = [(down, across) for down in powers for across in powers if down * across <= teams]
     for rows, columns in engine.blocks:
-        for unroll in (each for each in engine.unrolls if each * (rows + columns) <= engine.most_quads):
+        for unroll in (each for each in engine.unrolls if each * (rows + columns) <= 2 * engine.most_quads):
             for down, across in shapes:
                 for splits in SPLITS:
                     yield Tiling(rows, columns, down, across, teams // (down * across), splits, unroll)
@@ -152,7 +161,7 @@ def _accurate(table: np.ndarray, problem: Problem) -> np.ndarray:
 
 def all_choices(problem: Problem, group: int, local_bytes: int) -> Choices:
     table = all_tilings(problem.engine_name, group)
-    table = table[Tiling(*table.T).scratch_bytes(problem) <= local_bytes]
+    table = table[Tiling(*table.T).fits(problem, local_bytes)]
     table = _accurate(table, problem) if problem.rounded else table
     tilings, prices = Tiling(*table.T), PRICES[problem.engine_name]
     per_tile, per_task = (
