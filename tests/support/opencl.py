@@ -48,8 +48,8 @@ def loaded(backend, primitives, values, rng, control=None):
 
 
 def check(backend, primitives, rng, values=None, tolerance=2e-6):
-    """Gives the names of the kernels that ran."""
-    values = dict(values or {})
+    """Gives the names of the kernels that ran. `values` ends up with every tensor's."""
+    values = {} if values is None else values
     segment, runner = loaded(backend, primitives, values, rng)
     runner.run()
     interpret(primitives, values)

@@ -7,13 +7,14 @@ from neurun import Session
 from neurun.backend.opencl.passes.fusion import gpu_primitives
 from neurun.frontend.circle import read_model
 from neurun.ir.primitives import Reduction
-from neurun.ir.tensor import F32, F64
+from neurun.ir.tensor import F16, F32, F64
 from neurun.ops.base.common import Padding
 from neurun.ops.base.operator import OPERATORS
 from tests.support.arithmetic import check_backend, in_float64, run_on
 from tests.support.corpus import corpus_path
+from tests.support.interpreter import interpret
 from tests.support.models import Builder, assert_same, random_inputs, run_reference, single_op_model, tensor
-from tests.support.opencl import opencl_backend
+from tests.support.opencl import check, opencl_backend
 from tests.support.random_models import every_recipe
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -72,6 +73,28 @@ def test_large_windows_stay_accurate(rng, name, padding, kernel):
     with Session(model, backend="opencl", strict=True) as session:
         assert_same(session.run(inputs), in_float64(model, inputs), 2e-6)
         assert session.segments[0].kernels[-1].name == kernel
+
+
+def test_only_what_products_round_is_kept_in_halves(rng):
+    builder, steps = Builder(), {"stride_h": 1, "stride_w": 1}
+    x = builder.add(OPERATORS["TANH"](), builder.input((1, 8, 8, 8)))
+    x = builder.add(OPERATORS["MAX_POOL_2D"](filter_height=2, filter_width=2, **steps), x)
+    x = builder.add(
+        OPERATORS["CONV_2D"](**steps), x, rng.standard_normal((8, 3, 3, 8), F32), rng.random(8, F32)
+    )
+    graph = builder.model(builder.add(OPERATORS["SOFTMAX"](), x)).graphs[0]
+    target = opencl_backend(tensor_cores=True, reduced_precision=True).target
+    halved, plain = (
+        gpu_primitives(graph, each) for each in (target, target._replace(reduced_precision=False))
+    )
+    assert [each.writes()[0].dtype for each in halved] == [F16, F16, F32, F32]
+    found, expected = (
+        {graph.inputs[0]: np.linspace(-2, 2, 512, dtype=F32).reshape(1, 8, 8, 8)} for _ in "ab"
+    )
+    check(opencl_backend(tensor_cores=False), halved[:1], rng, found, 1e-3)
+    interpret(halved[1:], found)
+    interpret(plain, expected)
+    assert_same([found[graph.outputs[0]]], [expected[graph.outputs[0]]], 1e-2)
 
 
 def test_what_the_device_cannot_take_is_refused_with_a_reason(monkeypatch):

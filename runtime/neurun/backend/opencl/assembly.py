@@ -19,9 +19,10 @@ from neurun.errors import LimitError
 from neurun.ir.graph import Graph
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import U32, Tensor
+from neurun.ir.view import ceil_div
 
 KERNELS_PER_PROGRAM = 16  # Each program costs the compiler's start-up; each also moves the progress bar.
-MAX_AHEAD_BYTES = 12 << 20  # Of the next stage's weights, fetched into the cache during this one.
+MAX_AHEAD_LINES = 512  # Of the next stage's weights, that each job of this one fetches into the cache.
 
 
 class Assembly:
@@ -42,7 +43,7 @@ class Assembly:
         self._order = {task.source: at for at, task in enumerate(itertools.chain(*stages))}
         self._kernels: dict[str, int] = {}
         self._per_program = 1 if target.chained else KERNELS_PER_PROGRAM
-        self._ahead = iter(self.layout.first_used[1 - len(before) :])
+        self._ahead = iter([(0, 0)] * len(before) + self.layout.first_used[1:])
         self.each_task: list[Launch] = []
         if target.chained:
             self.batches = [[*map(self._chain, launches.chains_of(batch))] for batch in batches]
@@ -94,12 +95,13 @@ class Assembly:
         spans, jobs = [], 0
         for stage in stages:
             start, end = next(self._ahead, (0, 0))
-            before, lines = jobs, min(end - start, MAX_AHEAD_BYTES) // LINE_BYTES // len(stage)
-            for position, task in enumerate(stage):
-                spans.append((jobs, jobs := jobs + min(task.tiles, task.slots)))
+            before, counts = jobs, [min(task.tiles, task.slots) for task in stage]
+            share = min(ceil_div(end - start, LINE_BYTES * sum(counts)), MAX_AHEAD_LINES) * LINE_BYTES
+            for task, count in zip(stage, counts, strict=True):
+                spans.append((jobs, jobs := jobs + count))
+                ahead, start = start, min(start + count * share, end)
                 table += [len(ROW_FIELDS) + len(task.arguments), numbers[task.source], *spans[-1], before]
-                table += [task.tiles, start + position * lines * LINE_BYTES, lines]
-                table += self.layout.arguments(task)
+                table += [task.tiles, ahead, (start - ahead) // LINE_BYTES, *self.layout.arguments(task)]
         source = launches.chain_source(list(kinds.values()), len(table))
         table_start = self.layout.add_constant(Tensor.constant(np.array(table, U32)))
         counters = self.layout.add_bytes(COUNTER_BYTES)

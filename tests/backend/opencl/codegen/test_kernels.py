@@ -6,13 +6,15 @@ import pytest
 from neurun.backend.opencl.codegen.gemm.engines import Engine
 from neurun.backend.opencl.codegen.gemm.tensor_cores import engine_for
 from neurun.backend.opencl.codegen.gemm.tiling import Tiling
+from neurun.backend.opencl.passes.narrow import taps_as_columns
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir import expr as ex
 from neurun.ir.expr import accumulator, constant, load
 from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import BOOL, F16, F32, I8, I16, I32, I64, U8, Tensor
 from neurun.ir.view import View
-from tests.support.models import random_array
+from tests.support.interpreter import interpret
+from tests.support.models import assert_same, random_array
 from tests.support.opencl import check, force_tiling, opencl_backend, tensor_core_backend
 
 # Few slots make long runs for each work-item; many make thin tiles, and cut reductions into parts.
@@ -156,6 +158,29 @@ def test_floats_on_tensor_cores(rng, monkeypatch, reduced, tolerance, engine):
     backend = tensor_core_backend(monkeypatch, reduced_precision=reduced)
     names = check(backend, float_products(rng)[::2], rng, tolerance=tolerance)
     assert [name.endswith(engine) for name in names] == [True, True]
+
+
+def test_halves_are_loaded_eight_at_a_time(rng, monkeypatch):
+    same = WindowGeometry(3, leading_pad=1)
+    primitives = [
+        product(fresh(1, 6, 5, 24, dtype=F16), fixed(rng, 3, 3, 24, 12), (same, same), (6, 5)),
+        product(fresh(2, 17, 40, dtype=F16), fresh(2, 1, 40, 9, dtype=F16)),
+        product(fresh(5, 24, dtype=F16).along(1, slice(4, 20)), fixed(rng, 16, 8)),
+    ]
+    names = check(tensor_core_backend(monkeypatch, reduced_precision=True), primitives, rng, tolerance=2e-3)
+    assert [name.endswith("wide f16") for name in names] == [True, True, False]
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(F32, 0), (I32, 7)])
+def test_taps_as_columns(rng, dtype, zero):
+    operands, geometries = F32 if dtype == F32 else I8, (WindowGeometry(2), WindowGeometry(5, 2, 3, 4))
+    source, weights = fresh(2, 4, 21, 6, dtype=operands), fixed(rng, 2, 5, 6, 3, dtype=operands)
+    convolution = product(source, weights, geometries, (3, 9), dtype, source_zero=zero)
+    values = {}
+    check(opencl_backend(), list(taps_as_columns(convolution)), rng, values)
+    found = values.pop(result := convolution.stores[0].view.tensor)
+    interpret([convolution], values)
+    assert_same([found], [values[result]], 2e-6)
 
 
 def test_split_products_keep_infinities_and_a_large_mean(rng, monkeypatch):

@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 from neurun.backend.opencl.codegen.maps import MAX_UNROLLED_TAPS, has_padding
 from neurun.backend.opencl.passes.halving import with_halved_operands
+from neurun.backend.opencl.passes.narrow import widened
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.fusion import loads_of, merge_all, with_results
 from neurun.compiler.primitives.pipeline import primitives_of
@@ -21,9 +22,11 @@ def gpu_primitives(graph: Graph, target: OpenclTarget) -> list[Primitive]:
     program = Program(primitives_of(graph), graph.inputs + graph.outputs)
     merge_all(program, _recompute, backwards=False)
     primitives = [as_reduction(each) if _is_large_window(each) else each for each in program.primitives()]
-    if target.tensor_cores and target.reduced_precision:
-        return with_halved_operands(primitives, program.external)
-    return primitives
+    if not target.tensor_cores:
+        return primitives
+    if target.reduced_precision:
+        primitives = with_halved_operands(primitives, program.external)
+    return [each for primitive in primitives for each in widened(primitive, target)]
 
 
 def _is_large_window(primitive: Primitive) -> TypeGuard[Window]:
