@@ -22,10 +22,14 @@ MAX_SHUFFLED_STRIDE = 4  # Up to here, loading the whole stretch beats loading e
 
 def locate(base: Pointer, strides: Sequence[int], *positions: Sequence[Index]) -> Pointer:
     """The element at the sum of the positions. Outer axes go first, so that their part is shared."""
+    f, address, dtype, offset, constant = base
     for position in positions:
         for index, stride in zip(position, strides, strict=False):
-            base = base.at(index * stride) if stride and index != 0 else base
-    return base
+            if isinstance(index, int):
+                offset += index * stride * dtype.itemsize
+            elif stride:
+                address = f.address_at(address, dtype, index, stride)
+    return Pointer(f, address, dtype, offset, constant)
 
 
 def _steps(pointer: Pointer, stride: int, lanes: int) -> Value:

@@ -131,7 +131,7 @@ class CpuKernel(ABC, Generic[P]):
         return ()
 
     def function(self, name: str) -> Function:
-        frame = Frame(self, Function(name, self.target, 2, 4))
+        frame = Frame(self, Function(name, self.target, 2, 4, has_blanks=self.target.is_x86))
         self.emit(frame)
         return frame.f
 
@@ -197,13 +197,17 @@ class Frame:
             argument: pointer(slot, argument[0] not in kernel.written)
             for slot, argument in enumerate(kernel.arguments)
         }
+        self._located: dict[tuple[Tensor, int], Pointer] = {}
         if kernel.fetches_ahead:
             slot = len(kernel.arguments)
             self.ahead, self.ahead_bytes = pointer(slot, True), table.at(slot + 1).load().cast(f.index)
 
     def pointer(self, view: View) -> Pointer:
-        start = self._kernel.start(view)
-        return self._pointers[view.tensor, start].of(view.dtype).at(view.offset - start)
+        if (pointer := self._located.get(place := (view.tensor, view.offset))) is None:
+            start = self._kernel.start(view)
+            pointer = self._pointers[view.tensor, start].of(view.dtype).at(view.offset - start)
+            self._located[place] = pointer
+        return pointer
 
     def row_units(self) -> Iterator[Index]:
         return self.f.loop(self.end_row, self.first_row) if self._kernel.rows.count > 1 else iter([0])

@@ -48,6 +48,10 @@ def vectors(f: Function, length: int, lanes: int, unroll: int = 1) -> Iterator[t
         yield whole, length - whole
 
 
+def _divided(index: Index, divisor: int, limit: int) -> tuple[Index, Index]:
+    return index.divided(divisor, limit) if isinstance(index, Value) else divmod(index, divisor)
+
+
 class WorkGrid:
     """Cuts a shape into boxes, numbered in row-major order. Axes that `box` leaves out stay whole.
 
@@ -73,8 +77,11 @@ class WorkGrid:
         corner: list[Index] = []
         inner = self.count
         for axis, (count, step) in enumerate(zip(self.counts, self.box, strict=True)):
-            outermost, inner = inner == self.count, inner // count
-            start = 0 if count == 1 else (unit // inner if outermost else unit // inner % count) * step
+            start: Index = 0
+            if count > 1:
+                inner //= count
+                start, unit = (unit, 0) if inner == 1 else _divided(unit, inner, inner * count)
+                start *= step
             if axis in self._overlapping and isinstance(start, Value):
                 start = start.minimum(self.shape[axis] - step)
             corner.append(start)

@@ -11,6 +11,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, combined
+from neurun.backend.cpu.llvm.templates import Instance, form_and_numbers, instantiated
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
@@ -19,7 +20,6 @@ from neurun.system import usable_cores
 
 LINES_AT_ONCE = 3000  # LLVM takes about 40 ms for them, and 1 ms to start on a module.
 MAX_WORKERS = 4  # They compile as fast as Python writes.
-KERNEL = "kernel"  # What their functions' names start with.
 
 
 class MachineCode:
@@ -32,7 +32,9 @@ class MachineCode:
         self._target = target
         self._workers = ThreadPoolExecutor(min(max(usable_cores() - 1, 1), MAX_WORKERS))
         self._names: dict[Hashable, str] = {}
+        self._templates: dict[Hashable, list[Instance]] = {}  # By form. The first of each is compiled.
         self._waiting: list[Function] = []
+        self._waiting_lines = 0
         self._queue: deque[tuple[int, str]] = deque()
         self._jobs: list[Future[None]] = []  # One for each module, though it may find the queue empty.
         self._parts: dict[int, LinkedCode] = {}
@@ -46,17 +48,26 @@ class MachineCode:
 
     def add(self, kernel: CpuKernel) -> None:
         check_cancelled()
-        if kernel.key not in self._names:
-            self._names[kernel.key] = name = f"{KERNEL}{len(self._names)}"
-            self._waiting.append(kernel.function(name))
-            if sum(function.line_count for function in self._waiting) >= LINES_AT_ONCE:
-                self.submit()
+        if kernel.key in self._names:
+            return
+        self._names[kernel.key] = name = f"kernel{len(self._names)}"
+        function = kernel.function(name)
+        form, numbers = form_and_numbers(str(function))
+        if instances := self._templates.get(form):
+            instances.append(Instance(name, instances[0].name, numbers))
+            return function.discard()
+        self._templates[form] = [Instance(name, name, numbers)]
+        self._waiting.append(function)
+        self._waiting_lines += function.line_count
+        if self._waiting_lines >= LINES_AT_ONCE:
+            self.submit()
 
     def submit(self) -> None:
         """Starts on the kernels that have been added."""
         if self._waiting:
             self._queue.append((len(self._jobs), module_text(self._waiting, self._target)))
             self._jobs.append(self._workers.submit(self._compile_next))
+            self._waiting_lines = 0
             while self._waiting:
                 self._waiting.pop().discard()
 
@@ -75,10 +86,13 @@ class MachineCode:
         for job in self._jobs:
             job.result()
         self._report(progress)
-        code, entries, _ = combined(part for _, part in sorted(self._parts.items()))
-        return code, {key: entries[name] for key, name in self._names.items()}
+        instances = {each[0].name: each for each in self._templates.values()}
+        code = combined(
+            instantiated(part, (each for name in part.entries for each in instances[name]))
+            for _, part in sorted(self._parts.items())
+        )
+        return code.image, {key: code.entries[name] for key, name in self._names.items()}
 
     def _report(self, progress: Progress | None) -> None:
         if progress:
-            entries = (name for part in list(self._parts.values()) for name in part.entries)
-            progress(sum(name.startswith(KERNEL) for name in entries), len(self._names))
+            progress(sum(len(part.entries) for part in list(self._parts.values())), len(self._templates))

@@ -11,6 +11,7 @@ from llvmlite.binding import ffi
 
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, link
+from neurun.backend.cpu.llvm.templates import BLANK, with_symbols
 from neurun.backend.cpu.target import Target
 from neurun.system import MIB, require_room
 
@@ -35,17 +36,18 @@ def module_text(functions: Sequence[Function], target: Target) -> str:
         [
             f'target triple = "{target.triple}"',
             *sorted(set().union(*(function.declarations for function in functions))),
-            *map(str, functions),
+            *with_symbols(map(str, functions)),
             f"attributes #0 = {{ nounwind {' '.join(attributes)} }}",
         ]
     )
 
 
 def assemble(text: str, target: Target) -> LinkedCode:
-    """Code that refers to nothing outside itself."""
+    """Code that refers to nothing outside itself, but for its blanks."""
     code = assemble_part(text, target)
-    if code.unresolved:
-        raise RuntimeError(f"generated code calls {code.unresolved[0].symbol}, which nothing defines")
+    for use in code.unresolved:
+        if not use.symbol.startswith(BLANK):
+            raise RuntimeError(f"generated code calls {use.symbol}, which nothing defines")
     return code
 
 

@@ -7,15 +7,20 @@ through phi nodes) and reuses any value that it has already computed.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
+from neurun.backend.cpu.llvm.templates import LARGEST_INDEX, blank
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, mangled, type_name
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import BOOL, I32, U8
+from neurun.ir.tensor import BOOL, F32, I32, U8
+
+# Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
+_LEAST_BLANK, _LEAST_BLANK_OFFSET, _LEAST_BLANK_STEP = 5, 256, 1025
+_TAKING_BLANKS = {"add", "sub", "mul", "icmp slt", "icmp sle", "icmp sgt", "icmp sge"}
 
 
 def _literal(number: float, dtype: np.dtype) -> str:
@@ -24,9 +29,15 @@ def _literal(number: float, dtype: np.dtype) -> str:
     return str(int(number))
 
 
+def _bits(number: float) -> int:
+    return int(F32.type(number).view(np.uint32))
+
+
 @dataclass
 class _Loop:
     index: Value | None
+    stepping: set[str]  # If it sums: its index, and what is computed from that.
+    is_innermost: bool = True
     scales_index: bool = False  # Whether it computes addresses that take more than the index.
 
 
@@ -34,9 +45,16 @@ class Function:
     """Takes some pointers and then some indices, and may give an int32 status, which is 0 by default."""
 
     def __init__(
-        self, name: str, target: Target, pointers: int, indices: int = 0, gives_status: bool = False
+        self,
+        name: str,
+        target: Target,
+        pointers: int,
+        indices: int = 0,
+        gives_status: bool = False,
+        has_blanks: bool = False,
     ) -> None:
         self.name = name
+        self.has_blanks = has_blanks  # Whether its sizes and its scalar floats are left for `templates`.
         self.masks = target.has_masks  # Whether a part of a vector is loaded or stored in one instruction.
         self.float_extremes = target.is_aarch64  # Whether its minimum and maximum can pass NaN on, or over.
         self.is_x86, self.is_armv7 = target.is_x86, target.is_armv7
@@ -48,12 +66,12 @@ class Function:
         self._gives_status = gives_status
         self.declarations: set[str] = set()
         self._declared: set[str] = set()
-        self._entry: list[str] = []
+        self._locals: dict[str, int] = {}  # Their bytes.
         self._lines: list[str] = []
-        self._known: dict[str, Value] = {}
+        self._known: dict[Hashable, Value] = {}
         self._names = 0
         self._block = "entry"
-        self._loop = _Loop(None)  # The latest that was begun.
+        self._loop = _Loop(None, set())  # The innermost that is open.
 
     def __str__(self) -> str:
         result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
@@ -70,7 +88,8 @@ class Function:
 
     def _definition(self, result: str, parameters: Sequence[Value | Pointer], end: str) -> str:
         header = f"define hidden {result} @{self.name}({', '.join(map(str, parameters))}) #0 {{"
-        return "\n".join([header, "entry:", *self._entry, *self._lines, end, "}"])
+        stack = (f"{name} = alloca i8, i64 {size}, align 64" for name, size in self._locals.items())
+        return "\n".join([header, "entry:", *stack, *self._lines, end, "}"])
 
     def _name(self) -> str:
         self._names += 1
@@ -91,18 +110,64 @@ class Function:
             known = self._known[instruction] = self.effect(instruction, dtype, lanes)
         return known if known.dtype is dtype else Value(self, known.text, dtype, lanes)
 
-    def address_at(self, base: str, dtype: np.dtype, distance: Value) -> str:
+    def index_operation(self, instruction: str, left: Value, right: Index, result: np.dtype) -> Value:
+        stepping = self._loop.stepping
+        if isinstance(right, Value):
+            operand, steps = right.text, left.text in stepping or right.text in stepping
+        else:
+            steps = left.text in stepping
+            least = _LEAST_BLANK_STEP if steps and instruction == "mul" else _LEAST_BLANK
+            operand = self._index(right, least) if instruction in _TAKING_BLANKS else str(int(right))
+        value = self.pure(f"{instruction} {left.type} {left.text}, {operand}", result)
+        if steps:
+            stepping.add(value.text)
+        return value
+
+    def size(self, number: int) -> Value:
+        """An index that may differ among the functions of one template."""
+        return Value(self, self._index(number, _LEAST_BLANK), self.index)
+
+    def _index(self, number: int, least: int) -> str:
+        is_blank = self.has_blanks and least <= number <= LARGEST_INDEX
+        return blank(int(number), "i64") if is_blank else str(int(number))
+
+    def address_at(self, base: str, dtype: np.dtype, index: Value, stride: int) -> str:
         """On x86 it is frozen, which changes nothing but that LLVM does not retrace it for each access."""
-        address = self.pure(f"getelementptr {type_name(dtype)}, ptr {base}, {distance}", U8).text
-        if not self.is_x86 or distance is self._loop.index:
-            return address
-        self._loop.scales_index = True
-        return self.pure(f"freeze ptr {address}", U8).text
+        key, loop = (base, dtype, index.text, stride), self._loop
+        if (address := self._known.get(key)) is None:
+            distance = index * stride
+            element = type_name(U8 if dtype == BOOL else dtype)
+            address = self.effect(f"getelementptr {element}, ptr {base}, {distance}", U8)
+            if self.is_x86 and distance is not loop.index:
+                loop.scales_index |= distance.text in loop.stepping
+                address = self.effect(f"freeze ptr {address.text}", U8)
+            self._known[key] = address
+        return address.text
+
+    def address_past(self, base: str, offset: int) -> str:
+        """A blank ends up inside an instruction only if it is added in that instruction's block."""
+        key = base, offset, self.has_blanks and self._block
+        if (address := self._known.get(key)) is None:
+            distance = offset if base in self._locals else self._index(offset, _LEAST_BLANK_OFFSET)
+            address = self._known[key] = self.effect(f"getelementptr i8, ptr {base}, i64 {distance}", U8)
+        return address.text
+
+    def load(self, pointer: Pointer, dtype: np.dtype, lanes: int, alignment: int) -> Value:
+        key = pointer.base, pointer.offset, dtype, lanes
+        if not pointer.constant or (value := self._known.get(key)) is None:
+            instruction = f"load {type_name(dtype, lanes)}, ptr {pointer.text}, align {alignment}"
+            value = self.effect(instruction, dtype, lanes)
+            if pointer.constant:
+                self._known[key] = value
+        return value
 
     def constant(self, number: float, dtype: np.dtype | None = None, lanes: int = 1) -> Value:
         dtype = self.index if dtype is None else dtype
-        text = _literal(number, dtype)
-        return Value(self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes, number)
+        if lanes > 1:
+            return Value(self, f"splat ({type_name(dtype)} {_literal(number, dtype)})", dtype, lanes, number)
+        if self.has_blanks and dtype == F32 and 0 < number < np.inf and (bits := _bits(number)):
+            return Value(self, f"bitcast (i32 {blank(bits, 'i32')} to float)", dtype, 1, number)
+        return Value(self, _literal(number, dtype), dtype, 1, number)
 
     def vector(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
         if len(numbers) == 1:
@@ -125,7 +190,9 @@ class Function:
         dtype = self.index
         for operand in reversed(operands):
             if isinstance(operand, Value):
-                dtype, lanes = operand.dtype, max(lanes, operand.lanes)
+                dtype = operand.dtype
+                if operand.lanes > lanes:
+                    lanes = operand.lanes
         return [x.spread(lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes) for x in operands]
 
     def _invocation(self, name: str, result: str, arguments: Sequence[Value | Pointer]) -> str:
@@ -146,8 +213,9 @@ class Function:
 
     def generic(self, name: str, *operands: Index | float) -> Value:
         """One of LLVM's intrinsics whose operands and result have one type."""
-        values = self.alike(*operands)
-        return self.call(f"llvm.{name}.{mangled(values[0])}", values[0].dtype, values[0].lanes, *values)
+        first, *_ = values = self.alike(*operands)
+        invocation = self._invocation(f"llvm.{name}.{mangled(first)}", first.type, values)
+        return self.pure(invocation, first.dtype, first.lanes)
 
     def invoke(self, function: Pointer, *arguments: Value | Pointer) -> Value:
         """Calls through a pointer. The result means something only if the function gives a status."""
@@ -160,7 +228,7 @@ class Function:
 
     def local(self, dtype: np.dtype, count: int) -> Pointer:
         name = f"%{self._name()}"
-        self._entry.append(f"{name} = alloca i8, i64 {count * dtype.itemsize}, align 64")
+        self._locals[name] = count * dtype.itemsize
         return Pointer(self, name, dtype)
 
     def _start(self, block: str) -> None:
@@ -274,11 +342,15 @@ class Function:
         self._start(body)
         first_phi = len(self._lines)
         index, *carried[:] = [self.effect("phi", value.dtype, value.lanes) for value in initial]
-        this = self._loop = _Loop(index)
+        outer, this = self._loop, _Loop(index, {index.text} if carried else set())
+        outer.is_innermost, self._loop = False, this
         with self._scope():
             yield index if carried or self.is_x86 else self._opaque(index)
-            following = index + step
-            if self.is_x86 and not (carried and this is self._loop and this.scales_index):
+            following, self._loop = (
+                self.effect(f"add {index}, {self._index(step, _LEAST_BLANK_OFFSET // 2)}", index.dtype),
+                outer,
+            )
+            if self.is_x86 and not (this.is_innermost and this.scales_index):
                 following = self.effect(f"freeze {following}", following.dtype)
             self.line(f"br {following < stop}, label %{body}, label %{after}")
         for line, (first, last) in enumerate(zip(initial, [following, *carried], strict=True), first_phi):

@@ -33,6 +33,9 @@ class LinkedCode(NamedTuple):
     image: bytes
     entries: dict[str, int]  # Where each function starts.
     unresolved: tuple[SymbolUse, ...] = ()
+    # What it takes to copy a function of x86 code. Only `link` gives them.
+    sizes: Mapping[str, int] = {}
+    relative_fields: tuple[int, ...] = ()
 
 
 class _Section(NamedTuple):
@@ -60,15 +63,15 @@ class _Object:
     def contents(self, section: _Section) -> bytes:
         return self._elf[section.start : section.start + section.size]
 
-    def symbols(self) -> Iterator[tuple[str, int, int, int]]:
-        """The name, type, section and value of each."""
+    def symbols(self) -> Iterator[tuple[str, int, int, int, int]]:
+        """The name, type, section, value and size of each."""
         table = next(section for section in self.sections if section.kind == _SYMBOL_TABLE)
         names = self.contents(self.sections[table.link])
         for start, *rest in struct.iter_unpack(
-            "<IBxHQ8x" if self._is_wide else "<II4xBxH", self.contents(table)
+            "<IBxHQQ" if self._is_wide else "<IIIBxH", self.contents(table)
         ):
-            info, home, value = rest if self._is_wide else (*rest[1:], rest[0])
-            yield names[start : names.index(0, start)].decode(), info & 15, home, value
+            info, home, value, size = rest if self._is_wide else (*rest[2:], *rest[:2])
+            yield names[start : names.index(0, start)].decode(), info & 15, home, value, size
 
     def relocations(self, section: _Section) -> Iterable[tuple[int, ...]]:
         """The place, kind, symbol and addend of each."""
@@ -87,19 +90,20 @@ def link(elf: bytes) -> LinkedCode:
             placed[number] = len(image)
             image += file.contents(section)
 
-    symbols, unresolved = list(file.symbols()), []
+    symbols, unresolved, relative = list(file.symbols()), [], []
     for section in file.sections:
         if section.kind in (_RELA, _REL) and section.info in placed:
             for offset, kind, symbol, addend in file.relocations(section):
-                place, (name, _, home, value) = placed[section.info] + offset, symbols[symbol]
+                place, (name, _, home, value, _) = placed[section.info] + offset, symbols[symbol]
                 if home:
                     _relocate(image, place, kind, placed[home] + value + addend)
+                    relative.append(place)
                 else:
                     unresolved.append(SymbolUse(place, kind, name, addend))
-    entries = {
-        name: placed[home] + value for name, kind, home, value in symbols if home and kind == _FUNCTION
-    }
-    return LinkedCode(bytes(image), entries, tuple(unresolved))
+    functions = [(name, home, *rest) for name, kind, home, *rest in symbols if home and kind == _FUNCTION]
+    entries = {name: placed[home] + value for name, home, value, _ in functions}
+    sizes = {name: size for name, _, _, size in functions}
+    return LinkedCode(bytes(image), entries, tuple(unresolved), sizes, tuple(relative))
 
 
 def combined(parts: Iterable[LinkedCode]) -> LinkedCode:

@@ -32,6 +32,11 @@ def _mask(order: tuple[int, ...]) -> str:
     return f"<{len(order)} x i32> {f'<{lanes}>' if any(order) else 'zeroinitializer'}"
 
 
+@cache
+def _repeated(period: int, lanes: int) -> tuple[int, ...]:
+    return tuple(lane % period for lane in range(lanes))
+
+
 class Value:
     """A scalar or a vector in registers. Its operators take Python numbers, and spread scalars to vectors."""
 
@@ -55,12 +60,14 @@ class Value:
         return floating if kind == "f" else signed if kind == "i" else unsigned
 
     def _binary(self, instruction: str, other: Index | float, result: np.dtype | None = None) -> Value:
-        if not isinstance(other, Value):
-            other = self.function.constant(other, self.dtype, self.lanes)
-        elif other.lanes != self.lanes:
+        function, dtype = self.function, self.dtype if result is None else result
+        if isinstance(other, Value) and other.lanes != self.lanes:
             return self.spread(other.lanes)._binary(instruction, other.spread(self.lanes), result)
-        text = f"{instruction} {self.type} {self.text}, {other.text}"
-        return self.function.pure(text, self.dtype if result is None else result, self.lanes)
+        if self.lanes == 1 and self.dtype is function.index:
+            return function.index_operation(instruction, self, other, dtype)
+        if not isinstance(other, Value):
+            other = function.constant(other, self.dtype, self.lanes)
+        return function.pure(f"{instruction} {self.type} {self.text}, {other.text}", dtype, self.lanes)
 
     def __add__(self, other: Index | float) -> Value:
         return self if other == 0 else self._binary(self._by_kind("fadd", "add", "add"), other)
@@ -69,7 +76,8 @@ class Value:
         return self if other == 0 else self._binary(self._by_kind("fsub", "sub", "sub"), other)
 
     def __rsub__(self, other: float) -> Value:
-        return self.function.constant(other, self.dtype) - self
+        f = self.function
+        return (f.size(int(other)) if self.dtype is f.index else f.constant(other, self.dtype)) - self
 
     def __mul__(self, other: Index | float) -> Value:
         return self if other == 1 else self._binary(self._by_kind("fmul", "mul", "mul"), other)
@@ -86,6 +94,13 @@ class Value:
 
     def __mod__(self, other: Index) -> Value:
         return self._binary("urem", other)
+
+    def divided(self, divisor: int, limit: int) -> tuple[Value, Value]:
+        """The quotient and the remainder of an index below the limit. A multiplier can be a blank."""
+        if not self.function.has_blanks or divisor * limit > 1 << 31:
+            return self // divisor, self % divisor
+        quotient = self * -(-(1 << 31) // divisor) >> 31
+        return quotient, self - quotient * divisor
 
     def __and__(self, other: Index) -> Value:
         return self._binary("and", other)
@@ -159,7 +174,7 @@ class Value:
         return self.minimum(term)
 
     def cast(self, dtype: np.dtype) -> Value:
-        if dtype == self.dtype:
+        if dtype is self.dtype or dtype == self.dtype:
             return self
         if dtype == BOOL:
             return self.differs(0)
@@ -188,7 +203,7 @@ class Value:
         function, count, order = self.function, len(order), tuple(order)
         if self.number is not None and other is None:
             return function.constant(self.number, self.dtype, count)
-        if count == self.lanes and order == tuple(range(count)):
+        if order == _repeated(self.lanes, self.lanes):
             return self
         if self.lanes == 1:
             lanes = max(2, count) if function.is_x86 else 2  # A shuffle that widens is slow to compile.
@@ -197,15 +212,18 @@ class Value:
             )
             if other is not None:
                 vector = function.pure(f"insertelement {vector}, {other}, i32 1", self.dtype, lanes)
-            return vector.pick(order)
+            return vector._shuffled(order, None) if count > 2 else vector.pick(order)
         if count == 1 and other is None:
             return function.pure(f"extractelement {self}, i32 {order[0]}", self.dtype)
-        second = other or f"{self.type} poison"
-        return function.pure(f"shufflevector {self}, {second}, {_mask(order)}", self.dtype, count)
+        return self._shuffled(order, other)
+
+    def _shuffled(self, order: tuple[int, ...], other: Value | None) -> Value:
+        operands = f"{self.type} {self.text}, {self.type} {other.text if other else 'poison'}"
+        return self.function.pure(f"shufflevector {operands}, {_mask(order)}", self.dtype, len(order))
 
     def spread(self, lanes: int) -> Value:
         """Repeats a scalar or a short vector."""
-        return self if lanes <= self.lanes else self.pick((tuple(range(self.lanes)) * lanes)[:lanes])
+        return self if lanes <= self.lanes else self.pick(_repeated(self.lanes, lanes))
 
     def resized(self, lanes: int) -> Value:
         return self if lanes == self.lanes else self.pick((*range(self.lanes), *[-1] * lanes)[:lanes])
@@ -241,7 +259,7 @@ class Pointer(NamedTuple):
         function, base, dtype, offset, constant = self
         if isinstance(distance, int):
             return Pointer(function, base, dtype, offset + distance * dtype.itemsize, constant)
-        return Pointer(function, function.address_at(base, self._stored, distance), dtype, offset, constant)
+        return Pointer(function, function.address_at(base, dtype, distance, 1), dtype, offset, constant)
 
     def of(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.function, self.base, dtype, self.offset, self.constant)
@@ -252,9 +270,7 @@ class Pointer(NamedTuple):
 
     @property
     def text(self) -> str:
-        if not self.offset:
-            return self.base
-        return self.function.pure(f"getelementptr i8, ptr {self.base}, i64 {self.offset}", U8).text
+        return self.function.address_past(self.base, self.offset) if self.offset else self.base
 
     def __str__(self) -> str:
         return f"ptr {self.text}"
@@ -287,10 +303,7 @@ class Pointer(NamedTuple):
         """Touches only the first `active` elements; the other lanes hold no particular value."""
         function, dtype = self.function, self._stored
         if active is None or active == lanes:
-            emit = function.pure if self.constant else function.effect
-            value = emit(
-                f"load {type_name(dtype, lanes)}, {self}, align {self._alignment(lanes)}", dtype, lanes
-            )
+            value = function.load(self, dtype, lanes, self._alignment(lanes))
         elif function.masks and active & (active - 1):
             zeros = function.constant(0, dtype, lanes)
             name = f"llvm.masked.load.{mangled(zeros)}.p0"

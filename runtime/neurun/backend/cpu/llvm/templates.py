@@ -1,0 +1,67 @@
+"""Compiles once the functions that differ only in their numbers, such as strides and the bounds of loops.
+
+An x86 instruction has room for any 32-bit number. So LLVM is given a blank, an absolute symbol, and each
+function is a copy of the machine code with its own numbers filled in, as a linker would do it.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from neurun.backend.cpu.llvm.linker import LinkedCode
+
+BLANK = "blank"  # What the symbols' names start with.
+LARGEST_INDEX = 1 << 30  # For a blank. LLVM may add a constant to it within the same 32 bits.
+_MARK = "`"
+_FIELD_BYTES = {1: 8, 10: 4, 11: 4}  # Of R_X86_64_64, 32 and 32S.
+_ALIGNMENT = 64
+
+
+class Instance(NamedTuple):
+    name: str
+    template: str  # The function whose code it copies, or its own name.
+    numbers: Sequence[int]
+
+
+def blank(number: int, type_name: str) -> str:
+    """An operand, for a number above 0 and below 2**31."""
+    return f"ptrtoint (ptr {_MARK}{number}{_MARK} to {type_name})"
+
+
+def form_and_numbers(definition: str) -> tuple[Hashable, list[int]]:
+    """What functions with the same parameters must have in common to share a template, and the rest."""
+    pieces = definition.partition("\n")[2].split(_MARK)
+    return _MARK.join(pieces[::2]), list(map(int, pieces[1::2]))
+
+
+def with_symbols(definitions: Iterable[str]) -> list[str]:
+    """The definitions as LLVM takes them, and the declarations of their blanks."""
+    split = [each.split(_MARK) for each in definitions]
+    symbols = [f"@{BLANK}{place}" for place in range(max(map(len, split), default=0) // 2)]
+    for pieces in split:
+        pieces[1::2] = symbols[: len(pieces) // 2]
+    declarations = [f"{symbol} = external hidden global i8, !absolute_symbol !0" for symbol in symbols]
+    return [f"!0 = !{{i64 0, i64 {1 << 31}}}", *declarations, *map("".join, split)]
+
+
+def instantiated(code: LinkedCode, instances: Iterable[Instance]) -> LinkedCode:
+    """Fills the templates in, and appends the copies. They share the templates' constants."""
+    image, entries = bytearray(code.image), dict(code.entries)
+    for name, template, numbers in instances:
+        span = range(code.entries[template], code.entries[template] + code.sizes[template])
+        if name != template:
+            image += bytes((span.start - len(image)) % _ALIGNMENT)
+            entries[name] = len(image)
+            image += code.image[span.start : span.stop]
+        moved = entries[name] - span.start
+        for place in code.relative_fields:
+            if place in span:
+                (distance,) = struct.unpack_from("<i", code.image, place)
+                struct.pack_into("<i", image, place + moved, distance - moved)
+        for place, kind, symbol, addend in code.unresolved:
+            if place in span:
+                size, number = _FIELD_BYTES[kind], numbers[int(symbol.removeprefix(BLANK))] + addend
+                image[place + moved : place + moved + size] = number.to_bytes(8, "little", signed=True)[:size]
+    return LinkedCode(bytes(image), entries)

@@ -1,0 +1,82 @@
+"""Kernels that share a template, and the threads that compile them."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.codegen import machine_code
+from neurun.backend.cpu.host import host_targets
+from neurun.backend.cpu.llvm import assembler
+from neurun.config import Tuning
+from neurun.ir import expr as e
+from neurun.ir.primitives import Reduction, store
+from neurun.ir.tensor import F32, Tensor
+from neurun.ir.view import View
+from tests.support.primitives import check, convolution, graph_of
+
+DEPTHS = range(136, 296, 32)
+X86_ISAS = [target.isa for target in host_targets() if target.is_x86]
+
+
+def products(rng):
+    """Their hard-swish takes constants from a pool, which the copies must still find."""
+
+    def finish(total):
+        return total * e.minimum(e.maximum(total + 3, 0), 6)
+
+    weights = [(rng.normal(size=(1, 1, depth, 64)) / 16).astype(F32) for depth in DEPTHS]
+    return [convolution(Tensor((1, 3, 4, each.shape[2]), F32), each, finish=finish) for each in weights]
+
+
+def means(rng):
+    """Each has its own scalar float."""
+    rows = [View.of(Tensor((7, 8 * depth), F32)) for depth in DEPTHS]
+    values = [e.load(each).reduce("add") * (1 / each.shape[1]) for each in rows]
+    return [
+        Reduction(each.shape, store(View.of(Tensor((7, 1), F32)).broadcast_to(each.shape), value), (1,))
+        for each, value in zip(rows, values, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("make", [products, means])
+@pytest.mark.parametrize("isa", X86_ISAS)
+def test_kernels_that_differ_in_their_sizes_are_compiled_once(isa, make, monkeypatch):
+    rng, texts = np.random.default_rng(0), []
+    monkeypatch.setattr(
+        machine_code, "assemble", lambda text, target: texts.append(text) or assembler.assemble(text, target)
+    )
+    names = check(CpuBackend(Tuning(isa, threads=1)), make(rng), rng)
+    assert len(names) >= len(DEPTHS)
+    assert "".join(texts).count("define ") <= len(names) // 2
+
+
+def test_the_code_is_the_same_on_any_number_of_cores(monkeypatch):
+    monkeypatch.setattr(machine_code, "LINES_AT_ONCE", 1)
+    images = set()
+    for cores in (1, 8):
+        rng = np.random.default_rng(0)
+        layers = [
+            convolution(Tensor((1, 1, rows, 8), F32), rng.normal(size=(1, 1, 8, 16)).astype(F32))
+            for rows in range(1, 9)
+        ]
+        monkeypatch.setattr(machine_code, "usable_cores", lambda cores=cores: cores)
+        images.add(CpuBackend(Tuning(threads=1)).compile(graph_of(layers)).image.code)
+    assert len(images) == 1
+
+
+def test_code_is_generated_outside_the_lock_of_llvmlite():
+    """It rests on a private name there, without which compiles would silently take turns."""
+    ffi, target, held = assembler.ffi, host_targets()[0], []
+    text = f'target triple = "{target.triple}"\ndefine void @f() {{ ret void }}'
+    machine, module = assembler.target_machine(target), assembler.llvm.parse_assembly(text)
+    callbacks = lambda: held.append(threading.get_ident()), lambda: None
+    ffi.register_lock_callback(*callbacks)
+    try:
+        locked = machine.emit_object(module), held.count(threading.get_ident())
+        held.clear()
+        unlocked = assembler._emit_object(machine, module), held.count(threading.get_ident())
+    finally:
+        ffi.unregister_lock_callback(*callbacks)
+    assert unlocked == (locked[0], locked[1] - 1)
