@@ -44,7 +44,7 @@ class DepthFirstTiling:
         paced: dict[int, np.ndarray] = {}
         for place, kernel in enumerate(kernels):
             if ready := [
-                np.searchsorted(used.behind[1:], made.ahead[paced[producer]], "right")
+                used.behind[1:].searchsorted(made.ahead[paced[producer]], "right")
                 for producer, user, made, used in self._links
                 if user == place and producer in paced
             ]:
@@ -55,7 +55,7 @@ class DepthFirstTiling:
         for counts, kernel in zip(done, kernels, strict=True):
             counts[0], counts[-1] = 0, kernel.rows.count
         for producer, user, made, used in self._links[::-1]:
-            needed = np.searchsorted(made.ahead[:-1], used.behind[done[user]])
+            needed = made.ahead[:-1].searchsorted(used.behind[done[user]])
             done[producer] = np.maximum(done[producer], needed)
         return done
 
@@ -63,9 +63,8 @@ class DepthFirstTiling:
         """A producer goes back to the first unit whose result its users have yet to read."""
         redo = list(self.done)
         for producer, user, made, used in self._links[::-1]:
-            idle = redo[user] == self.chain[user].kernel.rows.count
-            first = np.searchsorted(made.behind[1:], used.ahead[redo[user]], "right")
-            redo[producer] = np.where(idle, redo[producer], np.minimum(redo[producer], first))
+            first = made.behind[1:].searchsorted(used.ahead[redo[user]], "right")
+            redo[producer] = np.minimum(redo[producer], first)
         return redo
 
     def _window(self, tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
