@@ -44,7 +44,7 @@ from neurun.compiler.primitives.updates import update_in_place
 from neurun.config import Tuning
 from neurun.ir.graph import Graph, Node
 from neurun.ir.primitives import Map, Primitive, Reduction, Scatter, Window
-from neurun.ir.tensor import F16, F64
+from neurun.ir.tensor import F16, F64, Tensor
 from neurun.ops.base.operator import NoLoweringError
 from neurun.plan.backend import Progress
 
@@ -120,9 +120,8 @@ def _kernels(program: Program, target: Target, code: MachineCode) -> Iterator[Cp
         yield kernel
 
 
-def compile_primitives(
-    primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
-) -> CpuSegment:
+def _shaped(primitives: list[Primitive], graph: Graph, target: Target) -> tuple[Program, Graph, set[Tensor]]:
+    """Also gives the graph with its updates in place, and the tensors that change."""
     primitives = fuse_attention(primitives, graph.inputs + graph.outputs, target)
     primitives, graph = update_in_place(primitives, graph)
     primitives = [
@@ -137,7 +136,14 @@ def compile_primitives(
     write_in_place(program)
     for storage_pass in STORAGE_PASSES:
         storage_pass(program, target)
-    with MachineCode(target) as code:
+    return program, graph, changing
+
+
+def compile_primitives(
+    primitives: list[Primitive], graph: Graph, target: Target, tuning: Tuning, progress: Progress | None
+) -> CpuSegment:
+    with MachineCode(target) as code:  # It compiles the driver beside the passes.
+        program, graph, changing = _shaped(primitives, graph, target)
         kernels, weights, offsets = pack_weights(_kernels(program, target, code))
         code.submit()
         machine = Machine(target, min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
