@@ -50,7 +50,7 @@ class Gemm(Primitive):
     row_terms: View | None = None  # Present for paired products: see `passes.pairing`.
     column_terms: View | None = None  # Without `row_terms`: what was taken from each column's weights.
     source_limit: int | None = None
-    transformed: bool = False  # It is Winograd's, whose guard answers for its rounding.
+    transformed: bool = False  # It is Winograd's or attention's, whose guard answers for its rounding.
 
     @property
     def k_shape(self) -> Shape:
@@ -104,6 +104,11 @@ class FusedAttention(Primitive):
     )
     new_values: View | None = None
     key_terms: View | None = None  # (*batch, queries, keys, 1), for paired products: see `attention.pairs`.
+    paired_values: View | None = None  # (*batch, queries, each channel of each whole block, its keys)
+    value_units: View | None = None  # One for each of those rows...
+    value_terms: View | None = None  # ...as are these.
+    value_floors: View | None = None  # (*batch, queries, keys, 1)
+    signs: View | None = None  # (*batch, queries, pairs in a block, 1)
 
     @property
     def attended(self) -> Expr:
@@ -147,8 +152,8 @@ class ScaledRows(Reduction, Traits):
     label, feeds_gemm = "scale rows", True
 
 
-class ScaledKeys(Reduction, Traits):
-    label = "scale keys"
+class ScaledHeads(Reduction, Traits):
+    label = "scale heads"
 
 
 class RowTerms(Reduction, Traits):

@@ -48,6 +48,18 @@ def test_any_spelling_is_one_kernel_that_agrees_with_the_reference(seed):
     assert_same(actual, run_reference(model, arrays), 1e-5)
 
 
+@pytest.mark.parametrize("isa", ISAS[:2])
+def test_long_heads_that_lie_among_each_other_are_copied(isa):
+    order = (0, 2, 1, 3)
+    spelling = Spelling(
+        queries=260, keys=500, depth=130, channels=131, key_order=order, value_order=order, mask="none"
+    )
+    model, arrays = prepared(spelling, first_keys(spelling, 1))
+    session = fused(model, settings={"NEURUN_ISA": isa})
+    assert kernels(session).count("copy") == 2
+    assert_same(session.run(arrays), run_reference(model, arrays), 1e-5)
+
+
 @pytest.mark.parametrize("isa", ISAS)
 def test_operands_of_any_strides(isa):
     for seed in range(6):
@@ -71,7 +83,7 @@ def test_a_cache_is_not_copied_to_join_its_new_rows(spelling):
     assert_same(session.run(arrays), run_reference(model, arrays), 1e-5)
 
 
-@pytest.mark.parametrize("spelling", [TOKEN._replace(heads=5, keys=2000), PROMPT._replace(queries=200)])
+@pytest.mark.parametrize("spelling", [TOKEN._replace(heads=5, keys=2000), PROMPT._replace(queries=250)])
 def test_the_threads_change_no_byte(spelling):
     model, arrays = prepared(spelling, spelling.window(np.random.default_rng(1)))
     assert len({fused(model, threads=count).run(arrays)[0].tobytes() for count in (1, 2, 3)}) == 1
@@ -137,6 +149,14 @@ def test_a_mask_that_multiplies_the_scores_hides_nothing():
     inputs = random_inputs(model, np.random.default_rng(0))
     inputs[2][64:] = -1e35
     assert_same(fused(model).run(inputs), run_reference(model, inputs), 1e-5)
+
+
+@pytest.mark.parametrize(("queries", "depth"), [(56, 2), (2600, 2), (2600, 6)])
+def test_the_shallowest_heads(queries, depth):
+    """Their last few queries need more room on the stack than a whole tile."""
+    spelling = Spelling(queries=queries, keys=2, depth=depth, channels=2, mask="none")
+    model, arrays = prepared(spelling, first_keys(spelling, 1))
+    assert_same(fused(model).run(arrays), run_reference(model, arrays), 1e-5)
 
 
 @FORMS

@@ -17,13 +17,13 @@ from tests.support.own_terms import BOUND, data_families
 pytestmark = pytest.mark.skipif(
     not (host_target().core.spare_adders and host_target().has_masks), reason="pairs gain nothing here"
 )
-LONG = Spelling(heads=1, queries=290, keys=310, depth=64, channels=24, mask="none")
+LONG = Spelling(heads=1, queries=508, keys=311, depth=64, channels=64, mask="none")
 
 
 def opened(spelling, arrays, seen=None, threads=1):
     model = write_model(spelling.model(arrays, seen))
     session = Session(model, backend="cpu", threads=threads, settings={"NEURUN_CACHE": 0})
-    assert "scale keys" in {kernel.name for kernel in session.segments[0].kernels}
+    assert "scale heads" in {kernel.name for kernel in session.segments[0].kernels}
     return session
 
 
@@ -93,29 +93,71 @@ def test_scores_around_the_threshold_keep_the_bound(ratio):
     assert all(keeps_the_bound(long_session(), *matrices) for matrices in uneven(ratio))
 
 
+def faint_values(ratio):
+    """A channel is faint at the keys that have a share, which are many or few."""
+    for live in np.random.default_rng(2).random(LONG.keys) < np.array([[0.6], [0.2]]):
+        for level in (0, 30):
+            queries, keys, values = ordinary()
+            queries /= 100  # Which leaves the scores next to no slack.
+            queries[:, 0], keys[:, 0] = 1, np.where(live, 0, -300)
+            values += level
+            values[live, :5] /= ratio
+            yield queries, keys, values
+
+
+@pytest.mark.parametrize("ratio", [10, 30, 100, 300, 1e3, 1e4, 1e6, np.inf])
+def test_values_around_the_threshold_keep_the_bound(ratio):
+    assert all(keeps_the_bound(long_session(), *matrices) for matrices in faint_values(ratio))
+
+
 def test_without_the_guard_of_the_scores_the_bound_breaks(monkeypatch):
-    monkeypatch.setattr(pairs, "select", lambda trusted, term, refused: term)
+    monkeypatch.setattr(pairs, "_or_refused", lambda trusted, value: value)
     session = opened(LONG, as_inputs(*ordinary()))
     assert keeps_the_bound(session, *ordinary())
     assert not any(keeps_the_bound(session, *matrices) for matrices in uneven(1e3))
 
 
-def test_ordinary_scores_are_paired(monkeypatch):
-    """The bytes change if the guard refuses everything."""
+def test_without_the_guard_of_the_values_the_bound_breaks(monkeypatch):
+    monkeypatch.setattr(pairs, "ERROR_SPREAD", 0)
+    session = opened(LONG, as_inputs(*ordinary()))
+    assert keeps_the_bound(session, *ordinary())
+    assert not any(keeps_the_bound(session, *matrices) for matrices in faint_values(1e6))
+
+
+@pytest.mark.parametrize("refusing", ["ERROR_SPREAD", "UNIT"], ids=["values", "scores"])
+def test_ordinary_data_is_paired(monkeypatch, refusing):
+    """The bytes change if a guard refuses everything. A third of the sums are always plain."""
     inputs = as_inputs(*ordinary())
-    paired = long_session().run(inputs)[0]
-    monkeypatch.setattr(pairs, "select", lambda trusted, term, refused: term * refused)
-    changed = (opened(LONG, inputs).run(inputs)[0] != paired).any(-1)
-    assert changed.mean() > 0.6  # A third of the sums are always plain.
+    monkeypatch.setattr(pairs, refusing, 1e6)
+    plain = opened(LONG, inputs).run(inputs)[0]
+    monkeypatch.undo()
+    assert (plain != long_session().run(inputs)[0]).any(-1).mean() > 0.6
+
+
+def test_whole_numbers_sum_exactly():
+    """Scores of millions differ by 0 or 8, or leave each query a single key."""
+    queries, keys, values = (np.rint(each * 300) for each in ordinary())
+    queries[:], queries[:, :2] = keys[0], 1
+    keys[1:3] = keys[0]
+    keys[1, :2] += 100, -100
+    keys[2, 0] += 8
+    shares = np.exp([0, 0, 1]) / np.exp([0, 0, 1]).sum()
+    actual = long_session().run(as_inputs(queries, keys, values))[0].squeeze()
+    np.testing.assert_allclose(actual, np.tile(shares @ values[:3], (LONG.queries, 1)), atol=1e-3)
+    keys, values = np.rint(ordinary()[1] * 300), values * 97
+    chosen = np.arange(LONG.queries) % LONG.keys
+    np.testing.assert_array_equal(
+        long_session().run(as_inputs(keys[chosen], keys, values))[0].squeeze(), values[chosen]
+    )
 
 
 @pytest.mark.parametrize(
     "spelling",
     [
         LONG._replace(heads=2, group=2, queries=350, keys=300, mask="added", cap=5.0, scaled="both"),
-        LONG._replace(heads=2, queries=1000, keys=1000, depth=48, channels=64, value_order=(0, 2, 1, 3)),
+        LONG._replace(heads=2, queries=1000, keys=1000, depth=48, channels=62, value_order=(0, 2, 1, 3)),
     ],
-    ids=["masked", "copied"],
+    ids=["masked", "interleaved heads"],
 )
 def test_other_spellings_agree_with_the_reference_on_any_threads(spelling):
     rng = np.random.default_rng(0)

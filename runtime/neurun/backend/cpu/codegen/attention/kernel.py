@@ -6,6 +6,7 @@ on the stack. Every query sums its blocks in order, so no result depends on the 
 
 from __future__ import annotations
 
+import copy
 import math
 
 import numpy as np
@@ -13,8 +14,8 @@ import numpy as np
 from neurun.backend.cpu.codegen.attention.paired_tile import PairedTile
 from neurun.backend.cpu.codegen.attention.query_tile import QueryTile
 from neurun.backend.cpu.codegen.attention.stack import BlockStack
-from neurun.backend.cpu.codegen.attention.tiling import has_few_queries
-from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.attention.tiling import has_few_queries, overlaps
+from neurun.backend.cpu.codegen.kernel import AccessRange, CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.primitives import FusedAttention
 from neurun.backend.cpu.target import Target
@@ -32,6 +33,9 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         *batch, queries, keys, channels = attention.shape
         box = dict.fromkeys(range(len(batch)), 1) | {len(batch): attention.query_tile}
         self.rows = WorkGrid(attention.shape, box)
+        # Such a tile does some queries again, but stores only its own.
+        self._overlaps = overlaps(queries, attention.query_tile, target)
+        self._tiles = WorkGrid(attention.shape, box, [len(batch)] * self._overlaps)
         depth, core = attention.keys.shape[-1] + channels, target.core
         vector = depth / core.multiply_adds_per_cycle + SOFTMAX_OPERATIONS * core.operation_cycles
         if has_few_queries(attention, target):
@@ -43,17 +47,25 @@ class AttentionKernel(CpuKernel[FusedAttention]):
     def source_box(self, first: np.ndarray, last: np.ndarray, view: View) -> tuple[np.ndarray, np.ndarray]:
         return super().source_box(first[:, :-2], last[:, :-2], view)
 
+    def access_ranges(self) -> tuple[list[AccessRange], list[AccessRange]]:
+        reader = copy.copy(self)
+        reader.rows = self._tiles
+        return CpuKernel.access_ranges(reader)[0], super().access_ranges()[1]
+
     def emit(self, frame: Frame) -> None:
         f, attention = frame.f, self.primitive
         axis = len(attention.shape) - 3
         stack = BlockStack(frame)
         for unit in frame.row_units():
-            origin = self.rows.origin(unit)[:-2]
-            for count in self.rows.sizes(f, axis, origin[axis]):
+            origin = self._tiles.origin(unit)[:-2]
+            for count in self._tiles.sizes(f, axis, origin[axis]):
                 is_paired = attention.key_terms and count == attention.query_tile
                 tile = (PairedTile if is_paired else QueryTile)(attention, stack, origin, count)
                 tile.begin()
                 tile.add_keys(attention.keys, attention.values, 0)
                 if attention.new_keys and attention.new_values:
                     tile.add_keys(attention.new_keys, attention.new_values, attention.keys.shape[-2])
-                tile.finish()
+                for own in (
+                    self.rows.sizes(f, axis, self.rows.origin(unit)[axis]) if self._overlaps else [count]
+                ):
+                    tile.finish(own)

@@ -50,11 +50,8 @@ class QueryTile:
         return self._stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
 
     def begin(self) -> None:
-        attention, target = self._attention, self._queries
-        source, half = self._by_query(attention.queries), target.shape[1] // 2
-        if attention.key_terms:  # The keys have an element from each half in turn.
-            source, target = source.split(1, (2, half)), target.split(1, (half, 2)).transpose((0, 2, 1))
-        self._stack.run(MapKernel(assign(target, load(source) * attention.query_scale), self._target))
+        scaled = load(self._by_query(self._attention.queries)) * self._attention.query_scale
+        self._stack.run(MapKernel(assign(self._queries, scaled), self._target))
         # A finite peak gives a score of -inf no share, rather than NaN.
         for view, value in ((self._sums, 0), (self._total, 0), (self._peak, np.finfo(F32).min)):
             self._stack.run(MapKernel(assign(view, scalar(value, F32)), self._target))
@@ -127,7 +124,8 @@ class QueryTile:
         weights = right.transpose((1, 0)).insert_axis(0, rows)
         return Gemm(result.shape, result.stores, left.insert_axis(1, columns), weights, F32, "plain")
 
-    def finish(self) -> None:
+    def finish(self, count: int) -> None:
+        """Stores the results of so many last queries."""
         attention = self._attention
         self._stack.run(MapKernel(assign(self._decay, 1 / load(self._total)), self._target))
         views = {view: self._by_query(view) for view in attention.writes()}
@@ -136,4 +134,5 @@ class QueryTile:
             moved = Expr(expr.op, expr.dtype, tuple(known[arg] for arg in expr.args), expr.value)
             known[expr] = moved.with_view(self._by_query)
         stores = tuple(Store(views[view], known[value]) for view, value in attention.stores)
-        self._stack.run(MapKernel(Map(self._sums.shape, stores), self._target))
+        results = Map(self._sums.shape, stores).reindexed(lambda view: view.along(0, slice(-count, None)))
+        self._stack.run(MapKernel(results, self._target))

@@ -16,7 +16,7 @@ class BlockStack:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self.pointers: dict[Tensor, Pointer] = {}
-        self._room: dict[str, Pointer] = {}
+        self._room: dict[str, tuple[int, Pointer]] = {}
 
     def view(self, pointer: Pointer, axes: Sequence[tuple[int, int]]) -> View:
         tensor = Tensor(tuple(extent for extent, _ in axes), pointer.dtype)
@@ -24,12 +24,12 @@ class BlockStack:
         return View(tensor, (), ()).with_axes(axes)
 
     def matrix(self, name: str, rows: int, columns: int, by_columns: bool) -> View:
-        """Those of one name share their room, so the largest must come first. Lines are whole vectors."""
+        """Those of one name share their room, if it is large enough. Lines are whole vectors."""
         lines, length = (columns, rows) if by_columns else (rows, columns)
         pitch = length + -length % self.frame.target.lanes if length > 1 else 1
-        if name not in self._room:
-            self._room[name] = self.frame.f.local(F32, lines * pitch)
-        view = self.view(self._room[name], [(lines, pitch), (length, 1)])
+        if name not in self._room or self._room[name][0] < lines * pitch:
+            self._room[name] = lines * pitch, self.frame.f.local(F32, lines * pitch)
+        view = self.view(self._room[name][1], [(lines, pitch), (length, 1)])
         return view.transpose((1, 0)) if by_columns else view
 
     def run(self, kernel: CpuKernel) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from neurun.backend.cpu.codegen.loops import even_step
 from neurun.backend.cpu.primitives import FusedAttention
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import walk
@@ -11,9 +10,12 @@ from neurun.ir.view import View, ceil_div
 
 QUERY_TILES = (64, 48, 32, 16)  # Whole vectors on any target.
 PAIRED_TILES = (48, 32)  # Pairs leave no registers for more.
+PAIRED_BLOCK = 160  # The guard of the values refuses more of longer blocks.
+TRUSTED_BLOCKS = 0.7  # The share that it admits, in trained models.
 MASKED_BLOCK, STAGGERED_BLOCK = 64, 32
 MAX_TILE_BYTES = 64 << 10  # Of stack, for a tile's queries and results.
 MAX_PAIRED_DEPTH = 128  # The guard refuses too many deeper vectors.
+FEW_QUERIES_COST = 2.5  # Of each of a few queries, over one of many.
 COPYING_QUERIES = 256  # With fewer, a copy of the keys or values is not read often enough.
 
 
@@ -41,15 +43,33 @@ def _readers(attention: FusedAttention) -> float:
     return queries * min(1, queries / keys) / 2 if _masks(attention) else queries
 
 
+def _saved_by_pairs(length: int, target: Target) -> float:
+    """Cycles for a vector of scores, in a product with keys or values of this length."""
+    core = target.core
+    return length * (1 / core.multiply_adds_per_cycle - 1 / core.paired_multiply_adds_per_cycle)
+
+
+def _preparing(length: int, target: Target) -> float:
+    """Cycles for a query, key or value, which takes three passes."""
+    return target.overheads.scaled_row + 2 * target.core.scaling_cycles * length / target.lanes
+
+
 def is_worth_pairing(attention: FusedAttention, target: Target) -> bool:
-    core, (depth, stride) = target.core, attention.keys.axes[-1]
-    if not (core.spare_adders and target.registers >= 32 and stride == 1):
+    depth, stride = attention.keys.axes[-1]
+    has_room = target.core.spare_adders and target.registers >= 32
+    suits = stride == 1 and depth % 2 == 0 and depth <= MAX_PAIRED_DEPTH
+    saved = _saved_by_pairs(depth, target) * _readers(attention) / target.lanes
+    return has_room and suits and saved > 2 * _preparing(depth, target)
+
+
+def is_worth_pairing_values(attention: FusedAttention, target: Target) -> bool:
+    """Not under a mask, where the guard would often refuse."""
+    *_, queries, keys, channels = attention.shape
+    if _masks(attention) or keys < PAIRED_BLOCK or not 1 < channels <= MAX_PAIRED_DEPTH:
         return False
-    saved = depth * (1 / core.multiply_adds_per_cycle - 1 / core.paired_multiply_adds_per_cycle)
-    # Both a key and a query are prepared, each in three passes.
-    preparing = 2 * (target.overheads.scaled_row + 2 * core.scaling_cycles * depth / target.lanes)
-    suits = depth % 2 == 0 and depth <= MAX_PAIRED_DEPTH
-    return suits and saved * _readers(attention) / target.lanes > preparing
+    saved = TRUSTED_BLOCKS * _saved_by_pairs(channels, target) - target.core.scaling_cycles
+    pays = saved * queries / target.lanes > 2 * _preparing(channels, target)
+    return pays and is_worth_pairing(attention, target)
 
 
 def is_worth_copying(attention: FusedAttention, operand: View, target: Target) -> bool:
@@ -59,19 +79,31 @@ def is_worth_copying(attention: FusedAttention, operand: View, target: Target) -
     return stride == 1 and pitch > length and is_large and _readers(attention) >= COPYING_QUERIES
 
 
+def _remainder_work(count: int, size: int, target: Target) -> float:
+    """In queries, if the last ones are a tile of their own. That is slower, and doubles the code."""
+    rest = count % size
+    work = rest * FEW_QUERIES_COST if are_few(rest, target) else (rest + -rest % target.lanes) * 1.2
+    return work + count / 64 if rest else 0
+
+
+def overlaps(count: int, size: int, target: Target) -> bool:
+    """Whether the last tile had better move back, so that it is as large as the others."""
+    return _remainder_work(count, size, target) >= size
+
+
 def query_tile(attention: FusedAttention, target: Target) -> int:
     count = attention.shape[-3]
     most = MAX_TILE_BYTES // F32.itemsize // (attention.queries.shape[-1] + attention.shape[-1])
     if attention.visible and _is_staggered(attention):
         return min(count, STAGGERED_BLOCK if most >= STAGGERED_BLOCK else QUERY_TILES[-1])
 
-    def waste(size: int) -> int:
-        """A remainder doubles the code, and is slow unless it takes few queries or several vectors."""
-        rest = count % size if count > size else 0
-        return 0 if not rest else 1 if are_few(rest, target) else 2 if rest > target.lanes else 3
+    def work(size: int) -> float:
+        if count <= size:
+            return count + -count % target.lanes
+        return count - count % size + min(size, _remainder_work(count, size, target))
 
     sizes = PAIRED_TILES if is_worth_pairing(attention, target) else QUERY_TILES
-    return min(count, min([size for size in sizes if size <= most][:2] or QUERY_TILES[-1:], key=waste))
+    return min(count, min([size for size in sizes if size <= most][:2] or QUERY_TILES[-1:], key=work))
 
 
 def key_block(attention: FusedAttention, target: Target) -> int:
@@ -80,8 +112,10 @@ def key_block(attention: FusedAttention, target: Target) -> int:
         return min(keys, MASKED_BLOCK)
     if _masks(attention):
         return min(keys, STAGGERED_BLOCK if _is_staggered(attention) else MASKED_BLOCK)
-    # The scores may fill the cache. A block that leaves no remainder halves the code.
+    # The scores may fill the cache.
     room = target.caches.l1_bytes * 9 // 8 // (query_tile(attention, target) * F32.itemsize)
+    step, room = (2, PAIRED_BLOCK) if is_worth_pairing_values(attention, target) else (1, room)
     fewest = ceil_div(keys, room)
-    exact = (keys // count for count in range(fewest, 2 * fewest + 1) if keys % count == 0)
-    return next(exact, even_step(keys, room))
+    # A block that leaves no remainder halves the code. Otherwise only a few keys are left.
+    exact = (count for count in range(fewest, 2 * fewest) if keys % (count * step) == 0)
+    return keys // (next(exact, fewest) * step) * step

@@ -160,7 +160,7 @@ class Microkernel:
                 self.body(
                     sums,
                     locate(source, [self.source_per_body] * 2, (index, copy)),
-                    locate(weights, [iterations * self.weights_per_iteration] * 2, (index, copy)),
+                    locate(weights, [self.weights_per_body] * 2, (index, copy)),
                 )
         for number in range(bodies * iterations, self.blocking.extent_iterations):
             # The last iteration steps back, rather than read past the end.
@@ -280,6 +280,10 @@ class Microkernel:
     @property
     def source_per_body(self) -> int:
         return self.iterations_per_body * self.blocking.k_per_iteration * self.gemm.source.strides[-1]
+
+    @property
+    def weights_per_body(self) -> int:
+        return self.iterations_per_body * self.weights_per_iteration
 
     def rows(self, source: Pointer) -> Iterator[Pointer]:
         stride = self.gemm.source.strides[len(self.origin) - 2]

@@ -10,7 +10,10 @@ from neurun.ir.tensor import F32
 
 
 class PairedMicrokernel(Microkernel):
-    """A loop body takes two K iterations: neighbouring floats, or words from each half of K."""
+    """A loop body takes two K iterations: neighbouring floats, or words from each half of K.
+
+    Weights that are not packed pair the halves of K.
+    """
 
     name = "paired product"
     iterations_per_body = 2
@@ -41,12 +44,18 @@ class PairedMicrokernel(Microkernel):
 
     @property
     def source_per_body(self) -> int:
-        return 2  # Floats, or the int16 of a word.
+        return 2 if self.blocking.packed else 1  # 2 floats, or a word's int16.
+
+    @property
+    def weights_per_body(self) -> int:
+        return super().weights_per_body if self.blocking.packed else self.weights_per_iteration
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
-        partners = source.at(1 if self.gemm.dtype == F32 else self.blocking.k_shape[-1] // 2)
+        half, packed = self.blocking.k_shape[-1] // 2, self.blocking.packed
+        partners = source.at(1 if packed and self.gemm.dtype == F32 else half)
         added = partial(self.blocking.dot.apply, self.frame.target)
-        first, second = (self.weight_vectors(weights.at(n * self.weights_per_iteration)) for n in (0, 1))
+        places = (0, 1 if packed else half)
+        first, second = (self.weight_vectors(weights.at(n * self.weights_per_iteration)) for n in places)
         for row, pointers in enumerate(zip(self.rows(source), self.rows(partners), strict=True)):
             a0, a1 = map(self.broadcast, pointers)
             for place, (b0, b1) in enumerate(zip(first, second, strict=True), row * self.vectors):

@@ -37,7 +37,7 @@ def fuse_attention(
             continue
         if attention:
             attention = through_copies(program, slot, attention)
-            attention = _with_query_axis(_with_scaled_queries(without_uniform_constants(attention)))
+            attention = _with_query_axis(_with_scale_in_beta(without_uniform_constants(attention)))
             attention = replace(attention, key_block=key_block(attention, target))
             before[slot], attention = masks.prepared(attention, slot)
             program[slot] = replace(attention, query_tile=query_tile(attention, target))
@@ -52,15 +52,15 @@ def fuse_attention(
     return [part for each in primitives for part in pack_operands(each, target)]
 
 
-def _with_scaled_queries(attention: FusedAttention) -> FusedAttention:
-    """A score that is only a multiple of the product is formed in powers of two, by scaling the queries."""
-    product, factor = attention.score, 1.0
-    if product.op in (Op.MUL, Op.DIV) and product.args[1].op is Op.CONST and product.args[1].value:
-        product, factor = product.args[0], float(product.args[1].value) ** (1 if product.op is Op.MUL else -1)
-    scale = attention.query_scale * factor * attention.beta * math.log2(math.e)
-    if product.op is not Op.ACCUMULATOR or not MODEST_SCALES[0] <= scale <= MODEST_SCALES[1]:
+def _with_scale_in_beta(attention: FusedAttention) -> FusedAttention:
+    """The softmax multiplies anyway, so a score that is only a multiple of the product need not."""
+    score = attention.score
+    if score.op not in (Op.MUL, Op.DIV) or [each.op for each in score.args] != [Op.ACCUMULATOR, Op.CONST]:
         return attention
-    return replace(attention.with_score(product), query_scale=scale, beta=math.log(2))
+    if not MODEST_SCALES[0] <= (factor := float(score.args[1].value)) <= MODEST_SCALES[1]:
+        return attention
+    beta = attention.beta * (factor if score.op is Op.MUL else 1 / factor)
+    return replace(attention.with_score(score.args[0]), beta=beta)
 
 
 def _with_query_axis(attention: FusedAttention) -> FusedAttention:
