@@ -28,7 +28,7 @@ class Mapped(mmap.mmap):
         return memoryview(self).toreadonly()
 
 
-class _Writer:
+class _ChunkWriter:
     """A thread that stores chunks: finding pages for them can take longer than making their contents."""
 
     def __init__(self, store: Callable[[memoryview, int], None]) -> None:
@@ -73,7 +73,7 @@ class Spool:
         self._descriptor = -1
         self._chunk = _buffer()
         self._memory: bytearray | None = None
-        self._writer: _Writer | None = None
+        self._writer: _ChunkWriter | None = None
         self.path: str | None = None  # Only in `folder` does it have a name, and only until it is closed.
         self.size = 0
 
@@ -90,7 +90,7 @@ class Spool:
     def _flush(self) -> None:
         if self.size == CHUNK:
             with suppress(RuntimeError):  # The process may have no room for a thread.
-                self._writer = _Writer(self._store)
+                self._writer = _ChunkWriter(self._store)
         if self._writer:
             self._chunk = self._writer.exchange(self._chunk, self.size - CHUNK)
         else:
@@ -114,7 +114,7 @@ class Spool:
         writer, self._writer = self._writer, None
         if writer:
             writer.join()
-        return writer and writer.failure
+        return writer.failure if writer else None
 
     def _store(self, chunk: memoryview, start: int, last: bool = False) -> None:
         if self._memory is None:

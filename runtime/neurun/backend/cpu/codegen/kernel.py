@@ -21,7 +21,7 @@ from neurun.backend.cpu.target import Core, Target
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive
 from neurun.ir.signature import arguments, signature
-from neurun.ir.tensor import I64, Tensor
+from neurun.ir.tensor import I64, Shape, Tensor
 from neurun.ir.view import View
 
 P = TypeVar("P", bound=Primitive)
@@ -154,7 +154,7 @@ class CpuKernel(ABC, Generic[P]):
 
         def together(views: list[View]) -> list[AccessRange]:
             """Those that differ only in their offsets, as in a Winograd transform, make one range."""
-            offsets: dict[tuple, list[int]] = {}
+            offsets: dict[tuple[Tensor, Shape, Shape], list[int]] = {}
             for view in views:
                 offsets.setdefault(view[:3], []).append(view.offset)
             return [access(View(*key, min(at)), *box, max(at) - min(at)) for key, at in offsets.items()]
