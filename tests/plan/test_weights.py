@@ -126,6 +126,15 @@ def test_a_later_shape_computes_no_weights_and_gives_the_bytes_of_a_first(monkey
     assert_same(Session(content).run([last]), expected)
 
 
+def test_integer_weights_are_summed_once_for_all_shapes(monkeypatch):
+    summed, einsum = [], np.einsum
+    monkeypatch.setattr(np, "einsum", lambda *given, **how: summed.append(given) or einsum(*given, **how))
+    session = Session(four_bit(3, 512), strict=True)
+    for rows in (1, 9):
+        session.prepare([(rows, 512)])
+    assert len(summed) == 3
+
+
 @pytest.mark.parametrize("damage", ["removed", "truncated", "changed"])
 def test_a_lost_or_damaged_pack_is_made_again(folder, damage):
     content, inputs = dense(), [normal(1, 512)]

@@ -83,16 +83,18 @@ def extend_tables(program: Program) -> None:
 
 def share_results(program: Program) -> None:
     """Work on the same values, such as quantising the one input of three products, is done once."""
+    by_operands: dict[Hashable, int] = {}
     seen: dict[Hashable, int] = {}
     for slot in program.slots():
         primitive = program[slot]
         results = [view.tensor for view in primitive.writes()]
         if isinstance(primitive, Sliding) or any(program.producer(tensor) != slot for tensor in results):
             continue
-        operands = [
-            (tensor.shape if tensor in results else tensor, offset) for tensor, offset in arguments(primitive)
-        ]
-        first = seen.setdefault((signature(primitive), *operands), slot)
+        operands = tuple((t.shape if t in results else t, offset) for t, offset in arguments(primitive))
+        if (earliest := by_operands.setdefault(operands, slot)) == slot:
+            continue  # Most have operands of their own, and are spared the signature.
+        seen.setdefault((signature(program[earliest]), operands), earliest)
+        first = seen.setdefault((signature(primitive), operands), slot)
         if first != slot and program.can_delay(first, slot):
             del program[slot]
             for old, new in dict(

@@ -17,6 +17,7 @@ from neurun.ir.view import View
 from neurun.ops.base.common import Activation, is_quantized, quantization_of, real, zero_of
 from neurun.ops.base.dynamic_quantization import quantize_rows
 from neurun.ops.base.formula import temporary
+from neurun.ops.base.weight_sums import weight_sums
 
 Arrangement = Callable[[View], View]
 
@@ -98,9 +99,8 @@ def hybrid_sum(operands: Operands, activation: Activation, row_rank: int) -> Wei
     else:
         scales = _scale_table(operands.weights, operands.channel_axis)
         assert scales
-        blocks = weights.split(0, (scales.shape[0], weights.shape[0] // scales.shape[0])).array()
-        sums = np.einsum("bkc->bc", blocks, dtype=I32)  # `sum` is slow along a short axis.
-        totals = parameter((sums * scales.array()).sum(0), F32)
+        blocks = weights.transpose([1, 0]).split(1, (scales.shape[0], weights.shape[0] // scales.shape[0]))
+        totals = parameter(weight_sums(blocks, 2, scales), F32)
     value = (accumulator(totals.dtype) - load(zero).cast(totals.dtype) * totals).cast(F32)
     result = _float_result(operands, activation, value, factor)
     return WeightedSum(
@@ -159,7 +159,8 @@ def _channel_totals(weights: View, summed: int, prelude: list[Primitive]) -> Exp
     """The int32 sum of each channel's weights: a constant if it can be, or else written in the prelude."""
     axes = tuple(range(len(weights.shape) - 1 - summed, len(weights.shape) - 1))
     if weights.tensor.data is not None:
-        return parameter(weights.array().sum(axes, I32, keepdims=True), I32)
+        by_column = weights.transpose([*range(axes[0]), axes[-1] + 1, *axes])
+        return parameter(np.expand_dims(weight_sums(by_column, summed), axes), I32)
     totals = Tensor(tuple(1 if axis in axes else extent for axis, extent in enumerate(weights.shape)), I32)
     prelude.append(Reduction(weights.shape, store(totals, load(weights).cast(I32).reduce("add")), axes))
     return load(totals)

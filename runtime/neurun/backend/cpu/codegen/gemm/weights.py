@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from neurun.backend.cpu.codegen.gemm.microkernel import Blocking
 from neurun.backend.cpu.codegen.gemm.packing import pack, pieces, to_nibbles
 from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import F16, I8, I32, I64, Tensor
+from neurun.ir.tensor import F16, I8, I32, Tensor
 from neurun.ir.view import View, ceil_div
-from neurun.plan.packer import Derived, remembered
+from neurun.ops.base.weight_sums import weight_sums
+from neurun.plan.packer import Derived
 
 
 def needs_offsets(gemm: Gemm) -> bool:
@@ -36,20 +36,12 @@ def column_offsets(gemm: Gemm) -> np.ndarray | None:
     return offsets if offsets.any() else None
 
 
-def _column_sums(gemm: Gemm) -> np.ndarray:
-    """Over K, for each column of each distinct matrix."""
-    fits = gemm.k_shape[-1] << 8 * gemm.weights.dtype.itemsize < 2**31  # Narrow sums take half the time.
-    sums = np.einsum("...k->...", gemm.matrix(), dtype=I32 if fits else I64).astype(I64)
-    sums = sums.reshape(-1, gemm.shape[-1], math.prod(gemm.k_shape[:-1]))
-    return (sums * gemm.scales.array().T if gemm.scales else sums).sum(-1)
-
-
 def zero_point_correction(gemm: Gemm, blocking: Blocking) -> np.ndarray:
     """What each column's sums must start from, as the source's zero point is left in."""
     dtype, shape = gemm.source.dtype, gemm.distinct_weights.shape[: len(gemm.shape) - 1]
     if dtype.kind == "f" or not (zero := flipped_zero(blocking.dot, dtype, gemm.source_zero)):
         return np.zeros(shape[-1], np.int64)
-    sums = remembered(gemm.recipe("sums", gemm.scales), partial(_column_sums, gemm))
+    sums = weight_sums(gemm.distinct_weights, len(gemm.k_shape), gemm.scales)
     return -zero * sums.reshape(*shape[:-1], 1, shape[-1])
 
 
