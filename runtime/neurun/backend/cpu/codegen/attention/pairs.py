@@ -63,8 +63,8 @@ def pair_vectors(vectors: View, paired: PairedRows, sign: int = 1) -> Reduction:
     unit = select(is_whole, 1, minimum(maximum(magnitude * (UNIT / depth), 1 / LARGEST_UNIT), LARGEST_UNIT))
     inverse = 1 / unit
     first, second = first * inverse, second * inverse
-    # A score is rounded once for each pair, as is the term at worst, and a few times for each product.
-    roundings = depth + 4
+    # An excess product is rounded within the score until its pair comes, and within the term from then on.
+    roundings = depth // 2 + 16
     covered = minimum(abs(first), 1) + minimum(abs(second), 1)
     spare = fma(abs(first) * abs(second), -roundings / (TOLERANCE - roundings), covered).reduce("add")
     term = _or_refused((spare >= depth / 2) & ~is_whole, (first * second).reduce("add") * sign)

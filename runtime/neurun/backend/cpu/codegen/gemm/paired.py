@@ -52,6 +52,8 @@ class PairedMicrokernel(Microkernel):
 
     def body(self, sums: list[Value], source: Pointer, weights: Pointer) -> None:
         half, packed = self.blocking.k_shape[-1] // 2, self.blocking.packed
+        if not packed:  # An address of its own, or LLVM would give each row and half a register.
+            source = source.at(self.f.constant(0))
         partners = source.at(1 if packed and self.gemm.dtype == F32 else half)
         added = partial(self.blocking.dot.apply, self.frame.target)
         places = (0, 1 if packed else half)
