@@ -123,9 +123,10 @@ def test_zero_padding_joins_a_convolution_but_not_a_maximum():
     assert set(kinds(fused(b, b.add(pool, padded)))) == {Map, Window}
 
 
-def test_a_pool_over_wide_padding_keeps_only_the_taps_that_meet_its_source():
+@pytest.mark.parametrize("kind", [(F32,), (I8, 0.5, -100)])
+def test_a_pool_over_wide_padding_keeps_only_the_taps_that_meet_its_source(kind):
     b = Builder()
-    padded = b.add(op("PAD"), b.input((1, 4, 5, 3)), [[0, 0], [0, 26], [20, 5], [0, 0]])
+    padded = b.add(op("PAD"), b.input((1, 4, 5, 3), *kind), [[0, 0], [0, 26], [20, 5], [0, 0]])
     sizes = {"stride_w": 2, "stride_h": 30, "filter_width": 28, "filter_height": 30}
     (pool,) = fused(b, b.add(op("AVERAGE_POOL_2D", **sizes, padding=Padding.VALID), padded))
     assert pool.taps == (4, 7)

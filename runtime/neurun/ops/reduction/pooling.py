@@ -88,8 +88,11 @@ class Pool2D(Windowed, tag=5, family="Pool2D", types=REALS, planar=True):
                 or geometries[0].taps * geometries[1].taps << (8 * dtype.itemsize) < 2**31
             )
             dtype = I32 if fits else I64
-        stores = store(node.output, self.finish(node, accumulator(dtype)))
-        return Window(node.output.shape, stores, View.of(source), geometries, dtype, self.combine)
+        total, zero = accumulator(dtype), 0
+        if self.combine == "add" and is_quantized(source) and (zero := zero_of(source)):
+            total += parameter(self.counts(node) * zero, dtype)  # So a PAD before it can be left out.
+        stores, shape = store(node.output, self.finish(node, total)), node.output.shape
+        return Window(shape, stores, View.of(source), geometries, dtype, self.combine, source_zero=zero)
 
     def combined(self, node: Node, values: np.ndarray) -> np.ndarray:
         """The sum or the maximum of each window, in NumPy: down the columns, then along the rows."""
