@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeGuard
 
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import FusedAttention
-from neurun.compiler.primitives.fusion import loads_of, with_results
+from neurun.compiler.primitives.fusion import loads_of
 from neurun.compiler.primitives.program import Program, with_provenance
 from neurun.compiler.primitives.reindex import follow
 from neurun.ir.expr import Expr, rewrite, walk
@@ -72,18 +72,6 @@ def _sole_producer(program: Program, view: View, reader: int, until: int) -> int
     return slot if len(program[slot].stores) == 1 and program.can_delay(slot, until) else None
 
 
-def _with_powers(program: Program, slot: int, shares: Reduction, until: int) -> tuple[int, Reduction]:
-    """A softmax that was spelt out is two reductions. Gives the first one's slot, and the two as one."""
-    view = shares.reads()[0]
-    earlier = _sole_producer(program, view, slot, until)
-    if earlier is None or not isinstance(powers := program[earlier], Reduction):
-        return slot, shares
-    if powers.axes != shares.axes or loads_of(shares, view) != powers.writes():
-        return slot, shares
-    joined = with_results(shares, {view: powers.stores[0].value}, shares.axes)
-    return earlier, with_provenance(replace(shares, stores=joined.stores), powers)
-
-
 def find_attention(program: Program, slot: int) -> FusedAttention | None:
     """The attention that this slot ends, if it does. May raise `NotAffineError`."""
     mixing = program[slot]
@@ -98,7 +86,6 @@ def find_attention(program: Program, slot: int) -> FusedAttention | None:
     middle = _sole_producer(program, mixing.source, slot, slot)
     if middle is None or not isinstance(softmax := program[middle], Reduction) or not softmax.reads():
         return None
-    middle, softmax = _with_powers(program, middle, softmax, slot)
     if (parts := _softmax_parts(softmax.stores[0].value)) is None:
         return None
     for view in softmax.reads():
