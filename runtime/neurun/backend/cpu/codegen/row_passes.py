@@ -100,7 +100,7 @@ class RowPasses:
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
             waiting = [each for each in waiting if each not in ready]
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
-            terms = [each.args[0] for each in reductions if self._worth_saving(each.args[0])]
+            terms = self._worth_saving(level, waiting)
             saving = {term: frame.f.local(term.dtype, self._kept_row * rows.capacity) for term in terms}
             is_last = level + 1 == self.count and not waiting
             for first, heads in rows.turns([] if is_last else self._results(level + 1)):
@@ -163,10 +163,21 @@ class RowPasses:
             total = _combine(reduction)(*total.pieces(total.lanes // 2))
         return total
 
-    def _worth_saving(self, term: Expr) -> bool:
-        users = sum(term in expr.args for expr in self._level)
-        costly = sum(expr in self._varying for expr in walk([term])) > COSTLY_OPERATIONS
-        return costly and users > 1 and not self.by_columns and self.row_length <= MAX_KEPT_ROW
+    def _worth_saving(self, level: int, waiting: list[Store]) -> list[Expr]:
+        """The costly values that a pass computes for each element, and that later ones need again."""
+        if self.by_columns or self.row_length > MAX_KEPT_ROW:
+            return []
+        totals = {e: known for e, known in self._level.items() if e.op is Op.REDUCE}
+        known = {*totals, *self._saved}
+        computed = walk((each.args[0] for each, at in totals.items() if at == level + 1), known)
+        later = [each.args[0] for each, at in totals.items() if at > level + 1] + [s.value for s in waiting]
+        needed = {*later, *(arg for each in walk(later, known.union(computed)) for arg in each.args)}
+
+        def is_costly(value: Expr) -> bool:
+            parts = self._varying.intersection(walk([value], known))
+            return len(parts) > COSTLY_OPERATIONS or any(each.op is Op.LOOKUP for each in parts)
+
+        return [each for each in computed if each in needed and is_costly(each)]
 
     def _slot(self, point: VectorPoint, row: Index, rows: Pointer) -> Pointer:
         strides = [0] * self._axes[0] + list(dense_strides(self._shape[self._axes[0] :]))
