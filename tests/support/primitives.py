@@ -5,7 +5,7 @@ import numpy as np
 from neurun.formulas.fixed_point import Multiplier, requantize, tabulated
 from neurun.ir import expr as e
 from neurun.ir.graph import Graph, Node
-from neurun.ir.primitives import Contraction, Map, Reduction, Window, WindowGeometry, store
+from neurun.ir.primitives import Contraction, Map, Reduction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import BOOL, F32, F64, I8, I16, I32, I64, U8, Tensor
 from neurun.ir.view import View
 from neurun.ops.base.operator import Operator
@@ -169,6 +169,19 @@ def random_contraction(rng):
     return [
         Contraction(shape, _finished(rng, shape, sums), source, geometries, sums, weights, source_zero=zero)
     ]
+
+
+def random_byte_product(rng):
+    """Two 8-bit tensors that are both made during the run, each with a zero point."""
+    batch, rows, depth, columns = int(rng.integers(1, 3)), *(pick(rng, SIZES) for _ in range(3))
+    source, shape = scrambled(rng, (batch, rows, depth + 3), pick(rng, [I8, U8])), (batch, rows, columns)
+    stored = scrambled(rng, (pick(rng, [1, batch]), 1, depth + 3, columns), I8)
+    weights = View.laid_out(stored.shape, I16, pick(rng, [(0, 1, 2, 3), (0, 1, 3, 2)]))
+    offset, zero = pick(rng, [0, -128, 127, 5]), pick(rng, [0, 127, 9])
+    each = weights.broadcast_to((batch, *stored.shape[1:]))
+    stores, geometries = _finished(rng, shape, I32), (WindowGeometry(),)
+    product = Contraction(shape, stores, source, geometries, I32, each, None, offset, source_zero=zero)
+    return [assign(weights, e.load(stored).cast(I16) - offset), product]
 
 
 def random_narrow_product(rng):

@@ -245,6 +245,7 @@ class Contraction(Sliding):
 
     weights: View  # (*batch, *taps, k_per_tap, channels), with stride 0 on batch axes that share them.
     scales: View | None = None  # (blocks, channels)
+    weights_offset: int | None = None  # If it is known, what would bring int16 weights into int8.
 
     @property
     def k_per_tap(self) -> int:

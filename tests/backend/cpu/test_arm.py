@@ -27,6 +27,7 @@ from tests.support.primitives import (
     convolution,
     graph_of,
     random_attention,
+    random_byte_product,
     random_contraction,
     random_matrix_product,
     random_window,
@@ -56,9 +57,11 @@ def test_a_core_is_found_to_be_its_named_target(core, backend):
     assert backend.target == TARGETS[core]
 
 
-@pytest.mark.parametrize("generate", [*GENERATORS, random_matrix_product, random_chain, random_attention])
+@pytest.mark.parametrize(
+    "generate", [*GENERATORS, random_matrix_product, random_byte_product, random_chain, random_attention]
+)
 def test_random_primitives(core, backend, generate):
-    for seed in range({random_chain: 1, random_attention: 4}.get(generate, 12)):
+    for seed in range({random_chain: 1, random_attention: 4, random_byte_product: 4}.get(generate, 12)):
         rng = np.random.default_rng(seed + 100 * list(machine.CORES).index(core))
         assert check(backend, generate(rng), rng), f"seed {seed}"
 

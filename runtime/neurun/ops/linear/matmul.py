@@ -52,6 +52,7 @@ class MatrixProduct(Linear):
             product.dtype,
             weights.insert_axis(len(shape) - 2),
             product.scales,
+            product.weights_offset,
             source_zero=product.source_zero,
         )
 

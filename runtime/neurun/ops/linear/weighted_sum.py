@@ -45,6 +45,7 @@ class WeightedSum:
     source_zero: int = 0
     scales: View | None = None
     row_zero: Tensor | None = None  # What stands for 0 in each row of a source quantised during the run.
+    weights_offset: int | None = None  # See `Contraction`.
 
     def stores(self, arrange: Arrangement = lambda view: view) -> tuple[Store, ...]:
         """Stores the result, with the output, and all that broadcasts to it, passed through `arrange`."""
@@ -120,7 +121,15 @@ def integer_sum(operands: Operands, finish: Callable[[Operands, np.dtype], Expr]
     else:
         zero, fits = 0, I64 not in (source.dtype, output.dtype)
     dtype = I32 if fits else I64
-    return WeightedSum(prelude, source, weights, dtype, finish(operands, dtype), output, zero)
+    result, offset = finish(operands, dtype), _offset_to_bytes(operands.weights)
+    return WeightedSum(prelude, source, weights, dtype, result, output, zero, weights_offset=offset)
+
+
+def _offset_to_bytes(weights: Tensor) -> int | None:
+    """For `_centered` weights that are made during the run."""
+    if weights.data is not None or weights.dtype not in (I8, U8) or not is_quantized(weights):
+        return None
+    return zero_of(weights) - 128 * (weights.dtype == U8) if quantization_of(weights).per_tensor else None
 
 
 def _centered(weights: Tensor, prelude: list[Primitive]) -> Tensor:

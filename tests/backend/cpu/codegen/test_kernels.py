@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.host import host_targets
+from neurun.backend.cpu.codegen.dots import byte_dot
+from neurun.backend.cpu.host import host_target, host_targets
 from neurun.config import Tuning
 from neurun.errors import ConfigError, RangeFault
 from neurun.formulas import floating as formulas
 from neurun.ir import expr as e
-from neurun.ir.primitives import assign
+from neurun.ir.primitives import Window, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, I8, I32, I64, Tensor
 from neurun.ir.view import View
 from neurun.plan.backend import Control
-from tests.support.primitives import GENERATORS, check, graph_of, run_runner
+from tests.support.primitives import GENERATORS, check, constant, graph_of, random_byte_product, run_runner
 
 ISAS = [
     target.isa + suffix for target in host_targets() for suffix in ("", "-base")[: 1 + bool(target.features)]
@@ -29,6 +30,23 @@ def test_random_primitives(isa, generate):
     for seed in range(first, first + (60 if isa == ISAS[0] else 20)):
         rng = np.random.default_rng(seed)
         assert check(backend, generate(rng), rng), f"seed {seed}"
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if byte_dot(host_target(isa))])
+def test_two_tensors_of_bytes_meet_in_the_byte_dot_product(isa):
+    for seed in range(12):
+        rng = np.random.default_rng([ISAS.index(isa), seed])
+        primitives = random_byte_product(rng)
+        names = check(CpuBackend(Tuning(isa, threads=2)), primitives, rng)
+        assert ("row terms" in names) == bool(primitives[-1].weights_offset), f"seed {seed}"
+
+
+def test_a_constant_for_each_pixel_is_added_to_its_own_depthwise_sum():
+    rng, shape = np.random.default_rng(0), (1, 4, 6, 16)
+    stores = store(Tensor(shape, F32), e.accumulator(F32) + e.load(constant(rng, shape)))
+    source, geometries = View.of(Tensor((1, 6, 8, 16), F32)), (WindowGeometry(3),) * 2
+    window = Window(shape, stores, source, geometries, F32, "add", constant(rng, (3, 3, 16)))
+    assert check(CpuBackend(Tuning()), [window], rng) == ["depthwise"]
 
 
 SPECIAL = [

@@ -9,6 +9,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.dots import DOTS, byte_dot, widening_byte_dot, word_dot
 from neurun.backend.cpu.codegen.windows import suits_stencil
+from neurun.backend.cpu.passes.byte_weights import has_byte_operands, on_packed_bytes
 from neurun.backend.cpu.passes.implicit_gemm import as_gemm, in_blocks
 from neurun.backend.cpu.passes.narrow_weights import with_narrow_weights
 from neurun.backend.cpu.passes.operands import materialized, real_weights
@@ -61,6 +62,8 @@ def _choose_dot(contraction: Contraction, target: Target) -> str:
         k_axes = tuple(range(contraction.batch_rank, len(weights.shape) - 1))
         if weights.dtype == I8 or np.ptp(weights.compact().array().astype(I32), k_axes).max() < 256:
             return on_bytes
+    if on_bytes and has_byte_operands(contraction):
+        return on_bytes
     if widening and _suits_widening(contraction):
         return widening
     fits = source.dtype in (I8, U8) or (source.dtype == I16 and not contraction.source_zero)
@@ -83,7 +86,7 @@ def prepare_contraction(contraction: Primitive, target: Target) -> list[Primitiv
     value = unchanged = load(source.compact())
     if DOTS[dot].source == I16:
         value, zero = value.cast(I16) - zero, 0
-    elif zero and contraction.weights.tensor.data is None:
+    elif zero and contraction.weights.tensor.data is None and DOTS[dot].source is None:
         value, zero = value.cast(I32) - zero, 0
     elif dot == "plain" and contraction.dtype == F32:
         value = value.cast(F32)
@@ -119,6 +122,8 @@ def lower_contraction(contraction: Primitive, target: Target) -> list[Primitive]
             before, weights = materialized(weights, load(weights.compact()).cast(dtype))
         return [*before, as_gemm(contraction, dot, weights)]
     gemm = as_gemm(contraction, dot, weights)
+    if DOTS[dot].weights == I8:
+        return on_packed_bytes(gemm, contraction.weights_offset or 0, target)
     rank, pairs = len(gemm.shape), gemm.weights.split(-1, (gemm.k_shape[-1] // 2, 2))
     last = len(pairs.shape) - 1
     before, pairs = materialized(

@@ -43,7 +43,7 @@ MAX_NIBBLE_K = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
 def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
     *outer, rows, columns = gemm.shape
     source, dot = gemm.source, DOTS[gemm.dot]
-    paired = gemm.row_terms is not None
+    paired, packed = gemm.row_terms is not None, gemm.weights.tensor.data is not None
     has_room = target.is_aarch64 and not (dot.mixes_lanes or gemm.scales)
     interleaves = has_room and any(expr.op.elementary for expr in gemm.expressions())
     is_native = dot.source is not None or source.dtype.kind == "f"
@@ -56,19 +56,17 @@ def problem_of(gemm: Gemm, target: Target) -> GemmProblem:
         gemm.k_shape[-1],
         target.vector_bytes // gemm.dtype.itemsize,
         dot.group,
-        can_split_k=gemm.weights.tensor.data is not None
-        and source.strides[-1] == 1
-        and not (paired or gemm.scales),
+        can_split_k=packed and source.strides[-1] == 1 and not (paired or gemm.scales),
         aliased=source.strides[len(outer)] * source.dtype.itemsize % target.caches.l1_way_bytes == 0,
         paired=paired,
         masked=row_mask(gemm) is not None,
         spare_registers=_spare_registers(gemm, target),
         sums_per_vector=1 + (gemm.scales is not None),
         # Its last tile of rows overlaps the one before, which would change a variable twice.
-        suits_matrix_unit=not gemm.scales and set(gemm.writes()).isdisjoint(gemm.reads()),
+        suits_matrix_unit=packed and not gemm.scales and set(gemm.writes()).isdisjoint(gemm.reads()),
         by_lane=by_lane,
         epilogue_columns=SIDE_BY_SIDE if interleaves else 1,
-        can_pair_rows=by_lane and gemm.dot == "sdot" and "i8mm" in target.features,
+        can_pair_rows=packed and by_lane and gemm.dot == "sdot" and "i8mm" in target.features,
         mixes_lanes=dot.mixes_lanes,
     )
 

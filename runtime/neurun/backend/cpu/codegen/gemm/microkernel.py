@@ -27,7 +27,7 @@ from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.primitives import HALF_SUM_BLOCK, SUM_BLOCK, Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import LONGEST_SUM
-from neurun.ir.tensor import BOOL, F32, I32, Shape
+from neurun.ir.tensor import BOOL, F32, I8, I32, Shape
 from neurun.ir.view import View, ceil_div
 
 Prefetch = Callable[[Index], None]  # Told the K iteration at which a loop body starts.
@@ -308,6 +308,8 @@ class Microkernel:
         length, group, start = self.length, self.blocking.dot.group, vector * self.length
         if self.blocking.packed:
             return weights.at(start).load(length)
+        if group == 4:  # Words of four bytes, in rows of whole vectors.
+            return weights.at(start // group).load(self.blocking.lanes).bitcast(I8)
         stride = self.gemm.weights.strides[len(self.origin) - 1] if group == 1 else 1
         return load_strided(
             weights.at(start * stride), stride, length, min(length, self.width * group - start)

@@ -20,7 +20,7 @@ from neurun.plan.packer import Derived
 
 def needs_offsets(gemm: Gemm) -> bool:
     """Whether its weights had a zero point, and so may not fit the signed bytes that they meet."""
-    return DOTS[gemm.dot].weights == I8 != gemm.weights.dtype
+    return DOTS[gemm.dot].weights == I8 != gemm.weights.dtype and gemm.weights.tensor.data is not None
 
 
 def byte_offsets(matrix: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
