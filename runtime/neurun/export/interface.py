@@ -97,8 +97,10 @@ class Interface:
         start, pool = f.parameters
         memory = ContextMemory(f, start)
         system = memory.at(self.layout.system)
-        needed = [name for name in abi.SYSTEM.fields if self.module.has_libc or name != "pthread_join"]
-        Fields(abi.SYSTEM, system).set(**{name: f.libc(name) for name in needed})
+        absent = {*abi.AFFINITY_FUNCTIONS, *(() if self.module.has_libc else ["pthread_join"])}
+        Fields(abi.SYSTEM, system).set(
+            **{name: f.null if name in absent else f.libc(name) for name in abi.SYSTEM.fields}
+        )
         for number, segment in enumerate(self.layout.segments.values()):
             image, model = segment.image, memory.at(segment.model)
             fields = image.model_fields() | {"arguments": image.arguments_for(self.weights.offsets)}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -80,11 +81,11 @@ def lay_out(
     )
     own_regions = dict(zip(large, range(Region.PORTS, 1 << REGION_BITS), strict=False))
     identities = {kernel: (entries[kernel.key], number) for number, kernel in enumerate(kernels)}
-    pointer_lists: dict[tuple[int, ...], int] = {}
+    pointer_lists: dict[Hashable, int] = {}
     arguments: list[int] = []
     relocations: list[tuple[int, int]] = []
 
-    def pointer(call: KernelCall, tensor: Tensor, start: int) -> int:
+    def add_pointer(call: KernelCall, tensor: Tensor, start: int) -> None:
         """`start` is in bytes."""
         region: int
         if tensor in own_regions:
@@ -93,21 +94,25 @@ def lay_out(
             region, offset = Region.SCRATCH, call.scratch[tensor]
         elif tensor.data is not None:
             region, offset = Region.WEIGHTS, weight_offsets[tensor]
+            relocations.append((len(arguments), offset))
         else:
             region, offset = Region.ARENA, arena.offsets[tensor]
-        return (offset + start) << REGION_BITS | region
+        arguments.append((offset + start) << REGION_BITS | region)
 
     def record(call: KernelCall) -> tuple[int, ...]:
-        pointers = tuple(pointer(call, t, start * t.dtype.itemsize) for t, start in call.kernel.arguments)
-        if call.kernel.fetches_ahead:
-            pointers += (pointer(call, *call.ahead[:2]), call.ahead.size) if call.ahead else (Region.FAULT, 0)
-        if pointers not in pointer_lists:
-            pointer_lists[pointers] = len(arguments)
-            slots = enumerate(call.kernel.arguments, len(arguments))
-            relocations.extend((slot, weight_offsets[t]) for slot, (t, _) in slots if t.data is not None)
-            arguments.extend(pointers)
-        function, number = identities[call.kernel]
-        return function, pointer_lists[pointers], *call.rows, *call.columns, number
+        kernel = call.kernel
+        spans = tuple(compress((call.ahead, call.next_weights), (kernel.fetches_ahead, kernel.fetches_next)))
+        key = kernel, spans, *(call.scratch.get(tensor) for tensor, _ in kernel.arguments if call.scratch)
+        if key not in pointer_lists:
+            pointer_lists[key] = len(arguments)
+            for tensor, start in kernel.arguments:
+                add_pointer(call, tensor, start * tensor.dtype.itemsize)
+            for span in spans:
+                if span:
+                    add_pointer(call, span.tensor, span.start)
+                arguments.extend([span.size] if span else [Region.FAULT, 0])
+        function, number = identities[kernel]
+        return function, pointer_lists[key], *call.rows, *call.columns, number
 
     calls: list[tuple[int, ...]] = []
     tasks = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from neurun import system
 from neurun.backend.cpu.named_targets import TARGETS
-from neurun.backend.cpu.target import AVX2, AVX512, SSE, Core, Target
+from neurun.backend.cpu.target import AVX2, AVX512, SSE, Core, Target, Transfers
 from neurun.errors import ConfigError, RunError
 
 _X86_64_V3 = system.X86_64_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
@@ -55,8 +55,11 @@ def host_targets() -> list[Target]:
         features -= {"amx-int8"}
     is_zen = processor.vendor == "AuthenticAMD" and processor.family >= _ZEN4_FAMILY
     core = Core(spare_adders=is_zen, prefetches_nearest=is_zen)
+    # On the mesh of Intel's servers, a core reads the shared cache hardly faster than memory.
+    is_mesh = processor.vendor == "GenuineIntel" and features >= _X86_64_V4
+    transfers = Transfers(l3_bytes_per_cycle=6) if is_mesh else Transfers()
     return [
-        target._replace(features=features & optional, core=core)
+        target._replace(features=features & optional, core=core, transfers=transfers)
         for target, (required, optional) in _FEATURES.items()
         if target.architecture == system.architecture() and features >= required
     ]

@@ -89,13 +89,15 @@ class Transfers(NamedTuple):
 class Threading(NamedTuple):
     """What it costs for cores to work together."""
 
-    barrier_cycles: float = 2500
-    migration_cycles_per_byte: float = 0.2  # Cores may have no cache in common.
+    barrier_cycles: float = 2500  # For two threads. Each doubling of them adds half as much.
+    migration_cycles_per_byte: float = 0.25  # Cores may have no cache in common.
     straying_share: float = 0.12  # Of a tensor that is divided by rows, the part that still migrates.
+    segment_cycles: float = 60  # To start writing a piece of a row, which no hardware prefetcher foresees.
     tasks_per_thread: int = 4
     short_task_cycles: int = 12_000  # Work below this is not cut further for the sake of balance.
     long_task_cycles: int = 4_000_000  # A millisecond: how soon a cancelled run stops.
-    parallel_gemm_cycles: float = 30_000  # A GEMM of this size is likely to be divided among threads.
+    parallel_gemm_cycles: float = 30_000  # A GEMM of this size is likely to be divided among threads...
+    parallel_weights: int = 1 << 15  # ...and so is one with this many weights, by its panels.
 
 
 class Unrolling(NamedTuple):

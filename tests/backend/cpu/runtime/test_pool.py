@@ -1,5 +1,6 @@
 """The thread pool: shared by runners, asleep when idle, and usable after fork."""
 
+import ctypes
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.runtime.pool import address_of
 from neurun.config import Tuning
 from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
@@ -86,6 +88,30 @@ def test_a_run_beside_another_gets_workers_of_its_own(case):
             before = thread_count()
             right = run_runner(runner, inputs)[0].tobytes() == expected
             os._exit(0 if right and thread_count() == before + 2 else 1)
+        finally:
+            os.abort()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_worker_on_its_leaders_core_asks_for_the_others_and_is_not_pinned(case):
+    segment, inputs, expected = case
+    runner, masks = segment.load(Control(2)), []
+    affinity = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_size_t, ctypes.POINTER(ctypes.c_uint16))
+    fakes = {
+        "sched_getcpu": ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 9),
+        "sched_getaffinity": affinity(lambda _, size, mask: mask.__setitem__(0, 0x0F06) or 0),
+        "sched_setaffinity": affinity(lambda _, size, mask: masks.append(mask[0]) or 0),
+    }
+    if (child := os.fork()) == 0:
+        try:
+            for name, fake in fakes.items():
+                runner._native.system[name] = address_of(fake)
+            for _ in range(5000):
+                assert run_runner(runner, inputs)[0].tobytes() == expected
+                if len(masks) >= 4:
+                    break
+            os._exit(0 if masks[:4] == [0x0D06, 0x0F06] * 2 else 1)
         finally:
             os.abort()
     assert os.waitpid(child, 0)[1] == 0

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.schedule import planner
 from neurun.config import Tuning
-from neurun.ir.tensor import F32, I8
+from neurun.formulas.fixed_point import Multiplier, requantize
+from neurun.ir.tensor import F32, I8, Tensor
 from neurun.plan.backend import Control
 from tests.backend.cpu.chains import random_chain
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array
-from tests.support.primitives import graph_of, run_runner
+from tests.support.primitives import convolution, graph_of, run_runner
 
 
 def run_in_every_way(segment, inputs):
@@ -41,3 +43,35 @@ def test_random_chains(dtype):
         assert len({outputs[0].tobytes() for outputs in results}) == 1, f"seed {seed}"
         names.update(kernel.name for segment in segments for kernel in segment.kernels)
     assert "carry rows" in names
+
+
+@pytest.mark.parametrize(
+    "dtype, side, channels, stride, threads",
+    [
+        (F32, 7, 600, 1, 16),
+        (F32, 14, 329, 2, 12),
+        (F32, 6, 1003, 1, 3),
+        (I8, 7, 1000, 1, 16),
+        (I8, 9, 837, 2, 7),
+    ],
+)
+def test_slices_of_channels(monkeypatch, dtype, side, channels, stride, threads):
+    def finish(total):
+        return requantize(total, Multiplier.of(1 / 600), -3, (-128, 127), I8) if dtype == I8 else total
+
+    rng, source = np.random.default_rng(channels), Tensor((1, side, side, 72), dtype)
+    product = convolution(source, random_array(rng, (1, 1, 72, channels), dtype), finish=finish)
+    weights = random_array(rng, (5, 5, channels), dtype)
+    chain = [product, convolution(product.stores[0].view.tensor, weights, stride, True, finish)]
+    graph, inputs = graph_of(chain), [random_array(rng, source.shape, dtype)]
+    monkeypatch.setattr(
+        planner.SlicedTiling, "cycles", lambda self, machine: -1e3 * len(self.slices) * self.count
+    )
+    segments = [CpuBackend(Tuning(threads=count)).compile(graph) for count in (1, threads)]
+    tables = segments[1].image.tables
+    assert segments[1].image.scratch_bytes and tables.calls["first_column"].any()
+
+    results = [outputs for segment in segments for outputs in run_in_every_way(segment, inputs)]
+
+    assert_same(results[0], [interpret(chain, {source: inputs[0]})[graph.outputs[0]]], 2e-5)
+    assert len({outputs[0].tobytes() for outputs in results}) == 1

@@ -50,6 +50,14 @@ class AccessRange(NamedTuple):
     high: np.ndarray
 
 
+class ByteSpan(NamedTuple):
+    """Bytes of a tensor."""
+
+    tensor: Tensor
+    start: int
+    size: int
+
+
 class CpuKernel(ABC, Generic[P]):
     """A primitive cut into units two ways. A call does a range of `rows` by a range of `columns`.
 
@@ -68,6 +76,7 @@ class CpuKernel(ABC, Generic[P]):
     prefetches = False  # Whether its code awaits `plan_prefetching`, and so the schedule.
     prefetch_slots = 0  # How often its inner loop could prefetch a line for later calls, at least.
     fetches_ahead = False  # Whether two more arguments give the start and the size of bytes to prefetch.
+    fetches_next = False  # The same for the weights that its thread reads next.
 
     def __init__(self, primitive: P, target: Target) -> None:
         self.primitive = select_instructions(primitive, target)
@@ -83,9 +92,13 @@ class CpuKernel(ABC, Generic[P]):
     @abstractmethod
     def emit(self, frame: Frame) -> None: ...
 
-    def plan_prefetching(self, row_units: int, ahead: bool) -> None:
-        """Told the units of rows in a typical call, and whether any call fetches for later ones."""
+    def plan_prefetching(self, row_units: int, ahead: bool, threads: int) -> None:
+        """Told a typical call's units of rows, and whether any call fetches for later ones."""
         self.fetches_ahead = ahead
+
+    def weights_of(self, columns: tuple[int, int]) -> ByteSpan | None:
+        """The part of `shared_bytes` that these units read."""
+        return None
 
     @cached_property
     def _starts(self) -> dict[Tensor, int]:
@@ -123,6 +136,7 @@ class CpuKernel(ABC, Generic[P]):
             signature(self.primitive, self.start),
             *written,
             self.fetches_ahead,
+            self.fetches_next,
             *self._variant(),
         )
 
@@ -198,9 +212,14 @@ class Frame:
             for slot, argument in enumerate(kernel.arguments)
         }
         self._located: dict[tuple[Tensor, int], Pointer] = {}
+
+        def span(slot: int) -> tuple[Pointer, Value]:
+            return pointer(slot, True), table.at(slot + 1).load().cast(f.index)
+
         if kernel.fetches_ahead:
-            slot = len(kernel.arguments)
-            self.ahead, self.ahead_bytes = pointer(slot, True), table.at(slot + 1).load().cast(f.index)
+            self.ahead, self.ahead_bytes = span(len(kernel.arguments))
+        if kernel.fetches_next:
+            self.next_weights, self.next_bytes = span(len(kernel.arguments) + 2 * kernel.fetches_ahead)
 
     def pointer(self, view: View) -> Pointer:
         if (pointer := self._located.get(place := (view.tensor, view.offset))) is None:

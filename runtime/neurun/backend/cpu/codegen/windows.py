@@ -61,6 +61,8 @@ class RowGroup(NamedTuple):
 class WindowKernel(CpuKernel[Stencil]):
     """Other instructions replace `_pixel` and `_accumulate`, and `_packed` for the weights that they take."""
 
+    columns_read_apart = True
+
     def __init__(self, window: Window, target: Target) -> None:
         self.target = target
         self.name = (
@@ -86,6 +88,9 @@ class WindowKernel(CpuKernel[Stencil]):
         first = window.batch_rank
         self.rows = WorkGrid(window.shape, dict.fromkeys(range(first), 1) | {first: self._height}, [first])
         self._channels = WorkGrid(window.shape, {first + 2: self._vector}, [first + 2])
+        # Threads must not write to one cache line.
+        self._vectors = ceil_div(CACHE_LINE, self._vector * window.stores[0].view.dtype.itemsize)
+        self.columns = WorkGrid(window.shape, {first + 2: self._vectors * self._vector})
         taps = math.prod(window.shape[:-1] + window.taps) * ceil_div(window.shape[-1], target.lanes)
         self.cycles += taps / target.core.multiply_adds_per_cycle
 
@@ -156,8 +161,14 @@ class WindowKernel(CpuKernel[Stencil]):
         unit_bytes = abs(source.strides[DOWN]) * source.dtype.itemsize * self._height * self._down.stride
         room = self.target.caches.l2_stencil_bytes
         block = ceil_div(room, unit_bytes or 1) if source.dtype.itemsize > 1 else 1
+        vectors: tuple[Index, Index] = self._channels.count, 0
+        if self.columns.count > 1:
+            vectors = (
+                (frame.end_column * self._vectors).minimum(vectors[0]),
+                frame.first_column * self._vectors,
+            )
         for first in f.loop(frame.end_row, frame.first_row, block):
-            for vector in f.loop(self._channels.count):
+            for vector in f.loop(*vectors):
                 for unit in f.loop(frame.end_row.minimum(first + block), first) if block > 1 else [first]:
                     *outer, _, _ = self.rows.origin(unit)
                     for left, width, inside in strips(f, self.primitive, self._width):

@@ -23,7 +23,7 @@ from neurun.backend.cpu.runtime.structs import INDEX, Apart, Array, Struct, To
 from neurun.ir.tensor import I32, I64, U8
 from neurun.plan import backend
 
-VERSION = 1
+VERSION = 2
 BYTES = FUNCTION = To(U8)
 
 
@@ -67,6 +67,7 @@ MODEL = Struct(
     arguments=To(I64),
     ports=To(PORT),
 )
+AFFINITY_FUNCTIONS = ("sched_getcpu", "sched_getaffinity", "sched_setaffinity")  # These may all be null.
 SYSTEM = Struct(
     memmove=FUNCTION,
     clock_gettime=FUNCTION,
@@ -77,6 +78,9 @@ SYSTEM = Struct(
     pthread_mutex_unlock=FUNCTION,
     pthread_cond_wait=FUNCTION,
     pthread_cond_broadcast=FUNCTION,
+    sched_getcpu=FUNCTION,
+    sched_getaffinity=FUNCTION,
+    sched_setaffinity=FUNCTION,
 )
 
 # The workers that serve one run at a time.
@@ -93,12 +97,13 @@ TEAM = Struct(
     generation=INDEX,
     sleepers=INDEX,
     dismissed=INDEX,
+    cores=Apart(Array(I32, MAX_THREADS)),  # Where each thread last ran, counting from 1.
     visits=Apart(Array(VISIT, MAX_THREADS)),  # What each worker is reading.
 )
 POOL = Struct(worker=FUNCTION, cores=INDEX, team_count=INDEX, teams=To(TEAM))
 
-# One thread's part of a context.
-LANE = Struct(ticket=Apart(I64), regions=Apart(Array(BYTES, 1 << REGION_BITS)))
+# One thread's part of a context. `done` counts the tasks that it has finished, in all runs.
+LANE = Struct(ticket=Apart(I64), done=Apart(I64), regions=Apart(Array(BYTES, 1 << REGION_BITS)))
 CONTEXT = Struct(
     model=To(MODEL),
     system=To(SYSTEM),
@@ -111,7 +116,6 @@ CONTEXT = Struct(
     own_cancel=I32,  # For a caller that has no flag.
     fault=I32,
     started=I64,  # Tasks, in all the runs begun so far.
-    done=Apart(I64),
     lanes=Apart(Array(LANE, 0)),
 )
 

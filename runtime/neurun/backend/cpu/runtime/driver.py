@@ -45,11 +45,11 @@ def _initialize(target: Target) -> Function:
     threads = pool.is_null().choose(1, f.indices[0].maximum(1).minimum(model.threads))
     context.set(model=description, system=system, pool=pool, threads=threads, times=f.null)
     context.set(cancel=context.place("own_cancel").where(cancel.is_null(), cancel), own_cancel=0)
-    context.set(bindings=context.lanes.at(threads).pointer, fault=0, started=0, done=0)
+    context.set(bindings=context.lanes.at(threads).pointer, fault=0, started=0)
     arena = memory.at(model.arena_start)
     for number in f.loop(threads):
         lane = context.lanes.at(number)
-        lane.set(ticket=0)
+        lane.set(ticket=0, done=0)
         lane.regions.at(Region.ARENA).store_pointer(arena)
         lane.regions.at(Region.WEIGHTS).store_pointer(model.weights)
         lane.regions.at(Region.SCRATCH).store_pointer(

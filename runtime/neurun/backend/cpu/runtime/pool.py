@@ -35,7 +35,7 @@ class NativeRuntime:
     def __init__(self, code: bytes, entries: dict[str, int]) -> None:
         self._code = executable(code)
         self.entries = {name: self._code.ctypes.data + offset for name, offset in entries.items()}
-        self.system = SYSTEM.new(**{name: address_of(libc()[name]) for name in SYSTEM.fields})
+        self.system = SYSTEM.new(**{name: address_of(getattr(libc(), name, None)) for name in SYSTEM.fields})
         count = max(2, cores := usable_cores())
         self._teams = pages(count * TEAM.dtype().itemsize).view(TEAM.dtype())
         self.pool = POOL.new(worker=self.entries["worker"], cores=cores, team_count=count, teams=self._teams)

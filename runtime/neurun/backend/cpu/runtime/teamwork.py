@@ -2,7 +2,8 @@
 
 Each thread starts on its own share of a step, so it keeps its tiles from layer to layer, and then takes
 tasks from the far end of the others' shares. A step ends when its tasks are done, not when every thread
-arrives: a worker that the system has not scheduled holds nothing up.
+arrives: a worker that the system has not scheduled holds nothing up. Each thread counts its finished
+tasks in a cache line of its own, as all of them finish at about the same time.
 """
 
 from __future__ import annotations
@@ -12,13 +13,16 @@ from collections.abc import Iterator
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, type_name
 from neurun.backend.cpu.runtime.abi import CONTEXT, TEAM
+from neurun.backend.cpu.runtime.affinity import CoreAffinity
 from neurun.backend.cpu.runtime.fields import Fields
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import I32, I64, U8
 
-SPINS_BEFORE_TAKING = 200
+SPINS_BEFORE_TAKING = 200  # Another thread's only task: it is late or absent...
+SPINS_BEFORE_HELPING = 10  # ...and one of several, which it may just be too slow to reach.
 SPINS_BEFORE_YIELDING = 256
 SPINS_BEFORE_SLEEPING = 1500  # About half a millisecond, most of it spent yielding.
+MOVES = 4  # How often a worker may change cores by itself between two sleeps.
 COUNT_BITS = 11  # A ticket is the step's serial number, then the tasks taken from the front and the back.
 THREADS_PER_CORE = 2  # With so many at work, a further run would gain nothing from a team.
 
@@ -50,6 +54,7 @@ class Teamwork:
         f, team = self.f, Fields(TEAM, pointer)
         me = self.update("add", team.place("numbered"), 1) + 1
         visit, current = team.visits.at(me).place("context"), team.place("context")
+        moves = self.variable(MOVES)
         for over in f.forever():
             generation = self.read(team.place("generation"))
             f.leave(over, self.read(team.place("dismissed")).differs(0))
@@ -61,9 +66,10 @@ class Teamwork:
                 base = self.read(context.place("started")) - self.task_count(context).cast(I64)
                 # Its latest run may be another team's, which has a worker of this number too.
                 f.leave(end, context.pointer.differs(self.read_pointer(current)) | (me >= context.threads))
+                CoreAffinity(f, team).make_way(me, context.threads, moves)
                 self.work(context, me, base)
             self.write_pointer(visit, f.null)
-            self.idle(team, generation)
+            self.idle(team, generation, moves)
 
     def wait_for_visitors(self, context: Fields) -> None:
         f = self.f
@@ -83,6 +89,7 @@ class Teamwork:
             for _ in f.when(error.differs(0)):
                 handle.store_pointer(f.null)
             team.set(created=team.created + 1)
+        CoreAffinity(f, team).note_core(0)
         self.write_pointer(team.place("context"), context.pointer)
         self.wake(team)
 
@@ -102,7 +109,7 @@ class Teamwork:
             f.invoke(system.pthread_mutex_unlock, team.place("mutex"))
             f.invoke(system.pthread_cond_broadcast, team.place("condition"))
 
-    def idle(self, team: Fields, generation: Value) -> None:
+    def idle(self, team: Fields, generation: Value, moves: Pointer) -> None:
         f, system = self.f, team.system
         for end, spins in self.spin(system):
             f.leave(end, self.read(team.place("generation")).differs(generation))
@@ -111,6 +118,7 @@ class Teamwork:
                 self.update("add", team.place("sleepers"), 1)
                 for _ in f.when(self.read(team.place("generation")).equals(generation)):
                     f.invoke(system.pthread_cond_wait, team.place("condition"), team.place("mutex"))
+                moves.store(f.constant(MOVES))
                 self.update("sub", team.place("sleepers"), 1)
                 f.invoke(system.pthread_mutex_unlock, team.place("mutex"))
 
@@ -126,13 +134,13 @@ class Teamwork:
                 finished.store(finished.load() + 1)
             for _ in f.when(end - first > 1):
                 if leads:
-                    self.report(context, finished)
+                    self.report(context, me, finished)
                 else:
                     self.wait(context, base + first.cast(I64))
                 self.share(context, me, base, first, end, finished)
                 if leads:
                     self.wait(context, base + end.cast(I64))
-        self.report(context, finished)
+        self.report(context, me, finished)
 
     def share(
         self, context: Fields, me: Index, base: Value, first: Value, end: Value, finished: Pointer
@@ -143,7 +151,7 @@ class Teamwork:
         for over in f.once():
             for turn in f.loop(threads):
                 owner = (threads + me + turn) % threads
-                low, high = (first + (end - first) * n // threads for n in (owner, owner + 1))
+                low, high = (first + ((end - first) * n + threads - 1) // threads for n in (owner, owner + 1))
                 own, ticket = owner.equals(me), context.lanes.at(owner).place("ticket")
                 for empty in f.forever():
                     seen = self.read(ticket)
@@ -156,10 +164,11 @@ class Teamwork:
                         self.perform(context, me, task, task.equals(previous.load() + 1))
                         previous.store(task)
                         finished.store(finished.load() + 1)
-                self.report(context, finished)
+                self.report(context, me, finished)
                 # Taking another's task moves its data too, so it is done only if the other is really behind.
-                for _ in f.loop(own.choose(SPINS_BEFORE_TAKING, 1)):
-                    f.leave(over, self.read(context.place("done")) >= base + end.cast(I64))
+                patience = (end - first > threads).choose(SPINS_BEFORE_HELPING, SPINS_BEFORE_TAKING)
+                for _ in f.loop(own.choose(patience, 1)):
+                    f.leave(over, self.done(context) >= base + end.cast(I64))
                     self.pause()
 
     def perform(self, context: Fields, me: Index, number: Index, resuming: Value) -> None:
@@ -177,14 +186,21 @@ class Teamwork:
         for _ in self.f.when(context.times.differs(self.f.null)):
             self.f.invoke(context.system.clock_gettime, context.clock, context.times.at(place))
 
-    def report(self, context: Fields, finished: Pointer) -> None:
+    def report(self, context: Fields, me: Index, finished: Pointer) -> None:
         for _ in self.f.when(finished.load() > 0):
-            self.update("add", context.place("done"), finished.load().cast(I64))
+            self.update("add", context.lanes.at(me).place("done"), finished.load().cast(I64))
             finished.store(self.f.constant(0))
+
+    def done(self, context: Fields) -> Value:
+        """The tasks of all runs so far. No lane's count ever falls, so the sum is never too high."""
+        total = [self.f.constant(0, I64)]
+        for lane in self.f.loop(context.threads, carry=total):
+            total[0] += self.read(context.lanes.at(lane).place("done"))
+        return total[0]
 
     def wait(self, context: Fields, count: Value) -> None:
         for end, _ in self.spin(context.system):
-            self.f.leave(end, self.read(context.place("done")) >= count)
+            self.f.leave(end, self.done(context) >= count)
 
     def spin(self, system: Fields) -> Iterator[tuple[str, Value]]:
         """A polling loop that soon lets other processes have the core."""

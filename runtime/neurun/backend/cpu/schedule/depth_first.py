@@ -8,7 +8,7 @@ the next band slides the window; one that starts in the middle first computes th
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -18,6 +18,8 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep, ThreadTask
 from neurun.ir.tensor import Tensor
+
+FEW_UNITS = 4  # In a band.
 
 
 class DepthFirstTiling:
@@ -38,9 +40,15 @@ class DepthFirstTiling:
         self.windows = {tensor: self._window(tensor) for tensor in written if tensor in private}
 
     def _divide(self) -> list[np.ndarray]:
-        """The heaviest kernel is cut evenly. Later ones do what they can, earlier ones what they must."""
+        """One kernel is cut evenly. Later ones do what they can, earlier ones what they must."""
         kernels = [each.kernel for each in self.chain]
         heaviest = max(kernels, key=lambda kernel: kernel.cycles)
+        # One with few units could not follow the heaviest's cuts: threads would do many of them twice.
+        coarse = [
+            k for k in kernels if k.rows.count < FEW_UNITS * self.count and k.cycles > heaviest.cycles / 8
+        ]
+        even = min(coarse, key=lambda kernel: kernel.rows.count, default=heaviest)
+        producers = {link[0] for link in self._links}
         paced: dict[int, np.ndarray] = {}
         for place, kernel in enumerate(kernels):
             if ready := [
@@ -49,7 +57,7 @@ class DepthFirstTiling:
                 if user == place and producer in paced
             ]:
                 paced[place] = reduce(np.minimum, ready)
-            elif kernel is heaviest or all(producer != place for producer, *_ in self._links):
+            elif kernel is even or place not in producers:
                 paced[place] = np.array(kernel.rows.cuts(self.count))
         done = [paced.get(place, np.zeros(self.count + 1, int)) for place in range(len(kernels))]
         for counts, kernel in zip(done, kernels, strict=True):
@@ -80,9 +88,9 @@ class DepthFirstTiling:
         start, end = np.minimum(np.maximum([start, end], 0), tensor.size) * tensor.dtype.itemsize
         return start - start % CACHE_LINE, end + -end % CACHE_LINE
 
-    @property
+    @cached_property
     def scratch_bytes(self) -> int:
-        return sum(int((end - start).max()) for start, end in self.windows.values())
+        return sum(max((end - start).tolist()) for start, end in self.windows.values())
 
     @property
     def carried_bytes(self) -> int:
@@ -97,9 +105,29 @@ class DepthFirstTiling:
         cycles = shares * [[part.kernel.cycles] for part in self.chain]
         return cycles[:, cycles.sum(0).argmax()].tolist()
 
-    def _calls(
-        self, starts: list[np.ndarray], band: int, until: int, scratch: dict[Tensor, int]
-    ) -> list[KernelCall]:
+    def largest_reads(self, threads: int) -> dict[Tensor, int]:
+        """For each tensor that enters the chain, the most bytes that a thread reads of it."""
+        each, written = self.count // threads, {tensor for part in self.chain for tensor in part.writes}
+        reads: dict[Tensor, int] = {}
+        for part, redo, done in zip(self.chain, self.redo, self.done, strict=True):
+            for tensor in [tensor for tensor in part.reads if tensor not in written]:
+                first, end, (ahead, behind) = redo[:-1:each], done[each::each], part.reads[tensor]
+                if part.is_local(tensor):
+                    size = max((behind[end] - ahead[first]).tolist()) * tensor.dtype.itemsize
+                else:
+                    size = tensor.nbytes * max((end - first).tolist()) // part.kernel.rows.count
+                reads[tensor] = max(reads.get(tensor, 0), size)
+        return reads
+
+    @cached_property
+    def _homes(self) -> dict[Tensor, int]:
+        """Where each window lies in scratch memory."""
+        sizes = (int((end - start).max()) for start, end in self.windows.values())
+        return dict(zip(self.windows, accumulate(sizes, initial=0), strict=False))
+
+    def calls(self, starts: list[np.ndarray], band: int, until: int) -> list[KernelCall]:
+        """Those that take each kernel from its start in this band to where the band `until` begins."""
+        scratch = {t: self._homes[t] - int(start[band]) for t, (start, _) in self.windows.items()}
         return [
             KernelCall(
                 part.kernel, (int(first[band]), int(done[until])), (0, part.kernel.columns.count), scratch
@@ -108,7 +136,7 @@ class DepthFirstTiling:
             if first[band] < done[until]
         ]
 
-    def _slides(self, carry: CarryKernel, band: int, homes: dict[Tensor, int]) -> Iterator[KernelCall]:
+    def _slides(self, carry: CarryKernel, band: int) -> Iterator[KernelCall]:
         """Moves what the next band still needs to the start of each window."""
         for tensor, (start, end) in self.windows.items():
             if band + 1 < self.count and start[band] < start[band + 1] < end[band]:
@@ -116,19 +144,24 @@ class DepthFirstTiling:
                     int(start[band + 1] - start[band]),
                     int(end[band] - start[band + 1]) // CACHE_LINE,
                 )
-                places = {carry.destination: homes[tensor], carry.source: homes[tensor] + shift}
-                yield KernelCall(carry, (0, lines), (0, 1), places)
+                home = self._homes[tensor]
+                yield KernelCall(
+                    carry, (0, lines), (0, 1), {carry.destination: home, carry.source: home + shift}
+                )
 
-    def step(self) -> ParallelStep:
-        kernels = [each.kernel for each in self.chain]
-        sizes = [int((end - start).max()) for start, end in self.windows.values()]
-        homes = dict(zip(self.windows, accumulate(sizes, initial=0), strict=False))
-        carry, tasks = CarryKernel(kernels[0].target), []
+    def step(self, threads: int) -> ParallelStep:
+        kernels = [part.kernel for part in self.chain]
+        carry, tasks, each = CarryKernel(kernels[0].target), [], self.count // threads
         for band in range(self.count):
-            scratch = {t: homes[t] - int(start[band]) for t, (start, _) in self.windows.items()}
-            preparing = self._calls(self.redo, band, band, scratch)
-            calls = [*self._calls(self.done, band, band + 1, scratch), *self._slides(carry, band, homes)]
-            tasks.append(ThreadTask(preparing + calls, len(preparing)))
+            if band % each:
+                preparing = self.calls(self.redo, band, band)
+                tasks.append(ThreadTask(preparing + self.calls(self.done, band, band + 1), len(preparing)))
+            else:  # A thread's share starts here, so nothing is carried over.
+                tasks.append(ThreadTask(self.calls(self.redo, band, band + 1)))
+            if (band + 1) % each:
+                tasks[-1].calls.extend(self._slides(carry, band))
         if any(call.kernel is carry for task in tasks for call in task.calls):
             kernels.append(carry)
-        return ParallelStep(kernels, tasks, sum(sizes), self.private | {carry.source, carry.destination})
+        return ParallelStep(
+            kernels, tasks, self.scratch_bytes, self.private | {carry.source, carry.destination}
+        )

@@ -30,6 +30,20 @@ class Footprint(NamedTuple):
     def of(kernel: CpuKernel) -> Footprint:
         return Footprint(kernel, *map(_by_tensor, kernel.access_ranges()))
 
+    def halo_bytes(self) -> int:
+        """What the two halves of its rows both read, of the tensors that it goes through in order."""
+        middle = self.kernel.rows.count // 2
+        return sum(
+            max(0, int(behind[middle] - ahead[middle])) * tensor.dtype.itemsize
+            for tensor, (ahead, behind) in self.reads.items()
+            if self.is_local(tensor)
+        )
+
+    def is_local(self, tensor: Tensor) -> bool:
+        """Whether its first and last units of rows keep to their own ends of this source."""
+        ahead, behind = self.reads[tensor]
+        return bool(behind[1] <= ahead[-2])
+
     def form(self) -> Hashable:
         """All that the price of a depth-first tiling depends on, except which tensors these are."""
         kernel = self.kernel
@@ -37,7 +51,14 @@ class Footprint(NamedTuple):
             tuple((t.size, t.dtype, ahead.tobytes(), behind.tobytes()) for t, (ahead, behind) in side.items())
             for side in (self.reads, self.writes)
         )
-        return kernel.cycles, kernel.shared_bytes, kernel.occupancy, kernel.rows.weight, *accesses
+        return (
+            kernel.cycles,
+            kernel.shared_bytes,
+            kernel.occupancy,
+            kernel.rows.weight,
+            kernel.columns.weight,
+            *accesses,
+        )
 
 
 def _by_tensor(access_ranges: Sequence[AccessRange]) -> dict[Tensor, Frontier]:

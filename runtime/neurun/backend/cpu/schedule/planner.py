@@ -9,27 +9,23 @@ from typing import NamedTuple
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.schedule.depth_first import DepthFirstTiling
+from neurun.backend.cpu.schedule.division import divide, grid_shapes, reading_cycles
 from neurun.backend.cpu.schedule.footprint import Footprint
-from neurun.backend.cpu.schedule.tasks import (
-    Machine,
-    ParallelStep,
-    ThreadGrid,
-    divide,
-    single_step,
-    with_fills,
-)
+from neurun.backend.cpu.schedule.slices import SlicedTiling, can_slice
+from neurun.backend.cpu.schedule.tasks import Machine, ParallelStep, ThreadGrid, single_step, with_fills
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
 MAX_CHAIN = 32
-PATIENCE = 2  # Longer chains are not tried after this many in a row were no better.
+PATIENCE = 2, 3  # Longer chains are not tried after so many in a row were no better: on one thread, on more.
 
 
 class ChainChoice(NamedTuple):
     cycles: float  # From this kernel to the end of the segment.
     end: int
-    bands: int = 0  # For each thread, if the kernels are tiled depth first.
+    bands: int = 0  # If the kernels are tiled depth first.
+    slices: int = 1  # Of the channels, in each band.
 
 
 class _ChainSearch:
@@ -40,7 +36,7 @@ class _ChainSearch:
         self.target = machine.target
         self.footprint = footprint = cache(lambda place: Footprint.of(kernels[place]))
         self.form = cache(lambda place: footprint(place).form())  # Through `self`, it would make a circle.
-        self._prices: dict[Hashable, dict[int, float]] = {}
+        self._prices: dict[Hashable, list[tuple[float, int, int]]] = {}
         self.read = [
             {view.tensor for view in k.primitive.reads() if view.tensor.data is None} for k in kernels
         ]
@@ -50,7 +46,12 @@ class _ChainSearch:
             for tensor, _ in kernel.arguments:
                 self.first.setdefault(tensor, place)
                 self.last[tensor] = place
-        self.grids = [divide(kernel, machine) for kernel in kernels]
+        self.grids = [
+            divide(self.footprint(place), machine)
+            if machine.threads > 1
+            else ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes), 1, 1)
+            for place, kernel in enumerate(kernels)
+        ]
         for place, kernel in enumerate(kernels):
             if self.is_padding(kernel):
                 self.grids[place] = ThreadGrid(kernel.cycles / machine.threads, 1, 1)
@@ -71,8 +72,22 @@ class _ChainSearch:
         """Whether a kernel has nothing to do with a chain that has made these tensors."""
         return self.is_boundary(place) and not (self.read[place] | self.kernels[place].written) & made
 
+    def is_sliceable(self, start: int) -> bool:
+        """Whether threads could take this kernel and the next in slices of channels."""
+        pair = self.kernels[start : start + 2]
+        return (
+            self.machine.threads > 1
+            and len(pair) == 2
+            and can_slice(*pair)
+            and self._written(start, start + 2)[1] == pair[0].written
+            and not any(kernel.written & self.changing for kernel in pair)
+        )
+
     def ends(self, start: int) -> Iterator[int]:
         """Where a chain from here could end: each kernel must read a result of the chain, or pad one."""
+        if not self.is_boundary(start):
+            yield from [start + 2] if self.is_sliceable(start) else ()
+            return
         made: set[Tensor] = set()
         for place, kernel in enumerate(self.kernels[start : start + MAX_CHAIN], start):
             read = self.read[place]
@@ -91,31 +106,60 @@ class _ChainSearch:
         written = {tensor for kernel in self.kernels[start:end] for tensor in kernel.written}
         return written, {t for t in written - self.external if start <= self.first[t] and self.last[t] < end}
 
-    def tiling(self, start: int, end: int, bands: int) -> DepthFirstTiling:
+    def tiling(self, start: int, end: int, bands: int, slices: int) -> DepthFirstTiling:
         chain = [self.footprint(place) for place in range(start, end)]
-        return DepthFirstTiling(chain, self._written(start, end)[1], bands * self.machine.threads)
+        if slices > 1:
+            return SlicedTiling(chain, bands, slices)
+        return DepthFirstTiling(chain, self._written(start, end)[1], bands)
 
-    def tilings(self, start: int, end: int) -> Iterator[tuple[float, int]]:
-        """The times of ways to tile these kernels, and their bands. A block that repeats is priced once."""
-        written, private = self._written(start, end)
-        fixed = self._sharing_cycles(self.read[start] | written - private) - self._spill_cycles(private)
+    def tilings(self, start: int, end: int, limit: float) -> Iterator[tuple[float, int, int]]:
+        """The times of ways to tile these kernels, with their bands and slices; none if all pass the limit.
+
+        A block that repeats is priced once.
+        """
+        kernels, machine, threads = self.kernels[start:end], self.machine, self.machine.threads
+        private = self._written(start, end)[1]
+        spared = self._spill_cycles(private)
+        sliced = end == start + 2 and self.is_sliceable(start)
+        least = sum(machine.overlapped(k.cycles / threads, k.shared_bytes * (not sliced)) for k in kernels)
+        if least - spared + machine.barrier_cycles * (threads > 1) >= limit:
+            return
         numbers: dict[Tensor, int] = {}
         wiring = tuple(
             (numbers.setdefault(tensor, len(numbers)), tensor in private)
             for _, reads, writes in map(self.footprint, range(start, end))
             for tensor in [*reads, *writes]
         )
-        prices = self._prices.setdefault((wiring, *map(self.form, range(start, end))), {})
-        for bands in self._bands_per_thread(self.kernels[start:end], private):
-            if bands not in prices:
-                prices[bands] = self._tiled_cycles(self.tiling(start, end, bands), bands)
-            yield fixed + prices[bands], bands
+        form = wiring, *map(self.form, range(start, end)), sliced
+        if form not in self._prices:
+            self._prices[form] = list(self._priced(start, end, private, sliced))
+        for cycles, bands, slices in self._prices[form]:
+            yield cycles - spared, bands, slices
 
-    def _sharing_cycles(self, edges: set[Tensor]) -> float:
-        """For the tensors that enter and leave a chain to pass between threads."""
-        costs, threads = self.target.threading, self.machine.threads
-        moved = sum(tensor.nbytes for tensor in edges) * costs.straying_share
-        return moved * costs.migration_cycles_per_byte / threads + costs.barrier_cycles if threads > 1 else 0
+    def _priced(
+        self, start: int, end: int, private: set[Tensor], sliced: bool
+    ) -> Iterator[tuple[float, int, int]]:
+        kernels, machine = self.kernels[start:end], self.machine
+        for bands in self._bands_per_thread(kernels, private):
+            tiling = self.tiling(start, end, bands * machine.threads, 1)
+            yield self._tiled_cycles(tiling) + self._sharing_cycles(tiling), tiling.count, 1
+            if tiling.scratch_bytes <= self.target.caches.l2_chain_bytes:
+                break  # More bands would only add calls.
+        grids = (
+            grid_shapes(kernels[1].rows.count, kernels[0].columns.count, machine.threads) if sliced else ()
+        )
+        for bands, slices in grids:
+            if slices > 1:
+                cut = SlicedTiling([self.footprint(start), self.footprint(start + 1)], bands, slices)
+                yield cut.cycles(machine) + self._sharing_cycles(cut), bands, slices
+
+    def _sharing_cycles(self, tiling: DepthFirstTiling) -> float:
+        """For the tensors that enter a chain to reach the threads that read them, and for its barrier."""
+        machine = self.machine
+        if machine.threads == 1:
+            return 0
+        reads = tiling.largest_reads(min(tiling.count, machine.threads))
+        return machine.barrier_cycles + sum(reading_cycles(machine, t.nbytes, n) for t, n in reads.items())
 
     def _spill_cycles(self, private: set[Tensor]) -> float:
         """What these tensors would cost outside a chain."""
@@ -132,14 +176,14 @@ class _ChainSearch:
         counts = {min(most, max(least, ceil_div(wanted, divisor))) for divisor in (1, 2, 5)}
         return [count for count in sorted(counts) if count * threads > 1]
 
-    def _tiled_cycles(self, tiling: DepthFirstTiling, bands: int) -> float:
+    def _tiled_cycles(self, tiling: DepthFirstTiling) -> float:
         """The kernels' own time, then that of sliding windows, of calls, and of what leaves the cache."""
         target, threads, transfers = self.target, self.machine.threads, self.target.transfers
-        weights = [each.kernel.shared_bytes for each in tiling.chain]
+        weights, bands = [each.kernel.shared_bytes for each in tiling.chain], tiling.count // threads
         overflow = tiling.scratch_bytes - target.caches.l2_chain_bytes
         return (
             sum(map(self.machine.overlapped, tiling.slowest_share(threads), weights))
-            + tiling.carried_bytes / threads * transfers.copy_cycles_per_byte
+            + (tiling.carried_bytes / threads * transfers.copy_cycles_per_byte if bands > 1 else 0)
             + bands * len(weights) * target.overheads.call
             + (bands - 1) * sum(weights) * transfers.reread_cycles_per_byte[sum(weights) + overflow > 0]
             + bands * max(0, overflow) * transfers.spill_cycles_per_byte
@@ -151,12 +195,12 @@ class _ChainSearch:
             check_cancelled()
             best[start] = ChainChoice(self.grids[start].cycles + best[start + 1].cycles, start + 1)
             losses = 0
-            for end in self.ends(start) if self.is_boundary(start) else ():
+            for end in self.ends(start):
                 losses += 1
-                for cycles, bands in self.tilings(start, end):
+                for cycles, bands, slices in self.tilings(start, end, best[start].cycles - best[end].cycles):
                     if cycles + best[end].cycles < best[start].cycles:
-                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands), 0
-                if losses >= PATIENCE:
+                        best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands, slices), 0
+                if losses >= PATIENCE[self.machine.threads > 1]:
                     break
         return best
 
@@ -164,10 +208,10 @@ class _ChainSearch:
         steps: list[ParallelStep] = []
         fills: list[CpuKernel] = []
         filled: set[Tensor] = set()
-        start = 0
+        start, threads = 0, self.machine.threads
         while start < len(self.kernels):
-            _, end, bands = best[start]
-            tiling = self.tiling(start, end, bands) if bands else None
+            _, end, bands, slices = best[start]
+            tiling = self.tiling(start, end, bands, slices) if bands else None
             if not tiling and self.is_padding(self.kernels[start]):
                 fills.append(self.kernels[start])
                 filled |= self.kernels[start].written
@@ -175,7 +219,9 @@ class _ChainSearch:
                 read = set().union(*self.read[start:end])
                 if filled & read:
                     steps[-1:], fills, filled = _padded(steps[-1:], fills), [], set()
-                steps.append(tiling.step() if tiling else single_step(self.kernels[start], self.grids[start]))
+                steps.append(
+                    tiling.step(threads) if tiling else single_step(self.kernels[start], self.grids[start])
+                )
             start = end
         return steps[:-1] + _padded(steps[-1:], fills)
 
@@ -198,6 +244,6 @@ def schedule(
     planner = _ChainSearch(kernels, external, changing, machine)
     best = planner.choose()
     alone = sum(machine.overlapped(kernel.cycles, kernel.shared_bytes) for kernel in kernels)
-    if machine.threads > 1 and best[0].cycles + planner.target.threading.barrier_cycles > alone:
+    if machine.threads > 1 and best[0].cycles + machine.barrier_cycles > alone:
         return schedule(kernels, external, changing, machine._replace(threads=1))
     return planner.steps(best), machine.threads

@@ -1,7 +1,7 @@
 """Plans prefetching, once the schedule says how each kernel is called.
 
-Within a GEMM, row tiles fetch the next panel. In a chain, GEMMs also fetch the large tensors that
-later calls read and write, since light kernels would do nothing but wait for them.
+Within a GEMM, row tiles fetch the next panel that their thread reads. In a chain, GEMMs also fetch the
+large tensors that later calls read and write, since light kernels would do nothing but wait for them.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from statistics import median_low
 
-from neurun.backend.cpu.codegen.kernel import CpuKernel
+from neurun.backend.cpu.codegen.kernel import ByteSpan, CpuKernel
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.footprint import Footprint
-from neurun.backend.cpu.schedule.tasks import ByteSpan, KernelCall, ParallelStep
+from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
@@ -78,9 +78,9 @@ def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
         return
     certain = [kernel for kernel in step.kernels if kernel.likelihood == 1]
     footprints = {k: Footprint.of(k) for k in certain if any(t in cold for t, _ in k.arguments)}
-    for first, end in pairwise(len(step.tasks) * thread // threads for thread in range(threads + 1)):
+    for thread in range(threads):
         wanted: list[ByteSpan] = []
-        for task in step.tasks[first:end][::-1]:
+        for task in step.share(thread, threads)[::-1]:
             for place in reversed(range(task.preparing, len(task.calls))):
                 call = task.calls[place]
                 if spans := list(_take(wanted, _room(call))):
@@ -89,13 +89,28 @@ def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
                     wanted += _newly_touched(call, footprints[call.kernel], cold)
 
 
+def _follow_weights(steps: Sequence[ParallelStep], thread: int, threads: int) -> None:
+    """Goes backwards through a thread's calls, and tells each which weights follow its own."""
+    check_cancelled()
+    current = following = None
+    for task in [task for step in steps for task in step.share(thread, threads)][::-1]:
+        for place, call in reversed([*enumerate(task.calls)]):
+            if span := call.kernel.weights_of(call.columns):
+                if span != current:
+                    current, following = span, current
+                if call.kernel.fetches_next:
+                    task.calls[place] = call._replace(next_weights=following)
+
+
 def plan_fetching(steps: Sequence[ParallelStep], threads: int) -> None:
     for step in steps:
         check_cancelled()
         gemms = [kernel for kernel in step.kernels if kernel.prefetches]
-        if gemms and step.private:
+        if gemms and step.private and not step.is_sliced:
             _fetch_for_chain(step, threads)
         for kernel in gemms:
             calls = [c for task in step.tasks for c in task.calls[task.preparing :] if c.kernel is kernel]
             tiles = median_low(call.rows[1] - call.rows[0] for call in calls)
-            kernel.plan_prefetching(min(tiles, ENOUGH_TILES), any(call.ahead for call in calls))
+            kernel.plan_prefetching(min(tiles, ENOUGH_TILES), any(call.ahead for call in calls), threads)
+    for thread in range(threads) if any(k.fetches_next for step in steps for k in step.kernels) else ():
+        _follow_weights(steps, thread, threads)

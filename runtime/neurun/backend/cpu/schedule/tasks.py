@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neurun.backend.cpu.codegen.kernel import CpuKernel
+from neurun.backend.cpu.codegen.kernel import ByteSpan, CpuKernel
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.target import Target
@@ -18,20 +19,13 @@ from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
 
-class ByteSpan(NamedTuple):
-    """Bytes of a tensor."""
-
-    tensor: Tensor
-    start: int
-    size: int
-
-
 class KernelCall(NamedTuple):
     kernel: CpuKernel
     rows: tuple[int, int]
     columns: tuple[int, int]
     scratch: Mapping[Tensor, int] = {}  # For tensors kept in scratch memory: where their first byte would be.
     ahead: ByteSpan | None = None  # What it prefetches for later calls.
+    next_weights: ByteSpan | None = None  # Those that its thread reads after its own.
 
 
 class ThreadTask(NamedTuple):
@@ -45,6 +39,12 @@ class ParallelStep:
     tasks: list[ThreadTask]
     scratch_bytes: int = 0
     private: set[Tensor] = field(default_factory=set)  # Kept in scratch memory, a band at a time.
+    is_sliced: bool = False  # Whether those bands hold only some of the channels.
+
+    def share(self, thread: int, threads: int) -> list[ThreadTask]:
+        """The tasks that the driver starts this thread on."""
+        first, end = (ceil_div(len(self.tasks) * number, threads) for number in (thread, thread + 1))
+        return self.tasks[first:end]
 
 
 class Machine(NamedTuple):
@@ -57,6 +57,10 @@ class Machine(NamedTuple):
         fetching = weight_bytes / self.weight_rate
         return max(cycles, fetching) + self.target.transfers.fetch_drag * min(cycles, fetching)
 
+    @property
+    def barrier_cycles(self) -> float:
+        return self.target.threading.barrier_cycles * (1 + math.log2(self.threads)) / 2
+
 
 class ThreadGrid(NamedTuple):
     """Threads stand in a grid over a kernel's rows and columns."""
@@ -66,7 +70,7 @@ class ThreadGrid(NamedTuple):
     across: int
 
 
-def _source_bytes(kernel: CpuKernel) -> int:
+def source_bytes(kernel: CpuKernel) -> int:
     views = [view for view in kernel.primitive.operands.values() if view.tensor.data is None]
     return sum(min(view.distinct * view.dtype.itemsize, view.tensor.nbytes) for view in views)
 
@@ -77,29 +81,6 @@ def result_bytes(kernel: CpuKernel) -> int:
 
 def _shares(grid: WorkGrid, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(sorted(set(grid.cuts(parts)))))
-
-
-def _largest_share(grid: WorkGrid, parts: int) -> float:
-    return max(min(end, grid.weight) - start for start, end in _shares(grid, parts)) / grid.weight
-
-
-def divide(kernel: CpuKernel, machine: Machine) -> ThreadGrid:
-    """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
-    check_cancelled()
-    rows, columns, threads = kernel.rows.count, kernel.columns.count, machine.threads
-    threading = kernel.target.threading
-    moved = (_source_bytes(kernel) + result_bytes(kernel)) * kernel.likelihood
-    moved *= threading.migration_cycles_per_byte
-    if threads == 1:
-        return ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes), 1, 1)
-    choices = [ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes) + moved, 1, 1)]
-    for across in (count for count in range(1, min(threads, columns) + 1) if threads % count == 0):
-        down, share = min(threads // across, rows), _largest_share(kernel.columns, across)
-        work = kernel.cycles * share * min(1, _largest_share(kernel.rows, down) / kernel.occupancy)
-        cycles = machine.overlapped(work, kernel.shared_bytes * share)
-        sharing = moved * (1 if across > 1 else threading.straying_share) / max(1, down)
-        choices.append(ThreadGrid(cycles + sharing + threading.barrier_cycles, down, across))
-    return min(choices)
 
 
 def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
@@ -116,7 +97,7 @@ def single_step(kernel: CpuKernel, grid: ThreadGrid) -> ParallelStep:
     threads, blocks = down * across, 1
     if kernel.columns.count > 1 and not kernel.columns_read_apart:
         results = result_bytes(kernel) if kernel.shared_bytes < block_bytes else 0
-        blocks = ceil_div(_source_bytes(kernel) + results, block_bytes * down)
+        blocks = ceil_div(source_bytes(kernel) + results, block_bytes * down)
     cycles = int(kernel.cycles / threads)
     for_balance = min(cycles // threading.short_task_cycles, threading.tasks_per_thread) if threads > 1 else 1
     pieces = max(ceil_div(cycles, threading.long_task_cycles), for_balance, 1)

@@ -28,13 +28,13 @@ from neurun.backend.cpu.codegen.gemm.weights import (
     packed_weights,
     zero_point_correction,
 )
-from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
+from neurun.backend.cpu.codegen.kernel import ByteSpan, CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import Gemm
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import I8, Tensor
-from neurun.ir.view import View
+from neurun.ir.view import View, ceil_div
 
 MASKED_OCCUPANCY = 0.6
 MAX_NIBBLE_K = 1 << 15  # Sums of 4-bit weights are formed 16 times too large.
@@ -164,10 +164,20 @@ class GemmKernel(CpuKernel[Gemm]):
             gemm = replace(gemm, column_terms=terms.broadcast_to(gemm.shape))
         return gemm if self._microkernel is PairedMicrokernel else peel_bias(gemm, correction)
 
-    def plan_prefetching(self, row_units: int, ahead: bool) -> None:
-        super().plan_prefetching(row_units, ahead)
+    def plan_prefetching(self, row_units: int, ahead: bool, threads: int) -> None:
+        super().plan_prefetching(row_units, ahead, threads)
         if self.shared_bytes >= self.target.transfers.prefetched_weight_bytes:
             self._blocking = self._blocking._replace(tiles=row_units)
+            self.fetches_next = threads > 2 and row_units > 1  # Two have few panels at their shares' ends.
+
+    def weights_of(self, columns: tuple[int, int]) -> ByteSpan | None:
+        if not self.shared_bytes:
+            return None
+        panels, width, across = self.columns.counts[-1], self.columns.box[-1], self._blocking.across
+        padded = ceil_div(self.primitive.shape[-1], across) * across
+        column_bytes = self.shared_bytes * panels // (self.columns.count * padded)
+        start, end = ((unit // panels * padded + unit % panels * width) * column_bytes for unit in columns)
+        return ByteSpan(self.primitive.weights.tensor, start, end - start)
 
     def emit(self, frame: Frame) -> None:
         with self._microkernel.prepared(frame.f, self.rows.box[-2], self._blocking):

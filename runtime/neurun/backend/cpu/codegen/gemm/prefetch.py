@@ -36,6 +36,9 @@ class Prefetcher:
         if kernel.fetches_ahead:
             iterations = self._tiles * (frame.end_column - frame.first_column) * blocking.k_iterations
             self._ahead_rate = (frame.ahead_bytes + iterations - 1) // iterations
+        if kernel.fetches_next:
+            iterations = (self._tiles * blocking.k_iterations).maximum(1)
+            self._next_rate = (frame.next_bytes + iterations - 1) // iterations
 
     def of_tile(self, tile: Microkernel, row_unit: Index, column_unit: Index) -> Prefetch:
         frame, iterations, typical_tiles = self._frame, tile.blocking.k_iterations, tile.blocking.tiles
@@ -51,6 +54,10 @@ class Prefetcher:
         elif typical_tiles > 1:
             rate = (self._tiles + (size - 1)) // self._tiles
             start = panel.at(row * rate * iterations).at(iterations * size)
+            if self._kernel.fetches_next:  # The panel after its last may be another thread's.
+                is_last, next_rate = frame.end_column.equals(column_unit + 1), self._next_rate.minimum(rate)
+                start = frame.next_weights.at(row * next_rate * iterations).where(is_last, start)
+                rate = is_last.choose(next_rate, rate)
             sharing = typical_tiles if self._mask is None else max(1, typical_tiles // 3)  # At the least.
             streams.append(Stream(start, rate, ceil_div(lines, sharing)))
         if self._kernel.fetches_ahead:
