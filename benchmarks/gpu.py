@@ -1,140 +1,150 @@
-"""The opencl backend beside PyTorch with CUDA graphs: python -m benchmarks.gpu MODEL...
+"""The opencl backend beside torch.compile under CUDA graphs: python -m benchmarks.gpu MODEL...
 
-Both run at batch 1 from NumPy arrays to new NumPy arrays, in turns, in one process.
+Each contender has a process of its own. All run at batch 1 from NumPy arrays to new NumPy arrays, in turns.
 """
 
 from __future__ import annotations
 
+import importlib.metadata
+import os
 import statistics
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import numpy as np
-import torch
 
 import neurun
-from benchmarks.gpu_torch import Style, Translation, styles_for
+from benchmarks import gpu_worker
+from benchmarks.cases import random_samples
+from benchmarks.contenders import Contender, Worker, WorkerError
+from benchmarks.gpu_torch import styles_for
 from benchmarks.tables import mean_ratio, milliseconds, print_head, print_row, times
-from neurun.ir.graph import Graph
-from nnpackage_run.tensors.inputs import random_inputs
-from nnpackage_run.tensors.random_stream import RandomStream
+from benchmarks.worker import Arrays
 
-Run = Callable[[], Sequence[np.ndarray]]
-
-TOLERANCES = {"f32": 5e-5, "tf32": 2e-2, "f16": 2e-2}  # As a share of the largest output.
+TOLERANCES = {"float32": 5e-5, "float16": 2e-2}  # As a share of the largest output.
 
 
-def captured(graph: Graph, inputs: Sequence[np.ndarray], style: Style, precision: str) -> Run:
-    """One CUDA graph holds the model and both copies, which use pinned memory."""
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "f32"
-    model = Translation(graph, style, torch.float16 if precision == "f16" else torch.float32, "cuda")
-    sent = [torch.from_numpy(each.copy()).pin_memory() for each in inputs]
-
-    def forward() -> list[torch.Tensor]:
-        return model([each.to("cuda", non_blocking=True) for each in sent])
-
-    stream, replayable = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.inference_mode(), torch.cuda.stream(stream):
-        received = [each.cpu().pin_memory() for each in forward()]
-        with torch.cuda.graph(replayable, stream=stream):
-            for target, result in zip(received, forward(), strict=True):
-                target.copy_(result, non_blocking=True)
-    sent_arrays, received_arrays = [each.numpy() for each in sent], [each.numpy() for each in received]
-    current = torch.cuda.current_stream()
-
-    def run(_weights: Translation = model) -> list[np.ndarray]:
-        for target, array in zip(sent_arrays, inputs, strict=True):
-            target[...] = array
-        replayable.replay()
-        current.synchronize()
-        return [each.copy() for each in received_arrays]
-
-    return run
+class Entry(NamedTuple):
+    runtime: str
+    precision: str
+    style: str = ""
 
 
-def ours(path: Path, inputs: Sequence[np.ndarray], precision: str) -> Run:
-    settings = {"FP16_ENABLE": str(int(precision == "f16"))}
-    session = neurun.Session(path, backend="opencl", strict=True, settings=settings)
-    return lambda: session.run(inputs)
+class Outcome(NamedTuple):
+    seconds: float
+    error: float
 
 
-def error_of(run: Run, expected: Sequence[np.ndarray]) -> float:
-    pairs = zip(run(), expected, strict=True)
-    return float(np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs]))
+class Contest:
+    """One model and its contenders."""
 
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self.path, self._stack = path, stack
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (self._inputs,) = random_samples(path, 1)
+        np.savez(self._folder / "inputs.npz", *self._inputs)
+        self._workers: dict[Entry, Worker] = {}
+        self._outputs: dict[Entry, Arrays] = {}
+        self._errors: dict[Entry, float] = {}
 
-def median_time(run: Run, repeats: int) -> float:
-    durations = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        durations.append(time.perf_counter() - start)
-    return statistics.median(durations)
+    def _start(self, entry: Entry) -> None:
+        environment = {
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # The contenders fill the cores already.
+        }
+        options = {"precision": entry.precision, "style": entry.style} if entry.style else {}
+        if entry.runtime == "opencl":
+            environment["NEURUN_CACHE_DIR"] = str(self._folder / "cache")
+            environment["CUDA_CACHE_DISABLE"] = "1"
+            environment["FP16_ENABLE"] = str(int(entry.precision == "float16"))
+        contender = Contender(entry.runtime, entry.runtime, environment, options, gpu_worker.__file__)
+        worker = Worker(contender, self.path, self._folder / "inputs.npz", 1)
+        self._workers[entry] = self._stack.enter_context(worker)
 
+    def _leave_out(self, entry: Entry, reason: object) -> None:
+        click.echo(f"{self.path.stem}: {' '.join(entry).strip()} is left out: {reason}", err=True)
+        del self._workers[entry]
 
-def race(path: Path, rounds: int, repeats: int) -> dict[tuple[str, str], tuple[float, float]]:
-    """The seconds and the error of each runtime at each precision, in its fastest correct style."""
-    with neurun.Session(path, backend="reference") as oracle:
-        oracle.prepare()
-        inputs = random_inputs(oracle, RandomStream())
-        expected, graph = oracle.run(inputs), oracle.specialized()
-    runs = [("ours", precision, ours(path, inputs, precision)) for precision in ("f32", "f16")]
-    runs += [
-        ("torch", p, captured(graph, inputs, style, p)) for p in TOLERANCES for style in styles_for(graph)
-    ]
-    turns = [[median_time(run, repeats) for _, _, run in runs] for _ in range(rounds)]
-    results: dict[tuple[str, str], tuple[float, float]] = {}
-    for (runtime, precision, run), seconds in zip(runs, np.median(turns, 0).tolist(), strict=True):
-        if (error := error_of(run, expected)) <= TOLERANCES[precision]:
-            results[runtime, precision] = min(
-                results.get((runtime, precision), (np.inf, 0)), (seconds, error)
+    def _await_outputs(self) -> None:
+        for entry in self._workers.keys() - self._outputs.keys():
+            try:
+                self._outputs[entry] = self._workers[entry].ready()
+            except WorkerError as error:
+                self._leave_out(entry, error)
+
+    def start_cold(self) -> float | None:
+        """The seconds from starting our process to its first result, with both caches empty."""
+        began = time.perf_counter()
+        self._start(Entry("opencl", "float32"))
+        self._await_outputs()
+        return time.perf_counter() - began if self._outputs else None
+
+    def start_others(self) -> None:
+        self._start(Entry("opencl", "float16"))
+        for style in styles_for(neurun.Session(self.path, backend="reference").specialized()):
+            for precision in TOLERANCES:
+                self._start(Entry("torch", precision, style))
+
+    def check(self) -> None:
+        expected = neurun.Session(self.path, backend="reference").run(self._inputs)
+        self._await_outputs()
+        for entry, outputs in self._outputs.items():
+            pairs = zip(outputs, expected, strict=True)
+            error = float(
+                np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs])
             )
-        else:
-            click.echo(
-                f"{path.stem}: {runtime} at {precision} is off by {error:.1e}, and is left out", err=True
-            )
-    return results
+            self._errors[entry] = error
+            if not error <= TOLERANCES[entry.precision]:
+                self._leave_out(entry, f"it is off by {error:.1e}")
+
+    def race(self, rounds: int, seconds: float) -> dict[Entry, Outcome]:
+        """Each runtime at each precision, in its fastest style."""
+        turns = [{entry: each.time(seconds) for entry, each in self._workers.items()} for _ in range(rounds)]
+        best: dict[Entry, Outcome] = {}
+        for entry in self._workers:
+            outcome = Outcome(statistics.median(turn[entry] for turn in turns), self._errors[entry])
+            key = entry._replace(style="")
+            best[key] = min(best.get(key, outcome), outcome)
+        return best
 
 
-@click.command()
-@click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--rounds", default=5, help="Turns that each contender gets.")
-@click.option("--repeats", default=40, help="Runs in one turn.")
-def main(models: tuple[Path, ...], rounds: int, repeats: int) -> None:
-    sys.setrecursionlimit(20000)  # The translation follows the graph back from its outputs.
+def print_table(contests: list[Contest], colds: list[float | None], rounds: int, seconds: float) -> None:
     device = next(each.device for each in neurun.list_backends() if each.name == "opencl")
     print_head(
-        f"Milliseconds on {device}, beside PyTorch {torch.__version__} on {torch.cuda.get_device_name()}",
-        *(
-            "Model",
-            "Ours",
-            "PyTorch f32",
-            "Speed-up",
-            "Ours, FP16",
-            "PyTorch TF32",
-            "PyTorch f16",
-            "Speed-up",
-        ),
-        *("Our error", "PyTorch's", "Ours, FP16"),
+        f"Milliseconds on {device}, beside torch.compile of PyTorch {importlib.metadata.version('torch')}",
+        *("Model", "Ours", "PyTorch f32", "Speed-up", "Ours, FP16", "PyTorch f16", "Speed-up"),
+        *("Our error", "PyTorch's", "Ours, FP16", "PyTorch's", "Our first result, s"),
     )
-    ratios = []
-    for path in models:
-        results = race(path, rounds, repeats)
-        keys = [("ours", "f32"), ("torch", "f32"), ("ours", "f16"), ("torch", "tf32"), ("torch", "f16")]
-        exact, strict, half, *rough = (results[key][0] if key in results else None for key in keys)
-        fastest = min(filter(None, rough), default=None)
-        ratios.append([a / b if a and b else None for a, b in ((strict, exact), (fastest, half))])
-        print_row(
-            *(path.stem, milliseconds(exact), milliseconds(strict), times(ratios[-1][0])),
-            *(milliseconds(half), *map(milliseconds, rough), times(ratios[-1][1])),
-            *(f"{results[key][1]:.0e}" if key in results else None for key in keys[:3]),
-        )
-    exact_mean, half_mean = map(mean_ratio, zip(*ratios, strict=True))
-    print_row("Geometric mean", "", "", exact_mean, "", "", "", half_mean, "", "", "")
+    ratios: dict[str, list[float | None]] = {precision: [] for precision in TOLERANCES}
+    for contest, cold in zip(contests, colds, strict=True):
+        outcomes, speeds, errors = contest.race(rounds, seconds), [], []
+        for precision, column in ratios.items():
+            ours, theirs = pair = [outcomes.get(Entry(runtime, precision)) for runtime in ("opencl", "torch")]
+            column.append(theirs.seconds / ours.seconds if ours and theirs else None)
+            speeds += [*(milliseconds(each.seconds) if each else None for each in pair), times(column[-1])]
+            errors += [f"{each.error:.0e}" if each else None for each in pair]
+        print_row(contest.path.stem, *speeds, *errors, cold and f"{cold:.1f}")
+    exact, half = map(mean_ratio, ratios.values())
+    print_row("Geometric mean", "", "", exact, "", "", half, *[""] * 5)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("models", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--rounds", default=5, help="Turns that each contender gets.")
+@click.option("--seconds", default=0.04, help="The length of a turn.")
+def main(models: tuple[Path, ...], rounds: int, seconds: float) -> None:
+    with ExitStack() as stack:
+        contests = [Contest(path, stack) for path in models]
+        colds = [contest.start_cold() for contest in contests]  # One at a time, on an idle machine.
+        for contest in contests:
+            contest.start_others()
+        for contest in contests:
+            contest.check()
+        print_table(contests, colds, rounds, seconds)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,10 @@ class Style(NamedTuple):
     """Ways to write the same model. The benchmark times each that applies, and keeps the fastest."""
 
     channels_last: bool
-    fused: bool  # scaled_dot_product_attention and instance_norm, or else matmul and group_norm.
+    fused: bool  # scaled_dot_product_attention and instance_norm, or else matmul and var_mean.
+
+
+STYLES = {"NHWC": Style(True, True), "NCHW": Style(False, True), "plain": Style(True, False)}
 
 
 class Translation:
@@ -94,10 +97,11 @@ class Translation:
         beta = self[shift.inputs[0]] if shift else None
         if squares.inputs[1].shape[-1] == 1:
             return functional.layer_norm(self[source], gamma.shape, gamma, beta, epsilon)
-        if self.style.fused:
-            result = functional.instance_norm(self._image(source), weight=gamma, bias=beta, eps=epsilon)
-        else:
-            result = functional.group_norm(self._image(source), len(gamma), gamma, beta, epsilon)
+        if not self.style.fused:
+            spread, mean = torch.var_mean(self[source].float(), (1, 2), correction=0, keepdim=True)
+            result = (self[source] - mean) * torch.rsqrt(spread + epsilon) * gamma
+            return self._typed(result if beta is None else result + beta)
+        result = functional.instance_norm(self._image(source), weight=gamma, bias=beta, eps=epsilon)
         return result.permute(0, 2, 3, 1)
 
     def _attention(self, node: Node) -> torch.Tensor | None:
@@ -194,8 +198,6 @@ class Translation:
         return functional.avg_pool2d(image, taps, op.strides, padding, ceil, count_include_pad=False)
 
 
-def styles_for(graph: Graph) -> list[Style]:
+def styles_for(graph: Graph) -> list[str]:
     names = {node.op.name for node in graph.nodes}
-    layouts = (True, False) if "CONV_2D" in names else (False,)
-    fusions = (True, False) if names & {"RSQRT", "BATCH_MATMUL"} else (True,)
-    return [Style(layout, fused) for layout in layouts for fused in fusions]
+    return ["NCHW", *["NHWC"] * ("CONV_2D" in names), *["plain"] * bool(names & {"RSQRT", "BATCH_MATMUL"})]

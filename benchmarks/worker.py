@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -92,12 +92,12 @@ def median_seconds(infer: Infer, seconds: float) -> float:
     return statistics.median_low(times)
 
 
-def main() -> None:
+def serve(loaders: Mapping[str, Callable[..., tuple[Infer, str]]]) -> None:
     # Runtimes print to stdout, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     job = json.loads(sys.stdin.readline())
-    load = LOADERS[job["runtime"]]
+    load = loaders[job["runtime"]]
     infer, note = load(job["model"], read_arrays(job["inputs"]), job["threads"], **job["options"])
     np.savez(job["outputs"], *infer())
     print(json.dumps(note), file=replies)
@@ -110,4 +110,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(LOADERS)
