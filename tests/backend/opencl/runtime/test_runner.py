@@ -9,6 +9,8 @@ import pytest
 
 from neurun.backend.opencl.assembly import Assembly
 from neurun.backend.opencl.codegen import launches
+from neurun.backend.opencl.codegen.kernel import TileTask
+from neurun.backend.opencl.codegen.launches import chains_of
 from neurun.backend.opencl.passes.schedule import independent_groups
 from neurun.errors import ConfigError, LimitError, RangeFault
 from neurun.ir.expr import accumulator, checked, load, lookup
@@ -45,6 +47,22 @@ def test_a_chain_runs_dependent_stages_in_one_launch(rng):
     assert [len(stage) for stage in assembly.stages] == [2, 1, 1]
     assert [len(batch) for batch in assembly.batches] == [1]
     check(backend, primitives, rng)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "microseconds", "lengths"),
+    [
+        (range(14), 1, [14]),  # Too quick for a second launch.
+        (range(14), 20, [8, 6]),
+        (range(20), 1, [10, 10]),
+        ([*range(14)] * 4, 20, [56]),  # Cutting it would only compile its tasks again.
+    ],
+)
+def test_chains_are_cut_where_that_saves_compiling_and_costs_little(kinds, microseconds, lengths):
+    stages = [[TileTask(None, str(kind).ljust(20_000), [], 1, 1, 0, microseconds)] for kind in kinds]
+    chains = chains_of(stages)
+    assert [len(chain) for chain in chains] == lengths
+    assert [stage for chain in chains for stage in chain] == stages
 
 
 def test_overlapping_writes_and_overwritten_reads_keep_their_order():

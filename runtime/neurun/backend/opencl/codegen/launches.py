@@ -20,7 +20,11 @@ TABLE_WORDS = 1280  # Of a chain's table of tasks, which each work-group copies 
 ROW_FIELDS = ("LENGTH", "KIND", "FIRST_JOB", "END_JOB", "JOBS_BEFORE", "TILES", "AHEAD", "AHEAD_LINES")
 """What a row of the table holds before its task's arguments."""
 COUNTER_BYTES = 3 * LINE_BYTES  # Jobs drawn, jobs done and groups gone, each in a cache line of its own.
-MAX_CHAINED_KINDS = 40  # The time to compile a kernel grows faster than its length.
+# A kernel's time to compile grows faster than its length, but each launch adds about 4 microseconds to a run.
+MAX_CHAINED_KINDS = 48
+CHAIN_BYTES = range(300_000, 159_999, -20_000)  # The limits on a chain's source that may be chosen.
+DOUBLING_BYTES = 300_000  # In a source this long, a byte takes twice as long to compile as in a short one.
+CHAIN_MICROSECONDS = 100  # Of estimated work, beside which one more launch counts for little.
 BATCH_MICROSECONDS = 5000  # Of estimated work between looks at the cancel flag; far below any watchdog.
 
 # `own_thread` is opaque so that the compiler cannot keep every task's index arithmetic alive at once.
@@ -152,12 +156,16 @@ def chain_source(kinds: list[TileTask], words: int) -> str:
     return header + _CHAIN.format(words=max(words, TABLE_WORDS), line=LINE_BYTES, cases="\n".join(cases))
 
 
+def _time(stage: Stage) -> float:
+    return STAGE + max(task.microseconds for task in stage)
+
+
 def batches_of(stages: list[Stage]) -> Iterator[list[Stage]]:
     """Runs of stages that are short enough to go to the device together."""
     batch: list[Stage] = []
     time = 0.0
     for stage in stages:
-        stage_time = STAGE + max(task.microseconds for task in stage)
+        stage_time = _time(stage)
         if batch and time + stage_time > BATCH_MICROSECONDS:
             yield batch
             batch, time = [], 0.0
@@ -167,18 +175,33 @@ def batches_of(stages: list[Stage]) -> Iterator[list[Stage]]:
         yield batch
 
 
-def chains_of(stages: list[Stage]) -> Iterator[list[Stage]]:
-    """Runs of stages that fit one kernel."""
-    chain: list[Stage] = []
+def chains_of(stages: list[Stage]) -> list[list[Stage]]:
+    """Runs of stages that each make one kernel: the quickest to compile of those with few enough launches."""
+    cuts = [_cut(stages, most_bytes) for most_bytes in CHAIN_BYTES]
+    allowed = max(len(cuts[0]), sum(map(_time, stages)) // CHAIN_MICROSECONDS)
+    return min((chains for chains in cuts if len(chains) <= allowed), key=_compiling_cost)
+
+
+def _compiling_cost(chains: list[list[Stage]]) -> int:
+    programs = {frozenset(task.source for stage in chain for task in stage) for chain in chains}
+    sizes = [sum(map(len, kinds)) for kinds in programs]
+    return sum(size * (size + DOUBLING_BYTES) for size in sizes)
+
+
+def _cut(stages: list[Stage], most_bytes: int) -> list[list[Stage]]:
+    chains: list[list[Stage]] = []
     kinds: set[str] = set()
-    words = 0
+    words = nbytes = 0
     for stage in stages:
         sources = {task.source for task in stage}
         stage_words = sum(len(ROW_FIELDS) + len(task.arguments) for task in stage)
-        if chain and (words + stage_words > TABLE_WORDS or len(kinds | sources) > MAX_CHAINED_KINDS):
-            yield chain
-            chain, kinds, words = [], set(), 0
-        chain.append(stage)
+        added = sum(map(len, sources - kinds))
+        too_long = added and (nbytes + added > most_bytes or len(kinds | sources) > MAX_CHAINED_KINDS)
+        if not chains or too_long or words + stage_words > TABLE_WORDS:
+            chains.append([])
+            kinds, words, nbytes, added = set(), 0, 0, sum(map(len, sources))
+        chains[-1].append(stage)
         kinds |= sources
         words += stage_words
-    yield chain
+        nbytes += added
+    return chains

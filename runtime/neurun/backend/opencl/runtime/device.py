@@ -6,15 +6,16 @@ import ctypes
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from neurun.backend.opencl.target import OpenclTarget
+from neurun.compiling import check_cancelled
 from neurun.errors import ConfigError, NeurunError, RunError
 from neurun.plan.backend import Progress
-from neurun.system import MIB, has_room, out_of_memory, require_room, usable_cores
+from neurun.system import MIB, has_room, memory_limit, out_of_memory, require_room, usable_cores
 
 if TYPE_CHECKING:
     import pyopencl
@@ -102,7 +103,7 @@ class Device:
             float64="cl_khr_fp64" in extensions,
             exact_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         )
-        if "NVIDIA" not in handle.platform.name or handle.compute_capability_major_nv < 8:
+        if not self._nvidia_architecture or handle.compute_capability_major_nv < 8:
             return target
         return target._replace(
             group=256,
@@ -147,26 +148,70 @@ class Device:
     def build(
         self, sources: list[str], target: OpenclTarget, progress: Progress | None = None
     ) -> list[bytes]:
-        """Compiles programs side by side, as far as the driver allows."""
+        """Compiles programs side by side."""
+        options = [*OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if target.exact_division else OPTIONS
+        require_room(_BUILD_BYTES)
+        workers = max(1, min(usable_cores(), memory_limit().nbytes // (2 * _BUILD_BYTES)))
+        workers = workers if has_room(workers * _BUILD_BYTES) else 1
+        binaries: dict[str, bytes] = {}
+
+        def collect(built: Generator[tuple[str, bytes], None, None]) -> None:
+            with closing(built):
+                for source, binary in built:
+                    binaries[source] = binary
+                    if progress:
+                        progress(len(binaries), len(sources))
+
+        with self.reporting("compile a kernel"), _quietly():
+            collect(self._build_in_processes(sources, options, workers))
+            collect(
+                self._build_in_driver([each for each in sources if each not in binaries], options, workers)
+            )
+        return [binaries[source] for source in sources]
+
+    @property
+    def _nvidia_architecture(self) -> str | None:
+        if "NVIDIA" not in self.handle.platform.name:
+            return None
+        return f"sm_{self.handle.compute_capability_major_nv}{self.handle.compute_capability_minor_nv}"
+
+    def _build_in_processes(
+        self, sources: list[str], options: list[str], workers: int
+    ) -> Generator[tuple[str, bytes], None, None]:
+        """NVIDIA's driver builds one program at a time, and gives PTX that each load must compile again.
+
+        Its compilers can be run without it. What they fail at, or it does not accept, is left out.
+        """
+        import pyopencl as cl
+
+        from neurun.backend.opencl.runtime import nvidia_compiler
+        from neurun.backend.opencl.runtime.processes import Compilations
+
+        architecture = self._nvidia_architecture
+        if not (architecture and Compilations.possible()) or os.environ.get("PYOPENCL_BUILD_OPTIONS"):
+            return
+        with Compilations(nvidia_compiler.__file__, [architecture, *options], sources, workers) as binaries:
+            _ = self.context  # Making it takes over a second, which passes while they work.
+            for source, binary in zip(sources, binaries, strict=True):
+                with suppress(cl.Error):
+                    if binary and self.load([binary]):
+                        yield source, binary
+
+    def _build_in_driver(
+        self, sources: list[str], options: list[str], workers: int
+    ) -> Generator[tuple[str, bytes], None, None]:
         from concurrent.futures import ThreadPoolExecutor
 
         import pyopencl as cl
-
-        options = [*OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if target.exact_division else OPTIONS
 
         def binary(program: pyopencl.Program) -> bytes:
             # The plan cache keeps the binary, so pyopencl's own cache would be a second copy.
             return bytes(program.build(options, cache_dir=False).binaries[0])  # type: ignore[arg-type]
 
-        require_room(_BUILD_BYTES)
-        threads = usable_cores() if has_room(usable_cores() * _BUILD_BYTES) else 1
-        binaries = []
-        with self.reporting("compile a kernel"), _quietly(), ThreadPoolExecutor(threads) as pool:
-            for each in pool.map(binary, [cl.Program(self.context, source) for source in sources]):
-                binaries.append(each)
-                if progress:
-                    progress(len(binaries), len(sources))
-        return binaries
+        check_cancelled()
+        with ThreadPoolExecutor(workers) as pool:
+            programs = [cl.Program(self.context, source) for source in sources]
+            yield from zip(sources, pool.map(binary, programs), strict=True)
 
     def load(self, binaries: list[bytes]) -> list[pyopencl.Program]:
         import pyopencl as cl
