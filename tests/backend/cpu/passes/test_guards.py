@@ -77,6 +77,14 @@ def test_data_around_the_thresholds_keeps_the_bound(family, taps):
     assert not any(map(partial(breach_of, session, weights=weights), uneven_data(rng)))
 
 
+def test_a_sentinel_in_channels_without_weights_hides_nothing_from_the_guard():
+    rng = np.random.default_rng(0)
+    weights = dense(rng, 3) * (np.arange(DEPTH) >= 16)
+    data = rng.standard_normal((1, SIDE, SIDE, DEPTH)) * (np.arange(SIDE)[:, None] % 10 < 5)
+    data[..., :16] = 1e22
+    assert not breach_of(opened(weights), data, weights)
+
+
 @pytest.mark.parametrize("taps", FAST_KERNELS)
 def test_without_the_check_of_the_data_the_bound_breaks(monkeypatch, taps):
     rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""a0*b0 + a1*b1 is (a0 + b1)(a1 + b0), less terms that the sums start without: see `passes.pairing`."""
+"""a0*b0 + a1*b1 is (a0 + b1)(a1 + b0), less terms of the row and the column: see `passes.pairing`."""
 
 from __future__ import annotations
 
@@ -23,24 +23,28 @@ class PairedMicrokernel(Microkernel):
         """Two sums in three take pairs, which loads the adders and the multipliers alike."""
         return self._trusted and place % 3 != 0
 
-    def initial(self) -> list[Value]:
-        by_row, by_column, sums = self.gemm.row_terms, self.gemm.column_terms, super().initial()
-        assert by_row and by_column
-        for place in filter(self._is_paired, range(len(sums))):
-            row, vector = divmod(place, self.vectors)
-            sums[place] = self.by_column(by_column, 0, vector) - self.point(row, 0).load(by_row)
-        return sums
+    def _row_term(self, row: int) -> Pointer:
+        assert self.gemm.row_terms
+        return self.point(row, 0).pointer(self.gemm.row_terms)
 
     def add_extent(self, sums: list[Value], taps: list[Index], prefetch: Prefetch) -> None:
         """A row that pairs would round too much has NaN for its term, and its tile takes the plain sum."""
-        gemm = self.gemm
-        if gemm.dtype != F32 or gemm.transformed or not gemm.row_terms:
-            return super().add_extent(sums, taps, prefetch)
-        terms = reduce(Value.__add__, (self.point(row, 0).load(gemm.row_terms) for row in range(self.height)))
-        for trusted in self.f.branches(terms.equals(terms), sums):
-            self._trusted = trusted
-            sums[:] = sums if trusted else [self.zeros] * len(sums)
-            super().add_extent(sums, taps, prefetch)
+        if self.gemm.dtype != F32 or self.gemm.transformed:
+            return self._add_with_terms(sums, taps, prefetch)
+        terms = reduce(Value.__add__, (self._row_term(row).load_again(1) for row in range(self.height)))
+        for self._trusted in self.f.branches(terms.equals(terms), sums):
+            self._add_with_terms(sums, taps, prefetch)
+
+    def _add_with_terms(self, sums: list[Value], taps: list[Index], prefetch: Prefetch) -> None:
+        """The rows' come last, so that the loop need not wait for them."""
+        assert self.gemm.column_terms
+        places = list(filter(self._is_paired, range(len(sums))))
+        for place in places:
+            sums[place] = self.by_column(self.gemm.column_terms, 0, place % self.vectors)
+        super().add_extent(sums, taps, prefetch)
+        terms = [self._row_term(row).load() for row in range(self.height)]
+        for place in places:
+            sums[place] -= terms[place // self.vectors]
 
     @property
     def source_per_body(self) -> int:

@@ -30,7 +30,7 @@ RANDOM_LEAN = 6  # What the sum of a tap's weights can reach by chance, over sqr
 ONE_SIGNED = 0.9  # A filter's mean over its root mean square. Such nearly equal terms all round one way.
 MIN_DRIFTING_K = 64
 MAX_INLINE_TAPS = 9  # A larger window is summed along its last axis first.
-_LEAST_SCALE = 1e-15  # An input with no weight still counts, if it could overflow a transform.
+_LEAST_SCALE = 1e-15  # An input with no weight still adds energy, if it could overflow a transform.
 
 
 class Filters(NamedTuple):
@@ -101,9 +101,11 @@ def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
     *outer, width, _ = conv.source.shape
     rank = len(outer)
     planes = View.laid_out((*outer, width, 2), F32, [*range(rank), rank + 1, rank])
-    scales = np.maximum(filters.depth_scales, _LEAST_SCALE)
-    scales = scales.reshape(*scales.shape[:-1], *[1] * len(conv.geometries), -1)
-    both = norms([load(conv.source) * constant(scales)])
+    scales = filters.depth_scales.reshape(*filters.depth_scales.shape[:-1], *[1] * len(conv.geometries), -1)
+    pixels = load(conv.source)
+    both = norms([pixels * constant(scales)])
+    if scales.min() < _LEAST_SCALE:
+        both = both[0], norms([pixels * constant(np.maximum(scales, _LEAST_SCALE))])[1]
     stores = tuple(Store(planes.along(-1, slice(n, n + 1)), value) for n, value in enumerate(both))
     return PixelNorms(conv.source.shape, stores, (rank + 1,)), planes
 
