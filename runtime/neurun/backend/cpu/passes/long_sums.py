@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from neurun.backend.cpu.codegen.gemm.microkernel import additions_in_a_row
 from neurun.backend.cpu.passes.operands import real_weights
-from neurun.backend.cpu.primitives import SUM_BLOCK
 from neurun.compiler.primitives.program import with_provenance
 from neurun.compiler.primitives.unfolding import as_reduction, padded, reduced_into
 from neurun.ir.expr import accumulator, load
@@ -33,9 +33,8 @@ def _length(product: Contraction) -> int:
 def _is_long_product(product: Contraction) -> bool:
     """Whether it has too many blocks for the microkernel to add them in a row."""
     extent = product.k_per_tap // (product.scales.shape[0] if product.scales else 1)
-    blocks = _length(product) // extent * ceil_div(extent, SUM_BLOCK)
     is_float = product.dtype == F32 and product.source.dtype.kind == "f"
-    return is_float and _length(product) > LONGEST_SUM and min(extent, SUM_BLOCK) + blocks > LONGEST_SUM
+    return is_float and additions_in_a_row(_length(product), extent) > LONGEST_SUM
 
 
 def _is_long_window(window: Window) -> bool:

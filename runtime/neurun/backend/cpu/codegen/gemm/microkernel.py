@@ -33,6 +33,19 @@ from neurun.ir.view import View, ceil_div
 Prefetch = Callable[[Index], None]  # Told the K iteration at which a loop body starts.
 
 
+def sum_block(length: int, dtype: np.dtype, transformed: bool = False) -> int | None:
+    """The most terms in a block of a sum of this length. None if it is added in one."""
+    halves = HALF_SUM_BLOCK // 2 if transformed else HALF_SUM_BLOCK  # The output transform amplifies errors.
+    longest, most = (LONGEST_SUM, SUM_BLOCK) if dtype == F32 else (halves * 3 // 2, halves)
+    return most if length > longest and dtype.kind == "f" else None
+
+
+def additions_in_a_row(length: int, k_extent: int) -> int:
+    """In a float32 sum: those of a block, and then one for each block of each K extent."""
+    most = sum_block(length, F32)
+    return length if most is None else min(k_extent, most) + length // k_extent * ceil_div(k_extent, most)
+
+
 class Blocking(NamedTuple):
     dot: Dot
     k_shape: Shape
@@ -188,10 +201,8 @@ class Microkernel:
     def _blocks(self, bodies: int, sums: list[Value]) -> Iterator[tuple[Index, int]]:
         """The first body of each block, and its count. A long float sum starts each block from zero."""
         dtype = sums[0].dtype
-        # Winograd's output transform amplifies errors.
-        halves = HALF_SUM_BLOCK // 2 if self.gemm.transformed else HALF_SUM_BLOCK
-        longest, most = (LONGEST_SUM, SUM_BLOCK) if dtype == F32 else (halves * 3 // 2, halves)
-        if self.blocking.k_iterations <= longest or not bodies or dtype.kind != "f":
+        most = sum_block(self.blocking.k_iterations, dtype, self.gemm.transformed)
+        if most is None or not bodies:
             yield 0, bodies
             return
         size, lanes = even_step(bodies, most // self.iterations_per_body), self.blocking.lanes

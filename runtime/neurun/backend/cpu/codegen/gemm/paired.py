@@ -32,7 +32,8 @@ class PairedMicrokernel(Microkernel):
         if self.gemm.dtype != F32 or self.gemm.transformed:
             return self._add_with_terms(sums, taps, prefetch)
         terms = reduce(Value.__add__, (self._row_term(row).load_again(1) for row in range(self.height)))
-        for self._trusted in self.f.branches(terms.equals(terms), sums):
+        for trusted in self.f.branches(terms.equals(terms), sums):
+            self._trusted = trusted
             self._add_with_terms(sums, taps, prefetch)
 
     def _add_with_terms(self, sums: list[Value], taps: list[Index], prefetch: Prefetch) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -17,9 +16,10 @@ import numpy as np
 
 from neurun.backend.cpu.passes.conditioning import Conditioning, balance, has_whole_column, norms
 from neurun.backend.cpu.passes.operands import distinct_weights, vector_axis
+from neurun.backend.cpu.passes.winograd.overhang import is_output
 from neurun.backend.cpu.primitives import TOLERANCE, PixelNorms, TileCheck, WindowNorms, gated, predicated
 from neurun.formulas.floating import total
-from neurun.ir.expr import Expr, accumulator, constant, load, position, select
+from neurun.ir.expr import Expr, accumulator, constant, load, select
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import BOOL, F32, Shape, Tensor
 from neurun.ir.view import View, ceil_div
@@ -83,17 +83,6 @@ def _in_tiles(view: View, first: int, counts: Shape, spacings: Sequence[int], ex
     strides = view.strides[first:end]
     tiles = [(count, gap * stride) for count, gap, stride in zip(counts, spacings, strides, strict=True)]
     return view.with_axes([*axes[:first], *tiles, *zip(extents, strides, strict=True), *axes[end:]])
-
-
-def _inside(conv: Contraction, shape: Shape, outputs: Shape) -> Expr | None:
-    """Whether a place in a tile is an output, where the last tiles overhang."""
-    first, count = conv.batch_rank, len(outputs)
-    conditions = [
-        position(shape, axis) * size + position(shape, axis + count) < conv.shape[axis]
-        for axis, size in enumerate(outputs, first)
-        if conv.shape[axis] % size
-    ]
-    return reduce(Expr.__and__, conditions) if conditions else None
 
 
 def _pixel_norms(conv: Contraction, filters: Filters) -> tuple[Primitive, View]:
@@ -165,7 +154,7 @@ def check_tiles(conv: Contraction, filters: Filters, tiling: WinogradTiling) -> 
     verdicts = Tensor((*conv.shape[: conv.batch_rank], *tiling.counts(conv)), BOOL)
     shape, rank = (*verdicts.shape, *tiling.outputs), len(verdicts.shape)
     sure = filters.conditioning.sure_magnitude(magnitude, energy)
-    if (inside := _inside(conv, shape, tiling.outputs)) is not None:
+    if (inside := is_output(conv, shape, tiling.outputs)) is not None:
         sure = select(inside, sure, np.inf)
     # The mean also brings any NaN along.
     tile_energy = energy.reduce("max") + energy.reduce("add") * (1 / math.prod(tiling.outputs))
@@ -195,7 +184,7 @@ def fallback(conv: Contraction, tiling: WinogradTiling, verdicts: View) -> Contr
         weights=conv.weights.with_axes([*axes[:first], *((n, 0) for n in counts), *axes[first:]]),
     )
     stores = tiled.stores
-    if (inside := _inside(conv, tiled.shape, tuple(outputs))) is not None:
+    if (inside := is_output(conv, tiled.shape, tuple(outputs))) is not None:
         stores = tuple(Store(view, predicated(value, inside, accumulator(F32))) for view, value in stores)
     tiles = [*verdicts.axes[:first], *zip(counts, verdicts.strides[first:], strict=True)]
     trusted = load(verdicts.with_axes([*tiles, *[(1, 0)] * (len(outputs) + 1)]))

@@ -9,16 +9,17 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from neurun.backend.cpu.passes.operands import distinct_weights
+from neurun.backend.cpu.passes.winograd.overhang import is_output
 from neurun.backend.cpu.passes.winograd.plans import AxisPlan
 from neurun.backend.cpu.passes.winograd.toom_cook import WholeFiltering
 from neurun.backend.cpu.primitives import WinogradGemms, WinogradInput, WinogradOutput, predicated
 from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.compiler.primitives.unfolding import padded
-from neurun.ir.expr import Expr, accumulator, load, position, rewrite, walk
+from neurun.ir.expr import Expr, accumulator, load, rewrite, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Contraction, Primitive, Store, store
 from neurun.ir.tensor import F32, I16, I32, Shape, Tensor
-from neurun.ir.view import View, ceil_div
+from neurun.ir.view import View
 from neurun.plan.packer import Derived, fingerprint
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -116,17 +117,11 @@ def _finishing_stores(
                 return total
             return expr.with_view(lambda seen: _tiled(seen, first, sums.shape, tiles, corner))
 
-        limits = [
-            ceil_div(conv.shape[axis] - index, plan.form.outputs)
-            for axis, (plan, index) in enumerate(zip(plans, corner, strict=True), first)
-        ]
-        conditions = [
-            position(shape, axis) < limit for axis, limit in enumerate(limits, first) if limit < shape[axis]
-        ]
+        inside = is_output(conv, shape, sums.shape, corner)
         for view, value in zip(
             conv.writes(), rewrite((each.value for each in conv.stores), rule), strict=True
         ):
-            value = predicated(value, reduce(Expr.__and__, conditions), total) if conditions else value
+            value = value if inside is None else predicated(value, inside, total)
             stores.append(Store(_tiled(view, first, sums.shape, tiles, corner), value))
     return stores
 
