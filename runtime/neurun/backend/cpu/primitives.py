@@ -16,6 +16,8 @@ from neurun.ir.view import View
 from neurun.plan.packer import fingerprint
 
 TOLERANCE = 5e-5 * 2**24  # Of an element's terms, in units of float32's rounding error.
+ROUNDED_LENGTH = 32000  # Of each int16 row and column as a vector, so that no sum can leave int32.
+LEAST_ROUNDED_UNIT = 1e-22  # For a row whose squares underflow.
 SUM_BLOCK = 720  # A `Gemm` adds a longer float sum in blocks of so many terms, then adds the blocks.
 HALF_SUM_BLOCK = 128  # The same in float16.
 
@@ -91,7 +93,7 @@ class FusedAttention(Primitive):
     the sum as `ATTENDED(score)`. In the score, the accumulator is the product of a query and a key.
     """
 
-    queries: View  # (*batch, queries, keys, depth), as are the keys.
+    queries: View  # (*batch, queries, keys, depth), as are the keys, unless they are words of two int16.
     keys: View
     values: View
     beta: float = 1.0  # Of the softmax.
@@ -104,9 +106,9 @@ class FusedAttention(Primitive):
     )
     new_values: View | None = None
     key_terms: View | None = None  # (*batch, queries, keys, 1), for paired products: see `attention.pairs`.
-    paired_values: View | None = None  # (*batch, queries, each channel of each whole block, its keys)
+    scaled_values: View | None = None  # (*batch, queries, each channel of each whole block, its keys)
     value_units: View | None = None  # One for each of those rows...
-    value_terms: View | None = None  # ...as are these.
+    value_terms: View | None = None  # ...and of these, if they are paired.
     value_floors: View | None = None  # (*batch, queries, keys, 1)
     signs: View | None = None  # (*batch, queries, pairs in a block, 1)
 
@@ -128,7 +130,7 @@ class FusedAttention(Primitive):
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.shape[:-1]) * (self.keys.shape[-1] + self.shape[-1])
+        return 2 * math.prod(self.shape[:-1]) * (self.queries.shape[-1] + self.shape[-1])
 
 
 class Traits:

@@ -4,7 +4,8 @@ import pytest
 from neurun import Session
 from neurun.analysis import verify
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.host import host_targets
+from neurun.backend.cpu.codegen.attention import tiling
+from neurun.backend.cpu.host import host_target, host_targets
 from neurun.config import Tuning
 from neurun.ops.elementwise.binary import Add, Mul
 from neurun.ops.linear.matmul import BatchMatMul
@@ -46,6 +47,26 @@ def test_any_spelling_is_one_kernel_that_agrees_with_the_reference(seed):
     model, arrays = prepared(spelling, spelling.window(rng))
     actual = fused(model, settings={"NEURUN_ISA": ISAS[seed % len(ISAS)]}).run(arrays)
     assert_same(actual, run_reference(model, arrays), 1e-5)
+
+
+@pytest.mark.parametrize("reduced", [False, True], ids=["paired", "rounded"])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_spelling_with_scaled_heads(seed, reduced, monkeypatch):
+    if not (host_target().is_x86 if reduced else host_target().core.spare_adders and host_target().has_masks):
+        pytest.skip("this processor has no such products")
+    monkeypatch.setattr(tiling, "_pays", lambda *_: True)
+    rng = np.random.default_rng(seed)
+    spelling = Spelling.drawn(rng)._replace(key_order=(0, 2, 1, 3), new=0, queries=int(rng.integers(9, 130)))
+    spelling = spelling._replace(depth=spelling.depth + spelling.depth % 2)
+    if seed % 2:
+        spelling = spelling._replace(mask="none", keys=int(rng.integers(80, 400)))
+    model, arrays = prepared(spelling, spelling.window(rng))
+    isa = ISAS[seed % len(ISAS) * reduced]
+    session = fused(
+        model, threads=2, settings={"NEURUN_ISA": isa, "FP16_ENABLE": int(reduced), "NEURUN_CACHE": 0}
+    )
+    assert kernels(session).count("scale heads") >= 1 + seed % 2
+    assert_same(session.run(arrays), run_reference(model, arrays), 1e-3 if reduced else 1e-5)
 
 
 @pytest.mark.parametrize("isa", ISAS[:2])

@@ -21,6 +21,7 @@ from neurun.ir.view import View
 from neurun.plan.backend import Control
 from neurun.plan.weights import PackedWeights
 from tests.backend.cpu.chains import random_chain
+from tests.support.attention import Spelling
 from tests.support.models import random_array
 from tests.support.primitives import GENERATORS, graph_of, random_attention
 
@@ -85,6 +86,16 @@ def test_no_kernel_passes_its_buffers(isa, generate, monkeypatch):
     for seed in range(1000, 1016 if generate in GENERATORS else 1004):
         primitives = generate(np.random.default_rng(seed))
         assert exit_signal(primitives, isa, bool(seed % 4), monkeypatch) == 0, f"seed {seed}"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_long_attention_stays_within_its_buffers(at_end, monkeypatch):
+    """Its last tile moves back, its last block is short, and its products may be paired."""
+    spelling = Spelling(heads=1, queries=508, keys=171, depth=62, channels=66, mask="none")
+    model = spelling.model(spelling.arrays(np.random.default_rng(0), np.ones((1, 1), bool)), None)
+    backend = CpuBackend(Tuning())
+    assert exit_signal(backend.primitives(model.graphs[0]), backend.target.isa, at_end, monkeypatch) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")

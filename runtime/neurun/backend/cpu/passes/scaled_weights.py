@@ -16,12 +16,11 @@ from neurun.backend.cpu.passes.conditioning import (
     has_whole_column,
 )
 from neurun.backend.cpu.passes.pairing import pair_in_place
-from neurun.backend.cpu.primitives import TOLERANCE, Gemm
+from neurun.backend.cpu.primitives import ROUNDED_LENGTH, TOLERANCE, Gemm
 from neurun.ir.tensor import F32, I16, Shape, Tensor
 from neurun.plan.packer import Derived, remembered
 
 ERROR_SPREAD = 3.0  # The largest rounding error met in pairs, over K, for operands of size 1.
-ROUNDED_LENGTH = 32000  # Of each row and column as a vector, so that no sum can leave int32.
 PAIRED_WEIGHT_LIMIT = 8000  # What a rounded row leaves of int16, if it is paired.
 
 

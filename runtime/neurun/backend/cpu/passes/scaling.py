@@ -23,12 +23,11 @@ from neurun.backend.cpu.passes.implicit_gemm import with_joined_axes
 from neurun.backend.cpu.passes.pairing import can_pair, halves, new_rows, with_terms, word_term
 from neurun.backend.cpu.passes.scaled_weights import (
     PAIRED_WEIGHT_LIMIT,
-    ROUNDED_LENGTH,
     Scaling,
     least_terms,
     scaled_weights,
 )
-from neurun.backend.cpu.primitives import Gemm, ScaledRows, gate_of
+from neurun.backend.cpu.primitives import LEAST_ROUNDED_UNIT, ROUNDED_LENGTH, Gemm, ScaledRows, gate_of
 from neurun.backend.cpu.target import Target
 from neurun.formulas.floating import total
 from neurun.ir.expr import Expr, accumulator, constant, fma, load, maximum, minimum, round_even, select, sqrt
@@ -115,7 +114,7 @@ def _rounded(gemm: Gemm, scaling: Scaling, weights: Tensor, target: Target) -> l
     copy, scale = new_rows(gemm, k + 2 * target.lanes, I16).along(-1, slice(k)), new_rows(gemm, 1, F32)
     parts, room = _balanced_parts(gemm, scaling, paired), PAIRED_WEIGHT_LIMIT if paired else 0
     unit = sqrt(total([x * x for x in parts]).reduce("add")) * (1 / (ROUNDED_LENGTH - room))
-    rounded = [round_even(x * (1 / maximum(unit, 1e-22))).cast(I32) for x in parts]
+    rounded = [round_even(x * (1 / maximum(unit, LEAST_ROUNDED_UNIT))).cast(I32) for x in parts]
     if paired:
         term = new_rows(gemm, 1, I32)
         stores = _halves_stored(gemm, copy, [x.cast(I16) for x in rounded])

@@ -13,6 +13,7 @@ import numpy as np
 
 from neurun.backend.cpu.codegen.attention.paired_tile import PairedTile
 from neurun.backend.cpu.codegen.attention.query_tile import QueryTile
+from neurun.backend.cpu.codegen.attention.rounded_tile import RoundedTile
 from neurun.backend.cpu.codegen.attention.stack import BlockStack
 from neurun.backend.cpu.codegen.attention.tiling import has_few_queries, overlaps
 from neurun.backend.cpu.codegen.kernel import AccessRange, CpuKernel, Frame
@@ -36,7 +37,7 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         # Such a tile does some queries again, but stores only its own.
         self._overlaps = overlaps(queries, attention.query_tile, target)
         self._tiles = WorkGrid(attention.shape, box, [len(batch)] * self._overlaps)
-        depth, core = attention.keys.shape[-1] + channels, target.core
+        depth, core = attention.queries.shape[-1] + channels, target.core
         vector = depth / core.multiply_adds_per_cycle + SOFTMAX_OPERATIONS * core.operation_cycles
         if has_few_queries(attention, target):
             waiting = depth * F32.itemsize / target.transfers.memory_bytes_per_cycle
@@ -52,6 +53,11 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         reader.rows = self._tiles
         return CpuKernel.access_ranges(reader)[0], super().access_ranges()[1]
 
+    def _kind_of_tile(self, count: int) -> type[QueryTile]:
+        if self.primitive.keys.dtype != F32:
+            return RoundedTile
+        return PairedTile if self.primitive.key_terms and count == self.primitive.query_tile else QueryTile
+
     def emit(self, frame: Frame) -> None:
         f, attention = frame.f, self.primitive
         axis = len(attention.shape) - 3
@@ -59,8 +65,7 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         for unit in frame.row_units():
             origin = self._tiles.origin(unit)[:-2]
             for count in self._tiles.sizes(f, axis, origin[axis]):
-                is_paired = attention.key_terms and count == attention.query_tile
-                tile = (PairedTile if is_paired else QueryTile)(attention, stack, origin, count)
+                tile = self._kind_of_tile(count)(attention, stack, origin, count)
                 tile.begin()
                 tile.add_keys(attention.keys, attention.values, 0)
                 if attention.new_keys and attention.new_values:

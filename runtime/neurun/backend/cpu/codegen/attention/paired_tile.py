@@ -62,18 +62,18 @@ class PairedTile(QueryTile):
         refusal = self._stack.pointers[self._any_nan("power", paired.units).tensor].load()
         for trusted in self._frame.f.branches(refusal.equals(0), []):
             if trusted:
-                self._mix_pairs(paired, start // length)
+                self._mix_pairs(paired, start)
             else:
                 super()._mix(powers, values, start)
 
-    def _mix_pairs(self, powers: PairedRows, block: Index) -> None:
-        attention, channels = self._attention, self._attention.shape[-1]
-        assert attention.paired_values and attention.value_units and attention.value_terms and attention.signs
+    def _mix_pairs(self, powers: PairedRows, start: Index) -> None:
+        attention = self._attention
+        assert attention.scaled_values and attention.value_units and attention.value_terms and attention.signs
         signs = self._by_key(attention.signs, 0, attention.key_block // 2)
         self._reduce(pair_powers(signs.transpose((1, 0)), powers))
         values, units, terms = (
-            self._by_key(each, block * channels, channels)
-            for each in (attention.paired_values, attention.value_units, attention.value_terms)
+            self._by_channel(each, start)
+            for each in (attention.scaled_values, attention.value_units, attention.value_terms)
         )
         stores = self._mixed(accumulator(F32) * (load(units.transpose((1, 0))) * load(powers.units)))
         gemm = self._product(powers.copy, values.transpose((1, 0)), stores)

@@ -30,17 +30,17 @@ class PairedRows(NamedTuple):
     terms: View
 
 
-def _halves(rows: View) -> list[View]:
+def row_halves(rows: View) -> list[View]:
     return [rows.split(-1, (2, rows.shape[-1] // 2)).at(-2, half) for half in (0, 1)]
 
 
 def _over_pairs(rows: View, stores: tuple[Store, ...]) -> Reduction:
-    return Reduction(_halves(rows)[0].shape, stores, (len(rows.shape) - 1,))
+    return Reduction(row_halves(rows)[0].shape, stores, (len(rows.shape) - 1,))
 
 
 def _filled(paired: PairedRows, halves: list[Expr], unit: Expr, term: Expr) -> Reduction:
     stores = (
-        *map(Store, _halves(paired.copy), halves),
+        *map(Store, row_halves(paired.copy), halves),
         *store(paired.units, unit),
         *store(paired.terms, term),
     )
@@ -57,7 +57,7 @@ def pair_vectors(vectors: View, paired: PairedRows, sign: int = 1) -> Reduction:
     This guard is a proof. With a = min(|q|, 1) and b = min(|k|, 1), each term has |q*k| >= a + b - 1. So the
     bound on the terms, like the excess, has one part from each vector, and each is judged alone.
     """
-    depth, (first, second) = vectors.shape[-1], map(load, _halves(vectors))
+    depth, (first, second) = vectors.shape[-1], map(load, row_halves(vectors))
     magnitude = (abs(first) + abs(second)).reduce("add")
     is_whole = round_even(minimum(magnitude, 2.0**24)).equals(magnitude)  # Whole numbers must sum exactly.
     unit = select(is_whole, 1, minimum(maximum(magnitude * (UNIT / depth), 1 / LARGEST_UNIT), LARGEST_UNIT))
@@ -76,7 +76,7 @@ def pair_values(channels: View, signs: View, paired: PairedRows) -> Reduction:
 
     One that is not finite, or is too large or small, becomes zeros, which no query trusts.
     """
-    first, second = map(load, _halves(channels))
+    first, second = map(load, row_halves(channels))
     # The squares keep a value whose partner is zero from growing without bound.
     excess = fma(fma(first, first, second * second), 1 / LARGEST_UNIT, abs(first * second))
     unit = sqrt(sqrt((excess * excess).reduce("add")))
@@ -91,7 +91,7 @@ def measure_powers(powers: View, floors: View, units: View) -> Reduction:
     A key's floor is the least magnitude among its paired values, so the floors' weighted sum is below the
     terms of every channel. The error that it must outweigh is an estimate with a margin.
     """
-    (first, second), (first_floor, second_floor) = (map(load, _halves(each)) for each in (powers, floors))
+    (first, second), (first_floor, second_floor) = (map(load, row_halves(each)) for each in (powers, floors))
     terms = (first * first_floor).reduce("add") + (second * second_floor).reduce("add")
     pairs, unit = powers.shape[-1] // 2, sqrt((first * second).reduce("add"))
     trusted = (terms >= unit * (ERROR_SPREAD * math.sqrt(pairs) / (TOLERANCE - pairs))) & (
@@ -102,7 +102,7 @@ def measure_powers(powers: View, floors: View, units: View) -> Reduction:
 
 def pair_powers(signs: View, paired: PairedRows) -> Reduction:
     """In place, once they have their units. The term is negated."""
-    halves, inverse = _halves(paired.copy), 1 / load(paired.units)
+    halves, inverse = row_halves(paired.copy), 1 / load(paired.units)
     first, second = load(halves[0]) * inverse, load(halves[1]) * inverse * load(signs)
     stores = (*map(Store, halves, (first, second)), *store(paired.terms, -(first * second).reduce("add")))
     return _over_pairs(paired.copy, stores)

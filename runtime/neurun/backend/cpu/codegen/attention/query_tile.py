@@ -27,10 +27,12 @@ from neurun.ir.view import View
 class QueryTile:
     """Each view here is a matrix with a row for each query, or else for each key."""
 
+    suits_few_queries = True
+
     def __init__(self, attention: FusedAttention, stack: BlockStack, origin: list[Index], count: int) -> None:
         self._attention, self._stack, self._origin, self._count = attention, stack, origin, count
         self._frame, self._target = stack.frame, stack.frame.target
-        self._along_queries = not are_few(count, self._target)
+        self._along_queries = not (self.suits_few_queries and are_few(count, self._target))
         self._queries = self._matrix("queries", attention.queries.shape[-1])
         self._sums = self._matrix("sums", attention.shape[-1])
         self._scores = self._matrix("scores", attention.key_block)
@@ -48,6 +50,11 @@ class QueryTile:
 
     def _by_key(self, view: View, start: Index, length: int) -> View:
         return self._stack.view(self._pointer(view, start), [(length, view.strides[-2]), view.axes[-1]])
+
+    def _by_channel(self, view: View, start: Index) -> View:
+        """The rows of `scaled_values`, or of their units or terms, for the block that starts here."""
+        channels = self._attention.shape[-1]
+        return self._by_key(view, start // self._attention.key_block * channels, channels)
 
     def begin(self) -> None:
         scaled = load(self._by_query(self._attention.queries)) * self._attention.query_scale

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.llvm.values import Pointer
 from neurun.ir.tensor import F32, Tensor
@@ -23,12 +25,12 @@ class BlockStack:
         self.pointers[tensor] = pointer
         return View(tensor, (), ()).with_axes(axes)
 
-    def matrix(self, name: str, rows: int, columns: int, by_columns: bool) -> View:
+    def matrix(self, name: str, rows: int, columns: int, by_columns: bool, dtype: np.dtype = F32) -> View:
         """Those of one name share their room, if it is large enough. Lines are whole vectors."""
         lines, length = (columns, rows) if by_columns else (rows, columns)
         pitch = length + -length % self.frame.target.lanes if length > 1 else 1
         if name not in self._room or self._room[name][0] < lines * pitch:
-            self._room[name] = lines * pitch, self.frame.f.local(F32, lines * pitch)
+            self._room[name] = lines * pitch, self.frame.f.local(dtype, lines * pitch)
         view = self.view(self._room[name][1], [(lines, pitch), (length, 1)])
         return view.transpose((1, 0)) if by_columns else view
 

@@ -10,7 +10,7 @@ from neurun.ir.view import View, ceil_div
 
 QUERY_TILES = (64, 48, 32, 16)  # Whole vectors on any target.
 PAIRED_TILES = (48, 32)  # Pairs leave no registers for more.
-PAIRED_BLOCK = 160  # The guard of the values refuses more of longer blocks.
+SCALED_BLOCK = 160  # The guard of paired values refuses more of longer blocks.
 TRUSTED_BLOCKS = 0.7  # The share that it admits, in trained models.
 MASKED_BLOCK, STAGGERED_BLOCK = 64, 32
 MAX_TILE_BYTES = 64 << 10  # Of stack, for a tile's queries and results.
@@ -43,33 +43,36 @@ def _readers(attention: FusedAttention) -> float:
     return queries * min(1, queries / keys) / 2 if _masks(attention) else queries
 
 
-def _saved_by_pairs(length: int, target: Target) -> float:
-    """Cycles for a vector of scores, in a product with keys or values of this length."""
+def _saved(length: int, target: Target) -> float:
+    """Cycles for a vector of scores, if a product of this length is rounded to int16, or else paired."""
     core = target.core
+    if target.rounds_to_words:
+        return length / core.multiply_adds_per_cycle / 2
+    if not (core.spare_adders and target.registers >= 32 and length <= MAX_PAIRED_DEPTH):
+        return 0
     return length * (1 / core.multiply_adds_per_cycle - 1 / core.paired_multiply_adds_per_cycle)
 
 
-def _preparing(length: int, target: Target) -> float:
-    """Cycles for a query, key or value, which takes three passes."""
-    return target.overheads.scaled_row + 2 * target.core.scaling_cycles * length / target.lanes
+def _pays(saved: float, length: int, attention: FusedAttention, target: Target) -> bool:
+    """Against preparing two rows of this length, each in about three passes."""
+    preparing = target.overheads.scaled_row + 2 * target.core.scaling_cycles * length / target.lanes
+    return saved * _readers(attention) / target.lanes > 2 * preparing
 
 
-def is_worth_pairing(attention: FusedAttention, target: Target) -> bool:
+def is_worth_scaling_keys(attention: FusedAttention, target: Target) -> bool:
+    """For a faster form of their product."""
     depth, stride = attention.keys.axes[-1]
-    has_room = target.core.spare_adders and target.registers >= 32
-    suits = stride == 1 and depth % 2 == 0 and depth <= MAX_PAIRED_DEPTH
-    saved = _saved_by_pairs(depth, target) * _readers(attention) / target.lanes
-    return has_room and suits and saved > 2 * _preparing(depth, target)
+    suits = stride == 1 and depth % 2 == 0 and not has_few_queries(attention, target)
+    return suits and _pays(_saved(depth, target), depth, attention, target)
 
 
-def is_worth_pairing_values(attention: FusedAttention, target: Target) -> bool:
-    """Not under a mask, where the guard would often refuse."""
-    *_, queries, keys, channels = attention.shape
-    if _masks(attention) or keys < PAIRED_BLOCK or not 1 < channels <= MAX_PAIRED_DEPTH:
+def is_worth_scaling_values(attention: FusedAttention, target: Target) -> bool:
+    """Not under a mask, since hidden values would set the units."""
+    *_, keys, channels = attention.shape
+    if _masks(attention) or keys < SCALED_BLOCK // 2 or not is_worth_scaling_keys(attention, target):
         return False
-    saved = TRUSTED_BLOCKS * _saved_by_pairs(channels, target) - target.core.scaling_cycles
-    pays = saved * queries / target.lanes > 2 * _preparing(channels, target)
-    return pays and is_worth_pairing(attention, target)
+    share = 1 if target.rounds_to_words else TRUSTED_BLOCKS
+    return _pays(share * _saved(channels, target) - target.core.scaling_cycles, channels, attention, target)
 
 
 def is_worth_copying(attention: FusedAttention, operand: View, target: Target) -> bool:
@@ -102,7 +105,8 @@ def query_tile(attention: FusedAttention, target: Target) -> int:
             return count + -count % target.lanes
         return count - count % size + min(size, _remainder_work(count, size, target))
 
-    sizes = PAIRED_TILES if is_worth_pairing(attention, target) else QUERY_TILES
+    is_paired = is_worth_scaling_keys(attention, target) and not target.rounds_to_words
+    sizes = PAIRED_TILES if is_paired else QUERY_TILES
     return min(count, min([size for size in sizes if size <= most][:2] or QUERY_TILES[-1:], key=work))
 
 
@@ -114,7 +118,7 @@ def key_block(attention: FusedAttention, target: Target) -> int:
         return min(keys, STAGGERED_BLOCK if _is_staggered(attention) else MASKED_BLOCK)
     # The scores may fill the cache.
     room = target.caches.l1_bytes * 9 // 8 // (query_tile(attention, target) * F32.itemsize)
-    step, room = (2, PAIRED_BLOCK) if is_worth_pairing_values(attention, target) else (1, room)
+    step, room = (2, SCALED_BLOCK) if is_worth_scaling_values(attention, target) else (1, room)
     fewest = ceil_div(keys, room)
     # A block that leaves no remainder halves the code. Otherwise only a few keys are left.
     exact = (count for count in range(fewest, 2 * fewest) if keys % (count * step) == 0)
