@@ -19,7 +19,7 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import BOOL, F32, I32, U8
 
 # Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
-_LEAST_BLANK, _LEAST_BLANK_OFFSET, _LEAST_BLANK_STEP = 5, 256, 1025
+_LEAST_BLANK, _LEAST_BLANK_OFFSET, _LEAST_BLANK_STEP = 2, 256, 1025
 _TAKING_BLANKS = {"add", "sub", "mul", "icmp slt", "icmp sle", "icmp sgt", "icmp sge"}
 
 
@@ -128,7 +128,7 @@ class Function:
         return Value(self, self._index(number, _LEAST_BLANK), self.index)
 
     def _index(self, number: int, least: int) -> str:
-        is_blank = self.has_blanks and least <= number <= LARGEST_INDEX
+        is_blank = self.has_blanks and least <= abs(number) <= LARGEST_INDEX
         return blank(int(number), "i64") if is_blank else str(int(number))
 
     def address_at(self, base: str, dtype: np.dtype, index: Value, stride: int) -> str:

@@ -26,7 +26,7 @@ class Instance(NamedTuple):
 
 
 def blank(number: int, type_name: str) -> str:
-    """An operand, for a number above 0 and below 2**31."""
+    """An operand, for a 32-bit number other than 0: LLVM assumes that no symbol lies there."""
     return f"ptrtoint (ptr {_MARK}{number}{_MARK} to {type_name})"
 
 
@@ -43,7 +43,7 @@ def with_symbols(definitions: Iterable[str]) -> list[str]:
     for pieces in split:
         pieces[1::2] = symbols[: len(pieces) // 2]
     declarations = [f"{symbol} = external hidden global i8, !absolute_symbol !0" for symbol in symbols]
-    return [f"!0 = !{{i64 0, i64 {1 << 31}}}", *declarations, *map("".join, split)]
+    return [f"!0 = !{{i64 {-1 << 31}, i64 {1 << 31}}}", *declarations, *map("".join, split)]
 
 
 def instantiated(code: LinkedCode, instances: Iterable[Instance]) -> LinkedCode:

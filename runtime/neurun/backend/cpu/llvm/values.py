@@ -69,6 +69,14 @@ class Value:
             other = function.constant(other, self.dtype, self.lanes)
         return function.pure(f"{instruction} {self.type} {self.text}, {other.text}", dtype, self.lanes)
 
+    def _operand(self, other: Index | float) -> Value:
+        if isinstance(other, Value):
+            return other
+        f = self.function
+        return (
+            f.size(int(other)) if self.dtype is f.index and self.lanes == 1 else f.constant(other, self.dtype)
+        )
+
     def __add__(self, other: Index | float) -> Value:
         return self if other == 0 else self._binary(self._by_kind("fadd", "add", "add"), other)
 
@@ -76,8 +84,7 @@ class Value:
         return self if other == 0 else self._binary(self._by_kind("fsub", "sub", "sub"), other)
 
     def __rsub__(self, other: float) -> Value:
-        f = self.function
-        return (f.size(int(other)) if self.dtype is f.index else f.constant(other, self.dtype)) - self
+        return self._operand(other) - self
 
     def __mul__(self, other: Index | float) -> Value:
         return self if other == 1 else self._binary(self._by_kind("fmul", "mul", "mul"), other)
@@ -146,7 +153,7 @@ class Value:
             if self._bounded_at_once(bound, -0.0):
                 return self.function.generic("minimum", self, bound)
             return (bound < self).choose(bound, self)
-        return self.function.generic(self._by_kind("", "smin", "umin"), self, other)
+        return self.function.generic(self._by_kind("", "smin", "umin"), self, self._operand(other))
 
     def maximum(self, other: Index | float) -> Value:
         if self.dtype.kind == "f":
