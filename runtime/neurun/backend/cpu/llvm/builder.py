@@ -19,7 +19,8 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import BOOL, F32, I32, U8
 
 # Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
-_LEAST_BLANK, _LEAST_BLANK_OFFSET, _LEAST_BLANK_STEP = 2, 256, 1025
+_LEAST_BLANK, _LEAST_BLANK_OFFSET = 2, 256
+_LEAST_BLANK_STEPS = {"add": 65, "mul": 1025}  # For what changes in each round of a loop.
 _TAKING_BLANKS = {"add", "sub", "mul", "icmp slt", "icmp sle", "icmp sgt", "icmp sge"}
 
 
@@ -116,7 +117,7 @@ class Function:
             operand, steps = right.text, left.text in stepping or right.text in stepping
         else:
             steps = left.text in stepping
-            least = _LEAST_BLANK_STEP if steps and instruction == "mul" else _LEAST_BLANK
+            least = _LEAST_BLANK_STEPS.get(instruction, _LEAST_BLANK) if steps else _LEAST_BLANK
             operand = self._index(right, least) if instruction in _TAKING_BLANKS else str(int(right))
         value = self.pure(f"{instruction} {left.type} {left.text}, {operand}", result)
         if steps:
@@ -347,7 +348,7 @@ class Function:
         with self._scope():
             yield index if carried or self.is_x86 else self._opaque(index)
             following, self._loop = (
-                self.effect(f"add {index}, {self._index(step, _LEAST_BLANK_OFFSET // 2)}", index.dtype),
+                self.effect(f"add {index}, {self._index(step, _LEAST_BLANK_STEPS['add'])}", index.dtype),
                 outer,
             )
             if self.is_x86 and not (this.is_innermost and this.scales_index):

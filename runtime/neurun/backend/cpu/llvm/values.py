@@ -97,6 +97,8 @@ class Value:
 
     def __floordiv__(self, other: Index) -> Value:
         """For indices, which are never negative; so also `%`."""
+        if isinstance(other, Value):  # Unless it is frozen, LLVM will not step a pointer by it.
+            return self.function.pure(f"freeze {self._binary('udiv', other)}", self.dtype)
         return self if other == 1 else self._binary("udiv", other)
 
     def __mod__(self, other: Index) -> Value:
