@@ -111,7 +111,8 @@ class Function:
             known = self._known[instruction] = self.effect(instruction, dtype, lanes)
         return known if known.dtype is dtype else Value(self, known.text, dtype, lanes)
 
-    def index_operation(self, instruction: str, left: Value, right: Index, result: np.dtype) -> Value:
+    def index_operation(self, instruction: str, left: Value, right: Index | float, result: np.dtype) -> Value:
+        """Notes what changes with the loop, and leaves a blank for a number that may differ."""
         stepping = self._loop.stepping
         if isinstance(right, Value):
             operand, steps = right.text, left.text in stepping or right.text in stepping
@@ -128,7 +129,7 @@ class Function:
         """An index that may differ among the functions of one template."""
         return Value(self, self._index(number, _LEAST_BLANK), self.index)
 
-    def _index(self, number: int, least: int) -> str:
+    def _index(self, number: float, least: int) -> str:
         is_blank = self.has_blanks and least <= abs(number) <= LARGEST_INDEX
         return blank(int(number), "i64") if is_blank else str(int(number))
 
@@ -154,6 +155,7 @@ class Function:
         return address.text
 
     def load(self, pointer: Pointer, dtype: np.dtype, lanes: int, alignment: int) -> Value:
+        """A constant is loaded once, though its address may be spelled anew in each block."""
         key = pointer.base, pointer.offset, dtype, lanes
         if not pointer.constant or (value := self._known.get(key)) is None:
             instruction = f"load {type_name(dtype, lanes)}, ptr {pointer.text}, align {alignment}"
@@ -166,7 +168,7 @@ class Function:
         dtype = self.index if dtype is None else dtype
         if lanes > 1:
             return Value(self, f"splat ({type_name(dtype)} {_literal(number, dtype)})", dtype, lanes, number)
-        if self.has_blanks and dtype == F32 and 0 < number < np.inf and (bits := _bits(number)):
+        if self.has_blanks and dtype == F32 and 0 < (bits := _bits(number)) < _bits(np.inf):
             return Value(self, f"bitcast (i32 {blank(bits, 'i32')} to float)", dtype, 1, number)
         return Value(self, _literal(number, dtype), dtype, 1, number)
 

@@ -100,9 +100,10 @@ def link(elf: bytes) -> LinkedCode:
                     relative.append(place)
                 else:
                     unresolved.append(SymbolUse(place, kind, name, addend))
-    functions = [(name, home, *rest) for name, kind, home, *rest in symbols if home and kind == _FUNCTION]
-    entries = {name: placed[home] + value for name, home, value, _ in functions}
-    sizes = {name: size for name, _, _, size in functions}
+    entries, sizes = {}, {}
+    for name, kind, home, value, size in symbols:
+        if home and kind == _FUNCTION:
+            entries[name], sizes[name] = placed[home] + value, size
     return LinkedCode(bytes(image), entries, tuple(unresolved), sizes, tuple(relative))
 
 
