@@ -63,7 +63,7 @@ def exit_signal(primitives, isa, at_end, monkeypatch, fill=None):
 
     monkeypatch.setattr(layout, "plan_arena", plan_arena)
     monkeypatch.setattr(compiler, "pack_weights", pack_weights)
-    segment = CpuBackend(Tuning(isa)).compile(graph_of(primitives))
+    segment = CpuBackend(Tuning(isa, threads=3 if at_end else 1)).compile(graph_of(primitives))
     runner, rng = segment.load(Control()), np.random.default_rng(0)
     for array in runner.inputs:
         array[...] = random_array(rng, array.shape, array.dtype) if fill is None else fill

@@ -16,9 +16,12 @@ from neurun.backend.cpu.codegen.attention.query_tile import QueryTile
 from neurun.backend.cpu.codegen.attention.rounded_tile import RoundedTile
 from neurun.backend.cpu.codegen.attention.stack import BlockStack
 from neurun.backend.cpu.codegen.attention.tiling import has_few_queries, overlaps
+from neurun.backend.cpu.codegen.evaluation import locate
 from neurun.backend.cpu.codegen.kernel import AccessRange, CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid
+from neurun.backend.cpu.llvm.values import Index
 from neurun.backend.cpu.primitives import FusedAttention
+from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.target import Target
 from neurun.ir.tensor import F32
 from neurun.ir.view import View, ceil_div
@@ -58,6 +61,31 @@ class AttentionKernel(CpuKernel[FusedAttention]):
             return RoundedTile
         return PairedTile if self.primitive.key_terms and count == self.primitive.query_tile else QueryTile
 
+    def _fetch_head(self, frame: Frame, unit: Index, origin: list[Index], count: int) -> None:
+        """Reads a short head that lies among the others ahead of the products, which would wait line by line.
+
+        Other cores wrote much of it. These are loads, since on Zen prefetches do not bring such lines.
+        """
+        f, attention = frame.f, self.primitive
+        (keys, _), (depth, _) = attention.keys.axes[-2:]
+        is_short = keys * (depth + attention.shape[-1]) * F32.itemsize <= self.target.caches.l2_window_bytes
+        if has_few_queries(attention, self.target) or not is_short:
+            return
+
+        def fetch(view: View, rows: int, pitch: int) -> None:
+            length, stride = view.axes[-1]
+            if stride == 1 and pitch > length:
+                start = locate(frame.pointer(view), view.strides, origin)
+                for row in f.loop(rows):
+                    for column in f.loop(length, step=CACHE_LINE // view.dtype.itemsize, unroll=8):
+                        start.at(row * pitch).at(column).load_again(1)
+
+        for _ in f.when(frame.end_row - frame.first_row < self.rows.count):  # Otherwise it works alone.
+            fetch(attention.queries, count, attention.queries.strides[-3])
+            for _ in f.when(frame.first_row.equals(unit) | f.alike(origin[-1])[0].equals(0)):
+                for view in attention.keys, attention.values:
+                    fetch(view, *view.axes[-2])
+
     def emit(self, frame: Frame) -> None:
         f, attention = frame.f, self.primitive
         axis = len(attention.shape) - 3
@@ -65,6 +93,7 @@ class AttentionKernel(CpuKernel[FusedAttention]):
         for unit in frame.row_units():
             origin = self._tiles.origin(unit)[:-2]
             for count in self._tiles.sizes(f, axis, origin[axis]):
+                self._fetch_head(frame, unit, origin, count)
                 tile = self._kind_of_tile(count)(attention, stack, origin, count)
                 tile.begin()
                 tile.add_keys(attention.keys, attention.values, 0)
