@@ -32,7 +32,7 @@ def script(tmp_path):
 
 
 def held():
-    with open(f"/proc/self/task/{os.getpid()}/children") as children:
+    with open("/proc/thread-self/children") as children:
         return children.read().split(), os.listdir("/proc/self/fd")
 
 
