@@ -7,6 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_digest
@@ -41,6 +42,7 @@ class Source:
         self._lenient = lenient  # Whether to read operators that cannot be run.
         self.package: Package | None = None
         self.scratch_folder = ""  # For the copies of large files; by default, the temporary folder.
+        self.meanwhile: Callable[[], None] | None = None  # Work to do while such a copy is made.
         self._files: Sequence[tuple[str, Contents]] = ()
         self._unpacked: dict[bytes, Buffer] = {}  # By a name that follows from the file's contents.
         if isinstance(model, str | os.PathLike):
@@ -72,6 +74,8 @@ class Source:
         from neurun.frontend.circle.reader import read_model
         from neurun.frontend.circle.unpacked import Unpacked
 
+        if self.meanwhile:
+            contents.copy_beside(self.meanwhile, self.scratch_folder)
         data = contents.read(self.scratch_folder)
         with Unpacked(self.scratch_folder) as spool:
             model = read_model(
@@ -115,6 +119,12 @@ def _built(model: Any) -> Model:
     return built
 
 
+def _import_compilers(choice: Choice) -> None:
+    import_module("neurun.compiler.driver")
+    for backend in choice.backends.values():
+        backend.import_compiler()
+
+
 def _report(progress: Progress | None, done: int, total: int) -> None:
     check_cancelled()
     if progress:
@@ -142,6 +152,7 @@ class Loader:
         self._overlap = settings.executor == "Parallel"
         self._cache = Cache(settings)
         source.scratch_folder = self._cache.folder
+        source.meanwhile = partial(_import_compilers, choice)
         self._identity = source.identity()
         self._model = (self._identity, {name: backend.identity for name, backend in choice.backends.items()})
         compiling = (choice.requests, settings.tuning, self._overlap, choice.recorded_times)
@@ -189,14 +200,14 @@ class Loader:
 
     @cached_property
     def driver(self) -> Driver:
+        source, models = self._source, self._source.models  # Reading them may overlap the import.
         from neurun.compiler.driver import Driver
 
-        source = self._source
-        if self._signature is not None and len(source.models) > 1:
+        if self._signature is not None and len(models) > 1:
             raise ConfigError(
                 "a package of several models has no signatures", "its MANIFEST names its inputs"
             )
-        return Driver(source.models, source.package, self._signature, self._force_float, self._carry)
+        return Driver(models, source.package, self._signature, self._force_float, self._carry)
 
     @cached_property
     def _planner(self) -> Planner:

@@ -90,6 +90,35 @@ def test_a_warm_session_runs_its_cached_plans_and_refuses_to_compile_others(file
     assert_gives(Session(NEW, backend="reference"), 2, batch=2)
 
 
+@pytest.mark.parametrize("later", [None, b"", NEW], ids=["unchanged", "truncated", "saved over"])
+def test_the_kernels_copy_of_a_large_file_counts_only_if_it_has_the_same_hash(file, monkeypatch, later):
+    monkeypatch.setattr(stored, "_WORTH_A_THREAD", 1)
+    send, sent = os.sendfile, []
+
+    def write_then_send(*arguments):
+        if later is not None:
+            file.write_bytes(later)
+        sent.append(send(*arguments))
+        return sent[-1]
+
+    monkeypatch.setattr(os, "sendfile", write_then_send)
+    if later is None:
+        session = Session(file, backend="reference")
+        file.write_bytes(NEW)
+        assert_gives(session, 1)
+    else:
+        with pytest.raises(neurun.ModelError, match="overwritten"):
+            Session(file, backend="reference")
+    assert sent
+
+
+def test_a_large_file_is_read_where_the_kernel_cannot_copy_it(file, monkeypatch):
+    monkeypatch.setattr(stored, "_WORTH_A_THREAD", 1)
+    monkeypatch.delattr(os, "sendfile")
+    assert_gives(Session(file, backend="reference"), 1)
+    assert not [*file.parent.glob("cache/*-part")]
+
+
 def test_a_file_that_is_renamed_over_or_saved_unchanged_still_serves(file):
     Session(file, backend="reference")
     session = Session(file, backend="reference")

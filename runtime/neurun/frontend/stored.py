@@ -16,8 +16,9 @@ import stat
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy as shallow_copy
+from functools import partial
 
 import numpy as np
 from xxhash import xxh3_128_digest
@@ -25,6 +26,7 @@ from xxhash import xxh3_128_digest
 from neurun.errors import ModelError
 from neurun.limits import check_bytes
 from neurun.plan.spool import Spool
+from neurun.system import drop_pages
 
 HEAD_BYTES = 8  # Enough to tell the format.
 _CHUNK = 512 << 10  # It is hashed while it is still in the second-level cache.
@@ -36,6 +38,33 @@ Buffer = bytes | memoryview | mmap.mmap
 
 def _digest_of(chunk_digests: Iterable[bytes]) -> bytes:
     return xxh3_128_digest(b"".join(chunk_digests))
+
+
+@contextmanager
+def _beside(work: Callable[[], None]) -> Iterator[None]:
+    """Tries work on another thread. The caller does what is left undone, and meets the same error."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            work()
+
+    helper = threading.Thread(target=attempt, daemon=True)
+    with suppress(RuntimeError):  # The process may have no room for a thread.
+        helper.start()
+    try:
+        yield
+    finally:
+        if helper.ident:
+            helper.join()
+
+
+def _chunk_digests(data: Buffer) -> Iterator[bytes]:
+    """A mapped file's pages are let go of on the way."""
+    view = memoryview(data)
+    for start in range(0, len(view), _WORTH_A_FILE):
+        part = view[start : start + _WORTH_A_FILE]
+        yield from (xxh3_128_digest(part[at : at + _CHUNK]) for at in range(0, len(part), _CHUNK))
+        drop_pages(data, start, len(part))
 
 
 class OverwrittenError(ModelError):
@@ -51,10 +80,11 @@ class Held:
         self._digest = b""
 
     def digest(self) -> bytes:
-        view = memoryview(self._data)
-        chunks = (xxh3_128_digest(view[at : at + _CHUNK]) for at in range(0, self.size, _CHUNK))
-        self._digest = self._digest or _digest_of(chunks)
+        self._digest = self._digest or _digest_of(_chunk_digests(self._data))
         return self._digest
+
+    def copy_beside(self, work: Callable[[], None], folder: str) -> None:
+        """There is nothing to wait for."""
 
     def read(self, folder: str = "") -> bytes:
         return self._data
@@ -97,6 +127,20 @@ class OnDisk:
         assert self._digest is not None
         return self._digest
 
+    def copy_beside(self, work: Callable[[], None], folder: str) -> None:
+        """Does other work while the kernel makes a large file's copy. `read` makes up for any failure."""
+
+        def send() -> None:
+            check_bytes(self._path, self.size)
+            with Spool(folder) as spool:
+                copy = spool.sent(self._descriptor, self._start, self.size)
+                if _digest_of(_chunk_digests(copy)) == self._digest:
+                    self._copy = copy
+
+        if self._copy is None and self.size >= _WORTH_A_THREAD and not self._is_sparse:
+            with _beside(send):
+                work()
+
     def read(self, folder: str = "") -> Buffer:
         """A private copy, of the very contents that `digest` stands for. A large one lies in `folder`."""
         if self._copy is None:
@@ -120,20 +164,10 @@ class OnDisk:
                     if copy:
                         copy(chunk)
 
-        def assist() -> None:
-            with suppress(Exception):  # The caller's thread meets the same error.
-                work(waiting)
-
-        waiting, helper = iter(starts), threading.Thread(target=assist, daemon=True)
-        if self.size >= _WORTH_A_THREAD and not copy:
-            with suppress(RuntimeError):  # The process may have no room for a thread.
-                helper.start()
+        waiting, is_shared = iter(starts), self.size >= _WORTH_A_THREAD and not copy
         with self._reporting():
-            try:
+            with _beside(partial(work, waiting)) if is_shared else nullcontext():
                 work(waiting)
-            finally:
-                if helper.ident:
-                    helper.join()
             work(starts)
             digest = _digest_of(digests[start] for start in starts)
             if self._digest is None and self._stamp() == self._opened_as:

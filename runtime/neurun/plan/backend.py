@@ -137,6 +137,10 @@ class Backend(ABC):
         """All outside `tuning` that its compiled code depends on, for cache keys."""
         return self.device
 
+    def import_compiler(self) -> None:
+        """Called ahead of need, when there is time to spare."""
+        return None
+
     @abstractmethod
     def refusal(self, node: Node) -> str | None:
         """Why this backend cannot run a node whose shapes are inferred; None if it can."""

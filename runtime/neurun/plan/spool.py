@@ -104,6 +104,15 @@ class Spool:
         self._store(self._chunk[:rest], self.size - rest, last=True)
         return Mapped(self._descriptor, 0, access=mmap.ACCESS_READ) if self._memory is None else self.copied()
 
+    def sent(self, descriptor: int, start: int, size: int) -> Mapped:
+        """In place of `write` and `mapped`: the kernel copies bytes of a file, or else raises `OSError`."""
+        self._create()
+        while self.size < size:
+            if not (count := os.sendfile(self._descriptor, descriptor, start + self.size, size - self.size)):
+                raise OSError("the file is shorter")
+            self.size += count
+        return Mapped(self._descriptor, 0, access=mmap.ACCESS_READ)
+
     def copied(self) -> Mapped:
         """In place of `mapped`, for less than a chunk: no file is made."""
         block = private_memory(Mapped, self.size)

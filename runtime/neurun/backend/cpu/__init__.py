@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,9 @@ class CpuBackend(Backend):
     @property
     def identity(self) -> object:
         return tuple(self.target._replace(features=frozenset())), sorted(self.target.features)
+
+    def import_compiler(self) -> None:
+        import_module("neurun.backend.cpu.compiler")
 
     def refusal(self, node: Node) -> str | None:
         from neurun.backend.cpu.compiler import refusal
