@@ -59,7 +59,10 @@ class ReductionKernel(CpuKernel[Reduction]):
             self._axis, self._spacing = len(shape) - 1, target.lanes * registers
             box[self._axis] = target.lanes * (CHAINS if interleaves else registers)
         elif interleaves and self._axis is not None and shape[self._axis] >= ENOUGH_ROWS:
-            self._loops = target.is_x86
+            # A GEMM's rows share more constants, which rows side by side load once.
+            self._loops = target.is_x86 and not (
+                self.traits.feeds_gemm and passes.row_length <= MAX_INTERLEAVED_ROW
+            )
             if self._loops:
                 fitting = target.caches.l1_bytes // (8 * passes.row_length)
                 box[self._axis] = max(1, min(fitting, MAX_LOOPED_ROWS))
