@@ -105,12 +105,14 @@ class VectorPoint:
         self.known = dict(known or {})
 
     def value(self, expr: Expr) -> Value:
-        self.compute([expr])
+        if expr not in self.known:
+            self.compute([expr])
         return self.known[expr]
 
     def compute(self, roots: Iterable[Expr]) -> None:
-        for expr in walk(roots, self.known):
-            self.known[expr] = self._render(expr, *(self.known[arg] for arg in expr.args))
+        known = self.known
+        for expr in walk(roots, known):
+            known[expr] = self._render(expr, *map(known.__getitem__, expr.args))
 
     def perform(self, stores: Sequence[Store]) -> None:
         """A store may overwrite what another one loads, so then all values come first."""

@@ -35,9 +35,8 @@ class MachineCode:
         self._templates: dict[Hashable, list[Instance]] = {}  # By form. The first of each is compiled.
         self._waiting: list[Function] = []
         self._waiting_lines = 0
-        self._queue: deque[tuple[int, str]] = deque()
-        self._jobs: list[Future[None]] = []  # One for each module, though it may find the queue empty.
-        self._parts: dict[int, LinkedCode] = {}
+        self._parts: list[Future[LinkedCode]] = []
+        self._queue: deque[tuple[Future[LinkedCode], str]] = deque()  # Those that no thread has taken.
         self.driver = self._workers.submit(driver_code, target)
 
     def __enter__(self) -> Self:
@@ -65,34 +64,33 @@ class MachineCode:
     def submit(self) -> None:
         """Starts on the kernels that have been added."""
         if self._waiting:
-            self._queue.append((len(self._jobs), module_text(self._waiting, self._target)))
-            self._jobs.append(self._workers.submit(self._compile_next))
+            self._parts.append(part := Future[LinkedCode]())
+            self._queue.append((part, module_text(self._waiting, self._target)))
+            self._workers.submit(self._compile_next)
             self._waiting_lines = 0
             while self._waiting:
                 self._waiting.pop().discard()
 
     def _compile_next(self) -> None:
         try:
-            number, text = self._queue.popleft()
+            part, text = self._queue.popleft()
         except IndexError:
             return
-        self._parts[number] = assemble(text, self._target)
+        try:
+            part.set_result(assemble(text, self._target))
+        except Exception as error:
+            part.set_exception(error)
 
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it. This thread helps with what is left."""
-        while self._queue:
-            self._compile_next()
-            self._report(progress)
-        for job in self._jobs:
-            job.result()
-        self._report(progress)
-        instances = {each[0].name: each for each in self._templates.values()}
-        code = combined(
-            instantiated(part, (each for name in part.entries for each in instances[name]))
-            for _, part in sorted(self._parts.items())
-        )
+        instances, filled, done = {each[0].name: each for each in self._templates.values()}, [], 0
+        for part in self._parts:
+            while self._queue and not part.done():
+                self._compile_next()
+            code = part.result()
+            filled.append(instantiated(code, (each for name in code.entries for each in instances[name])))
+            done += len(filled[-1].entries)
+            if progress:
+                progress(done, len(self._names))
+        code = combined(filled)
         return code.image, {key: code.entries[name] for key, name in self._names.items()}
-
-    def _report(self, progress: Progress | None) -> None:
-        if progress:
-            progress(sum(len(part.entries) for part in list(self._parts.values())), len(self._templates))

@@ -21,17 +21,18 @@ from neurun.ir.tensor import BOOL, F32, I32, U8
 # Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
 _LEAST_BLANK, _LEAST_BLANK_OFFSET = 2, 256
 _LEAST_BLANK_STEPS = {"add": 65, "mul": 1025}  # For what changes in each round of a loop.
+_INFINITY_BITS = 0x7F800000
 _TAKING_BLANKS = {"add", "sub", "mul", "icmp slt", "icmp sle", "icmp sgt", "icmp sge"}
 
 
 def _literal(number: float, dtype: np.dtype) -> str:
     if dtype.kind == "f":
-        return f"0x{struct.pack('>d', float(dtype.type(number))).hex()}"
+        return f"0x{struct.pack('>d', number if type(number) is dtype.type else dtype.type(number)).hex()}"
     return str(int(number))
 
 
 def _bits(number: float) -> int:
-    return int(F32.type(number).view(np.uint32))
+    return int.from_bytes(struct.pack("<f", F32.type(number)), "little")
 
 
 @dataclass
@@ -168,7 +169,7 @@ class Function:
         dtype = self.index if dtype is None else dtype
         if lanes > 1:
             return Value(self, f"splat ({type_name(dtype)} {_literal(number, dtype)})", dtype, lanes, number)
-        if self.has_blanks and dtype == F32 and 0 < (bits := _bits(number)) < _bits(np.inf):
+        if self.has_blanks and dtype == F32 and 0 < (bits := _bits(number)) < _INFINITY_BITS:
             return Value(self, f"bitcast (i32 {blank(bits, 'i32')} to float)", dtype, 1, number)
         return Value(self, _literal(number, dtype), dtype, 1, number)
 
