@@ -11,7 +11,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, combined
-from neurun.backend.cpu.llvm.templates import Instance, form_and_numbers, instantiated
+from neurun.backend.cpu.llvm.templates import Instantiation, form_and_numbers, instantiated
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
@@ -32,7 +32,7 @@ class MachineCode:
         self._target = target
         self._workers = ThreadPoolExecutor(min(max(usable_cores() - 1, 1), MAX_WORKERS))
         self._names: dict[Hashable, str] = {}
-        self._templates: dict[Hashable, list[Instance]] = {}  # By form. The first of each is compiled.
+        self._templates: dict[Hashable, list[Instantiation]] = {}  # By form. The first of each is compiled.
         self._waiting: list[Function] = []
         self._waiting_lines = 0
         self._parts: list[Future[LinkedCode]] = []
@@ -52,10 +52,10 @@ class MachineCode:
         self._names[kernel.key] = name = f"kernel{len(self._names)}"
         function = kernel.function(name)
         form, numbers = form_and_numbers(str(function))
-        if instances := self._templates.get(form):
-            instances.append(Instance(name, instances[0].name, numbers))
+        instances = self._templates.setdefault(form, [])
+        instances.append(Instantiation(name, numbers))
+        if len(instances) > 1:
             return function.discard()
-        self._templates[form] = [Instance(name, name, numbers)]
         self._waiting.append(function)
         self._waiting_lines += function.line_count
         if self._waiting_lines >= LINES_AT_ONCE:
@@ -87,8 +87,7 @@ class MachineCode:
         for part in self._parts:
             while self._queue and not part.done():
                 self._compile_next()
-            code = part.result()
-            filled.append(instantiated(code, (each for name in code.entries for each in instances[name])))
+            filled.append(instantiated(part.result(), instances))
             done += len(filled[-1].entries)
             if progress:
                 progress(done, len(self._names))

@@ -36,7 +36,7 @@ def _bits(number: float) -> int:
 
 
 @dataclass
-class _Loop:
+class _OpenLoop:
     index: Value | None
     stepping: set[str]  # If it sums: its index, and what is computed from that.
     is_innermost: bool = True
@@ -73,7 +73,7 @@ class Function:
         self._known: dict[Hashable, Value] = {}
         self._names = 0
         self._block = "entry"
-        self._loop = _Loop(None, set())  # The innermost that is open.
+        self._loop = _OpenLoop(None, set())  # The innermost that is open.
 
     def __str__(self) -> str:
         result, end = ("i32", "ret i32 0") if self._gives_status else ("void", "ret void")
@@ -346,7 +346,7 @@ class Function:
         self._start(body)
         first_phi = len(self._lines)
         index, *carried[:] = [self.effect("phi", value.dtype, value.lanes) for value in initial]
-        outer, this = self._loop, _Loop(index, {index.text} if carried else set())
+        outer, this = self._loop, _OpenLoop(index, {index.text} if carried else set())
         outer.is_innermost, self._loop = False, this
         with self._scope():
             yield index if carried or self.is_x86 else self._opaque(index)

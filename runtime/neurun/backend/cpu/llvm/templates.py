@@ -7,7 +7,7 @@ function is a copy of the machine code with its own numbers filled in, as a link
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from neurun.backend.cpu.llvm.linker import LinkedCode
@@ -19,9 +19,8 @@ _FIELD_BYTES = {1: 8, 10: 4, 11: 4}  # Of R_X86_64_64, 32 and 32S.
 _ALIGNMENT = 64
 
 
-class Instance(NamedTuple):
+class Instantiation(NamedTuple):
     name: str
-    template: str  # The function whose code it copies, or its own name.
     numbers: Sequence[int]
 
 
@@ -46,22 +45,28 @@ def with_symbols(definitions: Iterable[str]) -> list[str]:
     return [f"!0 = !{{i64 {-1 << 31}, i64 {1 << 31}}}", *declarations, *map("".join, split)]
 
 
-def instantiated(code: LinkedCode, instances: Iterable[Instance]) -> LinkedCode:
-    """Fills the templates in, and appends the copies. They share the templates' constants."""
+def instantiated(code: LinkedCode, instances: Mapping[str, Sequence[Instantiation]]) -> LinkedCode:
+    """Fills each template in as its first instance, and appends the others. They share its constants."""
     image, entries = bytearray(code.image), dict(code.entries)
-    for name, template, numbers in instances:
-        span = range(code.entries[template], code.entries[template] + code.sizes[template])
-        if name != template:
-            image += bytes((span.start - len(image)) % _ALIGNMENT)
-            entries[name] = len(image)
-            image += code.image[span.start : span.stop]
-        moved = entries[name] - span.start
-        for place in code.relative_fields:
-            if place in span:
+    for template, start in code.entries.items():
+        span = range(start, start + code.sizes[template])
+        relative = [place for place in code.relative_fields if place in span]
+        blanks = [
+            (place, _FIELD_BYTES[kind], int(symbol.removeprefix(BLANK)), addend)
+            for place, kind, symbol, addend in code.unresolved
+            if place in span
+        ]
+        for name, numbers in instances[template]:
+            if name != template:
+                image += bytes((start - len(image)) % _ALIGNMENT)
+                entries[name] = len(image)
+                image += code.image[start : span.stop]
+            moved = entries[name] - start
+            for place in relative:
                 (distance,) = struct.unpack_from("<i", code.image, place)
                 struct.pack_into("<i", image, place + moved, distance - moved)
-        for place, kind, symbol, addend in code.unresolved:
-            if place in span:
-                size, number = _FIELD_BYTES[kind], numbers[int(symbol.removeprefix(BLANK))] + addend
-                image[place + moved : place + moved + size] = number.to_bytes(8, "little", signed=True)[:size]
+            for place, size, which, addend in blanks:
+                image[place + moved : place + moved + size] = struct.pack("<q", numbers[which] + addend)[
+                    :size
+                ]
     return LinkedCode(bytes(image), entries)
