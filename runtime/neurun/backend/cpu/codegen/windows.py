@@ -71,10 +71,10 @@ class WindowKernel(CpuKernel[Stencil]):
         self._down, self._across = window.geometries
         self._pairs = False
         self._unrolled = math.prod(window.taps) <= target.unrolling.stencil_taps
-        # NEON compares bytes as they are. It widens no fewer than eight, which take two registers of sums.
-        on_bytes = target.is_aarch64 and window.source.dtype.itemsize == 1
+        # Bytes are compared as they are. NEON widens no fewer than eight, which take two registers of sums.
+        on_bytes = not target.is_armv7 and window.source.dtype.itemsize == 1
         self._sum_type = window.source.dtype if on_bytes and window.combine == "max" else window.dtype
-        self._registers = 2 if on_bytes and window.combine == "add" else 1
+        self._registers = 2 if on_bytes and window.combine == "add" and target.is_aarch64 else 1
         lanes = target.vector_bytes // min(self._sum_type.itemsize, 4)
         self._vector = min(self._registers * lanes, window.shape[-1])
         self._height, self._width = self._choose_tile(window)
