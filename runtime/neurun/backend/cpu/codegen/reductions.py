@@ -7,18 +7,19 @@ from operator import add
 
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
-from neurun.backend.cpu.codegen.loops import WorkGrid, store_views
-from neurun.backend.cpu.codegen.row_passes import CHAINS, RowGroup, RowLoop, RowPasses
+from neurun.backend.cpu.codegen.loops import WorkGrid, power_of_two, store_views
+from neurun.backend.cpu.codegen.row_groups import RowGroup, RowLoop
+from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.target import Target
 from neurun.ir.primitives import Reduction
+from neurun.ir.tensor import F32
 from neurun.ir.view import join_axes, regrouped
 
 SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
 ENOUGH_ROWS = 16
-MAX_LOOPED_ROWS = 8
 
 
 def in_row_order(primitive: Reduction) -> Reduction:
@@ -64,8 +65,8 @@ class ReductionKernel(CpuKernel[Reduction]):
                 self.traits.feeds_gemm and passes.row_length <= MAX_INTERLEAVED_ROW
             )
             if self._loops:
-                fitting = target.caches.l1_bytes // (8 * passes.row_length)
-                box[self._axis] = max(1, min(fitting, MAX_LOOPED_ROWS))
+                fitting = target.caches.l1_bytes // (F32.itemsize * passes.row_length)
+                box[self._axis] = max(1, min(power_of_two(fitting + 1) // 2, ENOUGH_ROWS))
             elif passes.row_length <= MAX_INTERLEAVED_ROW:
                 box[self._axis] = 4 if target.registers >= 32 and shape[self._axis] % 4 == 0 else 2
         self.rows, self.columns = WorkGrid(shape, box), WorkGrid(shape, dict.fromkeys(batch, 1))
@@ -81,10 +82,10 @@ class ReductionKernel(CpuKernel[Reduction]):
         for unit in frame.row_units():
             for column in frame.column_units():
                 origin = list(map(add, self.rows.origin(unit), self.columns.origin(column)))
-                for rows in self._groups(frame, origin):
+                for rows in self._groups(frame, origin, passes.by_columns):
                     passes.emit(frame, rows)
 
-    def _groups(self, frame: Frame, origin: list[Index]) -> Iterator[RowGroup]:
+    def _groups(self, frame: Frame, origin: list[Index], by_columns: bool) -> Iterator[RowGroup]:
         axis = self._axis
 
         def head(start: Index, active: int = 1) -> VectorPoint:
@@ -99,4 +100,6 @@ class ReductionKernel(CpuKernel[Reduction]):
         else:
             for size in self.rows.sizes(frame.f, axis, origin[axis]):
                 starts = range(0, size, self._spacing)
-                yield RowGroup([head(start, min(self._spacing, size - start)) for start in starts])
+                yield RowGroup(
+                    [head(start, min(self._spacing, size - start)) for start in starts], by_columns
+                )

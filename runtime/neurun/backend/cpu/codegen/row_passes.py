@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 from itertools import product
 
-from neurun.backend.cpu.codegen.arithmetic import DIRECT
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
+from neurun.backend.cpu.codegen.row_groups import RowGroup, combiner
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import Expr, varying_along, walk
-from neurun.ir.operations import COMBINING, Op
+from neurun.ir.operations import Op
 from neurun.ir.primitives import Reduction, Store
 from neurun.ir.view import dense_strides
 
 CHAINS = 4  # Independent sums that hide an addition's latency.
 MAX_KEPT_ROW = 4096  # Elements of a costly term that are kept on the stack rather than computed twice.
 COSTLY_OPERATIONS = 4
-_EXTREMES = {"max": Value.running_maximum, "min": Value.running_minimum}
-
-
-def _combine(reduction: Expr) -> Callable[[Value, Value], Value]:
-    if reduction.dtype.kind == "b":
-        return Value.__or__ if reduction.value in ("add", "max") else Value.__and__
-    return _EXTREMES.get(reduction.value) or DIRECT[COMBINING[reduction.value]]
+_NOT_ARITHMETIC = (Op.LOOKUP, Op.CHECKED, CpuOp.PREDICATED, CpuOp.GATED)
 
 
 def _identity(reduction: Expr) -> float:
@@ -44,40 +38,7 @@ def _accumulate(point: VectorPoint, reduction: Expr, total: Value) -> Value:
     if value.lanes < total.lanes:
         filler = f.constant(_identity(reduction), value.dtype, value.lanes)
         value = value.pick([min(lane, value.lanes) for lane in range(total.lanes)], filler)
-    return _combine(reduction)(total, value)
-
-
-class RowGroup:
-    """Rows that go through each pass side by side.
-
-    A "head" is an evaluation point that holds what is known of one row, or of one vector of rows.
-    """
-
-    def __init__(self, heads: list[VectorPoint]) -> None:
-        self._heads, self.capacity = heads, len(heads)
-
-    def turns(self, results: list[Expr]) -> Iterator[tuple[Index, list[VectorPoint]]]:
-        """The heads of one pass, after the number of their first row. Later passes need the `results`."""
-        yield 0, self._heads
-
-
-class RowLoop(RowGroup):
-    """Rows that take each pass in turn. The core runs on into the next row while one awaits its total."""
-
-    def __init__(
-        self, head: Callable[[Index], VectorPoint], frame: Frame, count: Index, capacity: int
-    ) -> None:
-        self._head, self._f, self._count, self.capacity = head, frame.f, count, capacity
-        self._results: dict[Expr, Pointer] = {}
-
-    def turns(self, results: list[Expr]) -> Iterator[tuple[Index, list[VectorPoint]]]:
-        for row in self._f.loop(self._count):
-            head = self._head(row)
-            head.known |= {expr: pointer.at(row).load() for expr, pointer in self._results.items()}
-            yield row, [head]
-            for expr in results:
-                self._results[expr] = self._f.local(expr.dtype, self.capacity)
-                self._results[expr].at(row).store(head.value(expr))
+    return combiner(reduction)(total, value)
 
 
 class RowPasses:
@@ -102,30 +63,27 @@ class RowPasses:
             reductions = [e for e, known in self._level.items() if known == level + 1 and e.op is Op.REDUCE]
             terms = self._worth_saving(level, waiting)
             saving = {term: frame.f.local(term.dtype, self._kept_row * rows.capacity) for term in terms}
-            is_last = level + 1 == self.count and not waiting
-            for first, heads in rows.turns([] if is_last else self._results(level + 1)):
+            for first, heads in rows.turns(reductions, self._results(level + 1)):
                 self._reduce(frame, first, heads, reductions, ready, saving)
-                self._finish(heads, is_last)
             self._saved |= saving
-        if waiting or not self.count:
-            is_packed = self._packs_bytes and all(each.view.dtype.itemsize == 1 for each in waiting)
-            values, registers = [each.value for each in waiting], CHAINS if is_packed else 1
-            for first, heads in rows.turns([]):
-                for _, point in self._sweep(frame, first, heads, values, None, registers) if waiting else ():
-                    point.perform(waiting)
-                self._finish(heads, True)
-
-    def _finish(self, heads: list[VectorPoint], is_last: bool) -> None:
-        for head in heads if is_last else ():
-            head.perform(self._row_stores)
+        is_packed = self._packs_bytes and all(each.view.dtype.itemsize == 1 for each in waiting)
+        values, registers = [each.value for each in waiting], CHAINS if is_packed else 1
+        for first, heads in rows.turns([], []):
+            for _, point in self._sweep(frame, first, heads, values, None, registers) if waiting else ():
+                point.perform(waiting)
+            for head in heads:
+                head.perform(self._row_stores)
 
     def _results(self, level: int) -> list[Expr]:
-        """The values of a whole row that become known after so many passes, and that later ones use."""
-        users = [e for e, known in self._level.items() if known > level or e in self._varying]
-        used = {arg for each in users for arg in each.args}
-        for _, value in self.element_stores + self._row_stores:
-            used |= {*value.args} if value.op is CpuOp.PREDICATED else {value}
-        return [e for e, known in self._level.items() if known == level and e in used - self._varying]
+        """What follows from the totals alone after so many passes, and other values or the stores use."""
+        alone: set[Expr] = set()
+        for expr in self._level:
+            is_plain = expr.op not in _NOT_ARITHMETIC and not (expr.op is Op.LOAD and any(expr.value.strides))
+            if expr.op is Op.REDUCE or (is_plain and alone.issuperset(expr.args)):
+                alone.add(expr)
+        used = {arg for e in self._level if e not in alone or e.op is Op.REDUCE for arg in e.args}
+        used.update(value for _, value in self.element_stores + self._row_stores)
+        return [e for e, known in self._level.items() if known == level and e in alone and e in used]
 
     def _reduce(
         self,
@@ -154,14 +112,7 @@ class RowPasses:
         for place, reduction in enumerate(reductions):
             for number, head in enumerate(heads):
                 own = [sums[chain * count + place] for chain in sorted(used)[number :: len(heads)]]
-                head.known[reduction] = self._total(reduction, own).resized(head.lanes)
-
-    def _total(self, reduction: Expr, chains: list[Value]) -> Value:
-        """Joins a head's chains, and then the lanes if they run along the row."""
-        total = reduce(_combine(reduction), chains)
-        while not self.by_columns and total.lanes > 1:
-            total = _combine(reduction)(*total.pieces(total.lanes // 2))
-        return total
+                head.known[reduction] = reduce(combiner(reduction), own)
 
     def _worth_saving(self, level: int, waiting: list[Store]) -> list[Expr]:
         """The costly values that a pass computes for each element, and that later ones need again."""
