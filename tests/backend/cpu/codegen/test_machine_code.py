@@ -9,6 +9,7 @@ from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen import machine_code
 from neurun.backend.cpu.host import host_targets
 from neurun.backend.cpu.llvm import assembler
+from neurun.backend.cpu.target import Core
 from neurun.config import Tuning
 from neurun.ir import expr as e
 from neurun.ir.primitives import Reduction, store
@@ -18,6 +19,19 @@ from tests.support.primitives import check, convolution, graph_of
 
 DEPTHS = range(136, 296, 32)
 X86_ISAS = [target.isa for target in host_targets() if target.is_x86]
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """How many functions each module holds."""
+    counts = []
+
+    def counting(text, target):
+        counts.append(text.count("define "))
+        return assembler.assemble(text, target)
+
+    monkeypatch.setattr(machine_code, "assemble", counting)
+    return counts
 
 
 def products(rng):
@@ -42,14 +56,24 @@ def means(rng):
 
 @pytest.mark.parametrize("make", [products, means])
 @pytest.mark.parametrize("isa", X86_ISAS)
-def test_kernels_that_differ_in_their_sizes_are_compiled_once(isa, make, monkeypatch):
-    rng, texts = np.random.default_rng(0), []
-    monkeypatch.setattr(
-        machine_code, "assemble", lambda text, target: texts.append(text) or assembler.assemble(text, target)
-    )
+def test_kernels_that_differ_in_their_sizes_are_compiled_once(isa, make, compiled):
+    rng = np.random.default_rng(0)
     names = check(CpuBackend(Tuning(isa, threads=1)), make(rng), rng)
     assert len(names) >= len(DEPTHS)
-    assert "".join(texts).count("define ") <= len(names) // 2
+    assert 0 < sum(compiled) <= len(names) // 2
+
+
+@pytest.mark.skipif("avx512" not in X86_ISAS, reason="the costs that choose pairs are those of AVX-512")
+def test_the_layers_of_a_dense_block_share_their_templates(compiled):
+    rng = np.random.default_rng(0)
+    layers = [
+        convolution(Tensor((1, 14, 14, depth), F32), rng.normal(0, 0.05, (1, 1, depth, 128)).astype(F32))
+        for depth in range(544, 768, 32)
+    ]
+    target = host_targets()[0]._replace(core=Core(spare_adders=True))
+    names = check(CpuBackend(Tuning(threads=1), target), layers, rng, tolerance=1e-4)
+    assert names.count("paired product") == len(layers)
+    assert 0 < sum(compiled) <= len(names) // 2
 
 
 def test_the_code_is_the_same_on_any_number_of_cores(monkeypatch):

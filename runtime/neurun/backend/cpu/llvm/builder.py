@@ -21,6 +21,8 @@ from neurun.ir.tensor import BOOL, F32, I32, U8
 # Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
 _LEAST_BLANK, _LEAST_BLANK_OFFSET = 2, 256
 _LEAST_BLANK_STEPS = {"add": 65, "mul": 1025}  # For what changes in each round of a loop.
+_ROUNDED_LOCALS = range(1024, 16385)
+_STAGGER = 320  # Bytes, so that neighbours on the stack do not lie whole pages apart.
 _INFINITY_BITS = 0x7F800000
 _TAKING_BLANKS = {"add", "sub", "mul", "icmp slt", "icmp sle", "icmp sgt", "icmp sge"}
 
@@ -232,7 +234,10 @@ class Function:
 
     def local(self, dtype: np.dtype, count: int) -> Pointer:
         name = f"%{self._name()}"
-        self._locals[name] = count * dtype.itemsize
+        size = count * dtype.itemsize
+        if self.has_blanks and size in _ROUNDED_LOCALS:  # A template's frame must suit other sizes too.
+            size = (1 << (size - 1).bit_length()) + _STAGGER
+        self._locals[name] = size
         return Pointer(self, name, dtype)
 
     def _start(self, block: str) -> None:
