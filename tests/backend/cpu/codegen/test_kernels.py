@@ -41,6 +41,16 @@ def test_two_tensors_of_bytes_meet_in_the_byte_dot_product(isa):
         assert ("row terms" in names) == bool(primitives[-1].weights_offset), f"seed {seed}"
 
 
+@pytest.mark.parametrize("isa", [ISAS[0], ISAS[-1]])
+@pytest.mark.parametrize(("channels", "dtype"), [(2, F32), (3, I8), (4, I8)])
+def test_planes_become_the_channels_of_pixels(isa, channels, dtype):
+    planes = View.of(Tensor((2, channels, 37), dtype)).transpose([0, 2, 1])
+    value = e.load(planes).cast(F32) * e.load(Tensor((2, 1, 1), F32)) + e.load(Tensor(planes.shape, F32))
+    assert check(
+        CpuBackend(Tuning(isa)), [assign(Tensor(planes.shape, F32), value)], np.random.default_rng(0)
+    )
+
+
 def test_a_constant_for_each_pixel_is_added_to_its_own_depthwise_sum():
     rng, shape = np.random.default_rng(0), (1, 4, 6, 16)
     stores = store(Tensor(shape, F32), e.accumulator(F32) + e.load(constant(rng, shape)))

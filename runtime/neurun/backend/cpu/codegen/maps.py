@@ -8,7 +8,7 @@ from neurun.backend.cpu.codegen import neon
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, nest, store_views, vectors
-from neurun.backend.cpu.llvm.values import Index, Value
+from neurun.backend.cpu.llvm.values import Index, Value, joined
 from neurun.backend.cpu.operations import CpuOp
 from neurun.backend.cpu.primitives import gate_of, is_table, ungated
 from neurun.backend.cpu.target import Target
@@ -85,14 +85,13 @@ class MapKernel(CpuKernel[Map]):
 
     def emit(self, frame: Frame) -> None:
         transposed = self._transposed_loads()
+        walker = self._pixels if transposed and self._interleaves(transposed) else self._squares
         if self.target.is_aarch64:
             self._hold_table(frame)
             self._hold_factors(frame)
         for unit in frame.row_units():
             origin = self.rows.origin(unit)
-            for point in (
-                self._squares(frame, origin, transposed) if transposed else self._points(frame, origin)
-            ):
+            for point in walker(frame, origin, transposed) if transposed else self._points(frame, origin):
                 point.perform(ungated(self.primitive))
 
     def _hold_table(self, frame: Frame) -> None:
@@ -147,6 +146,23 @@ class MapKernel(CpuKernel[Map]):
             return []
         varying = varying_along(nodes, [-1])
         return [expr for expr in nodes if expr not in varying]
+
+    def _interleaves(self, loads: list[Expr]) -> bool:
+        """Whether a few planes become the channels of pixels that all other views find end to end."""
+        *outer, channels = self.primitive.shape
+        others = set(store_views(self.primitive)).difference(expr.value for expr in loads)
+        is_dense = all(view.strides[-2:] in ((0, 0), (channels, 1)) for view in others)
+        return channels <= MAX_SHUFFLED_STRIDE and self._across == len(outer) - 1 and is_dense
+
+    def _pixels(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[VectorPoint]:
+        for count in self.rows.sizes(frame.f, self._across, origin[self._across]):
+            point = VectorPoint(frame, origin, [], count * self.primitive.shape[-1])
+            for expr in loads:
+                start, (channels, stride), lanes = point.pointer(expr.value), expr.value.axes[-1], self.lanes
+                planes = joined([start.at(n * stride).load(lanes, count) for n in range(channels)])
+                order = [n * lanes + pixel for pixel in range(count) for n in range(channels)]
+                point.known[expr] = planes.pick(order).resized(point.lanes)
+            yield point
 
     def _squares(self, frame: Frame, origin: list[Index], loads: list[Expr]) -> Iterator[VectorPoint]:
         rank, across = len(self.primitive.shape), self._across
