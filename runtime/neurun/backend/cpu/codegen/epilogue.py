@@ -34,7 +34,7 @@ def peel_bias(primitive: S, correction: np.ndarray) -> S:
         and all(s.value.op is not Op.ACCUMULATOR for s in primitive.stores)
     ):
         term = users[0].args[users[0].args[0].op is Op.ACCUMULATOR]
-        values = _by_column(term)
+        values: np.ndarray | None = _by_column(term)
         # All the pixels of a stencil's tile start alike.
         if values is not None and (isinstance(primitive, Gemm) or values.size in (1, *values.shape[-1:])):
             start = start + values

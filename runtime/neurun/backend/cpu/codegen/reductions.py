@@ -8,7 +8,7 @@ from operator import add
 from neurun.backend.cpu.codegen.evaluation import MAX_SHUFFLED_STRIDE, VectorPoint
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import WorkGrid, power_of_two, store_views
-from neurun.backend.cpu.codegen.row_groups import RowGroup, RowLoop
+from neurun.backend.cpu.codegen.row_groups import ParallelRows, RowLoop
 from neurun.backend.cpu.codegen.row_passes import CHAINS, RowPasses
 from neurun.backend.cpu.llvm.values import Index, Value
 from neurun.backend.cpu.target import Target
@@ -85,21 +85,23 @@ class ReductionKernel(CpuKernel[Reduction]):
                 for rows in self._groups(frame, origin, passes.by_columns):
                     passes.emit(frame, rows)
 
-    def _groups(self, frame: Frame, origin: list[Index], by_columns: bool) -> Iterator[RowGroup]:
+    def _groups(self, frame: Frame, origin: list[Index], by_columns: bool) -> Iterator[ParallelRows]:
         axis = self._axis
 
         def head(start: Index, active: int = 1) -> VectorPoint:
             return VectorPoint(frame, origin, [start if n == axis else 0 for n in range(len(origin))], active)
 
         if axis is None:
-            yield RowGroup([head(0)])
+            yield ParallelRows([head(0)])
         elif self._loops:
             left, most = self.primitive.shape[axis] - origin[axis], self.rows.box[axis]
-            is_ragged = isinstance(left, Value) and self.primitive.shape[axis] % most
-            yield RowLoop(head, frame, left.minimum(most) if is_ragged else most, most)
+            is_ragged = self.primitive.shape[axis] % most
+            yield RowLoop(
+                head, frame, left.minimum(most) if is_ragged and isinstance(left, Value) else most, most
+            )
         else:
             for size in self.rows.sizes(frame.f, axis, origin[axis]):
                 starts = range(0, size, self._spacing)
-                yield RowGroup(
+                yield ParallelRows(
                     [head(start, min(self._spacing, size - start)) for start in starts], by_columns
                 )

@@ -7,6 +7,7 @@ each of its reductions there as a vector of partial results.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 
 from neurun.backend.cpu.codegen.arithmetic import DIRECT
 from neurun.backend.cpu.codegen.evaluation import VectorPoint
@@ -28,14 +29,14 @@ def _totals(reduction: Expr, vectors: list[Value]) -> Value:
     """A lane for each of a power of two of vectors. Each round joins halves, and two vectors become one."""
     width = vectors[0].lanes
     while width := width // 2:
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], None)]
+        pairs = zip_longest(vectors[::2], vectors[1::2])
         lower = [lane for lane in range(vectors[0].lanes * min(len(vectors), 2)) if not lane & width]
         upper = [lane + width for lane in lower]
         vectors = [combiner(reduction)(a.pick(lower, b), a.pick(upper, b)) for a, b in pairs]
     return joined(vectors)
 
 
-class RowGroup:
+class ParallelRows:
     """Rows that go through each pass side by side."""
 
     def __init__(self, heads: list[VectorPoint], by_columns: bool = False) -> None:
@@ -51,7 +52,7 @@ class RowGroup:
                 head.known[reduction] = total.resized(head.lanes)
 
 
-class RowLoop(RowGroup):
+class RowLoop(ParallelRows):
     """Rows that take each pass in turn. What follows from their totals is then computed a lane for each."""
 
     def __init__(

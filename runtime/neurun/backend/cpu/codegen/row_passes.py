@@ -10,7 +10,7 @@ from itertools import product
 from neurun.backend.cpu.codegen.evaluation import VectorPoint, locate
 from neurun.backend.cpu.codegen.kernel import CpuKernel, Frame
 from neurun.backend.cpu.codegen.loops import nest, power_of_two
-from neurun.backend.cpu.codegen.row_groups import RowGroup, combiner
+from neurun.backend.cpu.codegen.row_groups import ParallelRows, combiner
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value
 from neurun.backend.cpu.operations import CpuOp
 from neurun.ir.evaluate import reduction_identity
@@ -55,7 +55,7 @@ class RowPasses:
         self.count = max(self._level.values())
         self._saved: dict[Expr, Pointer] = {}
 
-    def emit(self, frame: Frame, rows: RowGroup) -> None:
+    def emit(self, frame: Frame, rows: ParallelRows) -> None:
         waiting, self._saved = self.element_stores, {}
         for level in range(self.count):
             ready = [each for each in waiting if self._level[each.value] <= level and not frame.overwrites]
