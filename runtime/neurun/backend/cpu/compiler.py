@@ -33,6 +33,7 @@ from neurun.backend.cpu.passes.winograd.convolution import winograd
 from neurun.backend.cpu.primitives import FusedAttention, Gemm, gate_of
 from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment
+from neurun.backend.cpu.schedule.merging import merge_independent
 from neurun.backend.cpu.schedule.planner import schedule
 from neurun.backend.cpu.schedule.prefetching import plan_fetching, weight_rate
 from neurun.backend.cpu.schedule.tasks import Machine
@@ -149,4 +150,5 @@ def compile_primitives(
         machine = Machine(target, min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)
+        steps = merge_independent(steps, threads)
         return lay_out(graph, steps, weights, offsets, threads, target, code, progress)

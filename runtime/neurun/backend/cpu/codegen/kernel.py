@@ -211,6 +211,7 @@ class Frame:
             argument: pointer(slot, argument[0] not in kernel.written)
             for slot, argument in enumerate(kernel.arguments)
         }
+        self._table = table
         self._located: dict[tuple[Tensor, int], Pointer] = {}
 
         def span(slot: int) -> tuple[Pointer, Value]:
@@ -227,6 +228,11 @@ class Frame:
             pointer = self._pointers[view.tensor, start].of(view.dtype).at(view.offset - start)
             self._located[place] = pointer
         return pointer
+
+    def is_shared(self, view: View) -> Value:
+        """Whether, in this call, it lies where other threads reach it, and not in scratch memory."""
+        slot = self._kernel.arguments.index((view.tensor, self._kernel.start(view)))
+        return (self._table.at(slot).load() & (1 << REGION_BITS) - 1).differs(Region.SCRATCH)
 
     def row_units(self) -> Iterator[Index]:
         return self.f.loop(self.end_row, self.first_row) if self._kernel.rows.count > 1 else iter([0])

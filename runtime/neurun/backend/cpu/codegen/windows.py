@@ -233,8 +233,19 @@ class WindowKernel(CpuKernel[Stencil]):
                     sums[y, x] = self._accumulate(sums[y, x], pixel, weight)
         store_before(math.inf)
 
+    def _claim_results(self, frame: Frame, origin: list[Index], width: int) -> None:
+        """Its stores lie a pixel apart, and would each wait in turn for a line that another core holds."""
+        view = self.primitive.stores[0].view
+        for _ in frame.f.when(frame.is_shared(view) if self.target.is_x86 else False):
+            corner = locate(frame.pointer(view), view.strides, origin)
+            for x in frame.f.loop(width):
+                for y in range(self._height):
+                    pixel = corner.at(x * view.strides[ACROSS]).at(y * view.strides[DOWN])
+                    pixel.prefetch(nearest=True, to_write=True)
+
     def _tile(self, frame: Frame, origin: list[Index], width: int, inside: range) -> None:
         """Each source pixel is loaded once, and added to all the sums whose windows hold it."""
+        self._claim_results(frame, origin, width)
         point = VectorPoint(frame, origin, [], self._vector)
         sums, columns = [self._start(point)] * (self._height * width), self._columns(width, inside)
         for group in self._row_groups(frame, sums):

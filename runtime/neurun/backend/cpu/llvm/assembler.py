@@ -15,7 +15,8 @@ from neurun.backend.cpu.llvm.templates import BLANK, with_symbols
 from neurun.backend.cpu.target import Target
 from neurun.system import MIB, require_room
 
-_TUNING_FEATURES = {"x86_64": ["fast-dpwssd"], "aarch64": ["reserve-x18"]}  # Apple and Android reserve x18.
+# A processor without `prefetchw` takes it for a no-op. Apple and Android reserve x18.
+_TUNING_FEATURES = {"x86_64": ["fast-dpwssd", "prfchw"], "aarch64": ["reserve-x18"]}
 _idle_machines: dict[Target, list[llvm.TargetMachine]] = defaultdict(list)
 
 

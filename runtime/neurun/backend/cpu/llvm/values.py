@@ -342,9 +342,9 @@ class Pointer(NamedTuple):
         else:
             self.store(value.pick(range(active)))
 
-    def prefetch(self, nearest: bool = False) -> None:
+    def prefetch(self, nearest: bool = False, to_write: bool = False) -> None:
         """Into the second-level cache, or the first. It may point anywhere."""
-        options = (self.function.constant(n, I32) for n in (0, 2 + nearest, 1))
+        options = (self.function.constant(n, I32) for n in (int(to_write), 2 + nearest, 1))
         self.function.perform("llvm.prefetch.p0", self, *options)
 
 

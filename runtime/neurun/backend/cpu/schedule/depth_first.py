@@ -151,7 +151,7 @@ class DepthFirstTiling:
 
     def step(self, threads: int) -> ParallelStep:
         kernels = [part.kernel for part in self.chain]
-        carry, tasks, each = CarryKernel(kernels[0].target), [], self.count // threads
+        carry, tasks, each = CarryKernel(kernels[0].target), [], max(1, self.count // threads)
         for band in range(self.count):
             if band % each:
                 preparing = self.calls(self.redo, band, band)

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
+from neurun.backend.cpu.codegen.loops import power_of_two
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.schedule.depth_first import DepthFirstTiling
 from neurun.backend.cpu.schedule.division import divide, grid_shapes, reading_cycles
@@ -18,6 +19,8 @@ from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
 MAX_CHAIN = 32
+THREADS_WORTH = 0.9  # The share of the time alone that they must get below.
+LEAST_WORK = 0.7  # For each thread in an average step, as a share of what the barrier takes.
 PATIENCE = 2, 3  # Longer chains are not tried after so many in a row were no better: on one thread, on more.
 
 
@@ -140,8 +143,8 @@ class _ChainSearch:
         self, start: int, end: int, private: set[Tensor], sliced: bool
     ) -> Iterator[tuple[float, int, int]]:
         kernels, machine = self.kernels[start:end], self.machine
-        for bands in self._bands_per_thread(kernels, private):
-            tiling = self.tiling(start, end, bands * machine.threads, 1)
+        for bands in self._band_counts(kernels, private):
+            tiling = self.tiling(start, end, bands, 1)
             yield self._tiled_cycles(tiling) + self._sharing_cycles(tiling), tiling.count, 1
             if tiling.scratch_bytes <= self.target.caches.l2_chain_bytes:
                 break  # More bands would only add calls.
@@ -167,18 +170,20 @@ class _ChainSearch:
         spilled = sum(t.nbytes * min(1.0, t.nbytes / threads / room) for t in private) / threads
         return spilled * self.target.transfers.spill_cycles_per_byte
 
-    def _bands_per_thread(self, kernels: Sequence[CpuKernel], private: set[Tensor]) -> list[int]:
-        """The counts worth pricing: enough for the windows to fit the cache, and two smaller ones."""
-        target, threads = self.target, self.machine.threads
-        most = min(max(kernels, key=lambda kernel: kernel.cycles).rows.count, MAX_TASKS) // threads
+    def _band_counts(self, kernels: Sequence[CpuKernel], private: set[Tensor]) -> list[int]:
+        """Those worth pricing: enough for the windows to fit the cache, and two smaller ones."""
+        target, units = self.target, min(max(kernels, key=lambda kernel: kernel.cycles).rows.count, MAX_TASKS)
+        threads = min(self.machine.threads, max(k.rows.count * k.columns.count for k in kernels))
         least = ceil_div(int(sum(k.cycles for k in kernels)), 8 * target.threading.long_task_cycles * threads)
-        wanted = min(most, ceil_div(sum(t.nbytes for t in private), target.caches.l2_window_bytes * threads))
-        counts = {min(most, max(least, ceil_div(wanted, divisor))) for divisor in (1, 2, 5)}
-        return [count for count in sorted(counts) if count * threads > 1]
+        wanted = ceil_div(sum(t.nbytes for t in private), target.caches.l2_window_bytes * threads)
+        most = units // threads
+        each = {min(most, max(least, ceil_div(min(most, wanted), divisor))) for divisor in (1, 2, 5)}
+        return [count * threads for count in sorted(each) if count * threads > 1]
 
     def _tiled_cycles(self, tiling: DepthFirstTiling) -> float:
         """The kernels' own time, then that of sliding windows, of calls, and of what leaves the cache."""
-        target, threads, transfers = self.target, self.machine.threads, self.target.transfers
+        target, transfers = self.target, self.target.transfers
+        threads = min(tiling.count, self.machine.threads)
         weights, bands = [each.kernel.shared_bytes for each in tiling.chain], tiling.count // threads
         overflow = tiling.scratch_bytes - target.caches.l2_chain_bytes
         return (
@@ -203,6 +208,13 @@ class _ChainSearch:
                 if losses >= PATIENCE[self.machine.threads > 1]:
                     break
         return best
+
+    def count_barriers(self, best: list[ChainChoice]) -> int:
+        count = start = 0
+        while start < len(self.kernels):
+            count += bool(best[start].bands) or self.grids[start][1:] != (1, 1)
+            start = best[start].end
+        return count
 
     def steps(self, best: list[ChainChoice]) -> list[ParallelStep]:
         steps: list[ParallelStep] = []
@@ -234,6 +246,19 @@ def _padded(latest: list[ParallelStep], fills: list[CpuKernel]) -> list[Parallel
     return latest + [single_step(fill, ThreadGrid(0, 1, 1)) for fill in fills]
 
 
+def _halved(machine: Machine) -> Machine:
+    return machine._replace(threads=max(1, power_of_two(machine.threads) // 2))
+
+
+def _worth_using(machine: Machine, alone: float, together: float, barriers: int) -> Machine:
+    """With no more threads than pay. Tiny tasks cost more than their price: neighbours fight over lines."""
+    if together + 2 * machine.barrier_cycles > alone * THREADS_WORTH:  # To start and to end.
+        return _halved(machine) if barriers or machine.threads <= 2 else machine._replace(threads=2)
+    while machine.threads > 2 and alone < barriers * machine.threads * machine.barrier_cycles * LEAST_WORK:
+        machine = _halved(machine)
+    return machine
+
+
 def schedule(
     kernels: Sequence[CpuKernel], external: set[Tensor], changing: set[Tensor], machine: Machine
 ) -> tuple[list[ParallelStep], int]:
@@ -244,6 +269,7 @@ def schedule(
     planner = _ChainSearch(kernels, external, changing, machine)
     best = planner.choose()
     alone = sum(machine.overlapped(kernel.cycles, kernel.shared_bytes) for kernel in kernels)
-    if machine.threads > 1 and best[0].cycles + machine.barrier_cycles > alone:
-        return schedule(kernels, external, changing, machine._replace(threads=1))
+    fewer = _worth_using(machine, alone, best[0].cycles, planner.count_barriers(best))
+    if fewer.threads < machine.threads:
+        return schedule(kernels, external, changing, fewer)
     return planner.steps(best), machine.threads

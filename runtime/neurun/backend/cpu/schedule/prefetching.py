@@ -25,6 +25,8 @@ def weight_rate(kernels: Sequence[CpuKernel], target: Target) -> float:
     """The bytes a cycle at which one core can read this model's weights."""
     size = sum({k.primitive.operands.get("weights"): k.shared_bytes for k in kernels}.values())
     rates = target.transfers
+    if size < target.caches.l2_chain_bytes:
+        return rates.l2_bytes_per_cycle
     return (
         rates.l3_bytes_per_cycle if size < target.caches.l3_weight_bytes else rates.prefetched_bytes_per_cycle
     )

@@ -12,8 +12,9 @@ from neurun.backend.cpu.target import Target
 from neurun.ir.view import ceil_div
 
 WIDE = 32  # Threads divide a GEMM by its columns if it has this many for each row.
-# One packing serves any number of threads. To keep so many busy, it may cost one thread this share.
-MANY_THREADS, IDLE_WORTH = 16, 0.02
+# One packing serves any number of threads. To keep so many busy, it may cost one thread this share;
+# or the second, if it has few rows and so waits for its weights anyway.
+MANY_THREADS, IDLE_WORTH = 16, (0.02, 0.06)
 DIVIDED_ROWS = 24  # With fewer, threads divide a batch of products rather than the rows of each.
 MATRIX_ROWS, MATRIX_SUMS = 16, 4  # In a register of AMX, and the registers that hold sums.
 WIDENED_ROWS = 4.5  # With fewer, each of a widening product's three instructions waits for the one before.
@@ -126,7 +127,9 @@ def _priced(problem: GemmProblem, target: Target, rows: int, columns: int, split
         cycles *= 1 + _imbalance(*divided) / 2
     if problem.k * problem.columns > target.threading.parallel_weights:
         panels = problem.batch * ceil_div(problem.columns, columns)
-        cycles *= 1 + IDLE_WORTH * max(0, 1 - panels / MANY_THREADS)
+        cycles *= 1 + IDLE_WORTH[problem.rows <= target.transfers.few_rows] * max(
+            0, 1 - panels / MANY_THREADS
+        )
     if problem.masked:  # Half of the last tile that runs is wasted, and about half the rows are real.
         cycles *= 1 + rows / problem.rows
     cycles += (len(parts) - 1) * (target.overheads.tile_variant + cycles / 400)
