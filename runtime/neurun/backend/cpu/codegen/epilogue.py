@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -34,9 +35,9 @@ def peel_bias(primitive: S, correction: np.ndarray) -> S:
         and all(s.value.op is not Op.ACCUMULATOR for s in primitive.stores)
     ):
         term = users[0].args[users[0].args[0].op is Op.ACCUMULATOR]
-        values: np.ndarray | None = _by_column(term)
+        values = _by_column(term)
         # All the pixels of a stencil's tile start alike.
-        if values is not None and (isinstance(primitive, Gemm) or values.size in (1, *values.shape[-1:])):
+        if values is not None and (isinstance(primitive, Gemm) or math.prod(values.shape[:-1]) == 1):
             start = start + values
             primitive = primitive.with_values(lambda e: accumulator(e.dtype) if e is users[0] else e)
     bias = View.of(Tensor.constant(start.astype(primitive.dtype))).broadcast_to(primitive.shape)
