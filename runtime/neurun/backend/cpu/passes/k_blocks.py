@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 
 from neurun.backend.cpu.codegen.gemm.masking import row_mask
-from neurun.backend.cpu.codegen.gemm.tiles import DIVIDED_ROWS, TYPICAL_ROWS
+from neurun.backend.cpu.codegen.gemm.tiles import TYPICAL_ROWS
 from neurun.backend.cpu.primitives import WinogradGemms, gate_of
 from neurun.backend.cpu.target import Target
 from neurun.ir.expr import accumulator, load, select
@@ -34,7 +34,7 @@ def _channels_per_block(product: Contraction, target: Target) -> int:
     rows = TYPICAL_ROWS if target.any_shape else min(math.prod(product.shape[:-1]), TYPICAL_ROWS)
     k, room = math.prod(product.taps) * product.k_per_tap, target.caches.l2_block_bytes
     size = k * (2 if target.reduced else F32.itemsize)
-    if rows < DIVIDED_ROWS or size * product.shape[-1] <= room:
+    if rows <= target.transfers.few_rows or size * product.shape[-1] <= room:
         return product.k_per_tap
     count = min(ceil_div(size * (rows + 2 * PANEL_VECTORS * target.lanes), room), max(1, k // LEAST_BLOCK))
     return ceil_div(product.k_per_tap, 2 * target.lanes * count) * 2 * target.lanes
