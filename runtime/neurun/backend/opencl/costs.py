@@ -3,6 +3,7 @@
 STAGE = 1.5  # The least that one more stage adds: waiting for the last one, and fetching its code.
 LOAD = 0.4  # A round trip to the shared cache.
 BARRIER = 0.15  # One exchange through local memory.
+SHUFFLE = 0.02  # One exchange within a warp.
 LINE = 0.0012  # For a work-group to touch one more cache line.
 QUAD_ACCESS = 0.04  # For each of its work-items to load or store one more quad.
 QUAD_ARITHMETIC = 0.005

@@ -15,7 +15,7 @@ from neurun.ir.tensor import BOOL, F16, F32, I8, I16, I32, I64, U8, Tensor
 from neurun.ir.view import View
 from tests.support.interpreter import interpret
 from tests.support.models import assert_same, random_array
-from tests.support.opencl import check, force_tiling, opencl_backend, tensor_core_backend
+from tests.support.opencl import check, force_tiling, loaded, opencl_backend, tensor_core_backend
 
 # Few slots make long runs for each work-item; many make thin tiles, and cut reductions into parts.
 DEVICES = [{"slots": 2}, {"slots": 500}]
@@ -101,6 +101,23 @@ def test_reductions(rng, changes):
     ]
     names = check(opencl_backend(**changes), primitives, rng, values)
     assert "partial reduction" in names or changes["slots"] == 2
+
+
+@pytest.mark.parametrize("family", ["large mean", "ramp", "outlier first"])
+def test_a_long_variance_takes_two_tasks_and_cancels_nothing(rng, family):
+    source, variance = fresh(9001, 4), fresh(1, 4)
+    data = rng.standard_normal(source.shape, F32)
+    data += {"large mean": 3000, "ramp": np.arange(9001)[:, None], "outlier first": np.eye(9001, 4) * 1e4}[
+        family
+    ]
+    centred = load(source) - load(source).reduce("add") / 9001
+    drift = centred.reduce("add") / 9001
+    stores = store(variance, (centred * centred).reduce("add") / 9001 - drift * drift)
+    primitives = [Reduction(source.shape, stores, (0,))]
+    segment, runner = loaded(opencl_backend(slots=500), primitives, {source.tensor: data}, rng)
+    runner.run()
+    assert [each.name for each in segment.kernels] == ["partial reduction", "reduction"]
+    np.testing.assert_allclose(runner.outputs[0][0], data.var(0, dtype=float), 2e-6)
 
 
 def test_rows_that_only_fill_a_tile_still_look_up_inside_the_table(rng):

@@ -13,29 +13,30 @@ from neurun.backend.opencl.codegen.kernel import (
 )
 from neurun.backend.opencl.codegen.maps import unroll_limit
 from neurun.backend.opencl.codegen.row_division import IN_FLIGHT, RADIX, RowMatrix, choose_division, levels_of
+from neurun.backend.opencl.codegen.row_phases import Phase, phases_of
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.evaluate import reduction_identity
-from neurun.ir.expr import Expr, load
-from neurun.ir.primitives import Reduction, Store
-from neurun.ir.tensor import F16, Tensor
-from neurun.ir.view import View, ceil_div
+from neurun.ir.expr import Expr, walk
+from neurun.ir.operations import Op
+from neurun.ir.primitives import Reduction
+from neurun.ir.tensor import F16
+from neurun.ir.view import ceil_div
+
+EARLY_ITERATIONS = 8  # Up to so many, all their loads start before any lanes are merged.
 
 
 def reduction_tasks(reduction: Reduction, target: OpenclTarget) -> list[TileTask]:
-    """One task; or, if rows are cut, one for each level's partial results and one for the stores."""
-    rows, levels = RowMatrix.of(reduction), levels_of(reduction)
+    """One task; or, if rows are cut, those that form partial results and one for the stores."""
+    rows = RowMatrix.of(reduction)
     time, parts, lanes = choose_division(reduction, target)
-    partials = {
-        expr: Tensor((parts, rows.number), expr.dtype) for level in levels for expr in level if parts > 1
-    }
-    phases = range(len(levels) + 1) if parts > 1 else [len(levels)]
+    part_length = rows.iterations(lanes, parts) * lanes * rows.column_width
+    phases = phases_of(levels_of(reduction), (parts, rows.number), rows.length, part_length)
     tasks = []
     for phase in phases:
-        finishing = phase == len(levels)
-        needs_parts = not finishing or reduction.split_stores()[0]
+        needs_parts = phase.partials or reduction.split_stores()[0]
         writer = _RowKernel(reduction, rows, lanes, parts if needs_parts else 1, target)
-        writer.write(levels, phase, partials)
-        name = "reduction" if finishing else "partial reduction"
+        writer.write(phase, parts)
+        name = "partial reduction" if phase.partials else "reduction"
         tasks.append(writer.task(name, reduction, time / len(phases), reduction.flops // len(phases)))
     return tasks
 
@@ -49,7 +50,7 @@ class _RowKernel(KernelBuilder):
         self.iterations = rows.iterations(lanes, parts)
         self.unroll = unroll_limit(reduction, rows.row_width * rows.column_width // 2 or 1, IN_FLIGHT)
         side = target.group // lanes
-        self.spacing = side if rows.across else 1  # Between the work-items of one row.
+        self.spacing = rows.spacing(lanes, target)
         if rows.across:
             self.lane_index, beside = divmod(self.thread, side)
         else:
@@ -59,23 +60,26 @@ class _RowKernel(KernelBuilder):
         self.own_rows = [first * rows.row_width + each for each in range(rows.row_width)]
         self.known: list[dict[Expr, str]] = [{} for _ in self.own_rows]
 
-    def write(self, levels: list[list[Expr]], phase: int, partials: dict[Expr, Tensor]) -> None:
+    def write(self, phase: Phase, parts: int) -> None:
         each_element, each_row = self.reduction.split_stores()
-        if phase == len(levels) and self.iterations <= 4:
-            points = [
-                point for iteration in range(self.iterations) for point in self._points(self.zero + iteration)
-            ]
-            self.preload(self.reduction.stores, points, constant=True)
+        is_short = not phase.partials and self.iterations <= min(self.unroll, EARLY_ITERATIONS)
+        early = [
+            each for at in range(self.iterations if is_short else 0) for each in self._points(self.zero + at)
+        ]
+        self.preload(self.reduction.stores, early, constant=True)
+        own_part = self._row_points(([0], self.part), [1], self.guard + self.lane_index.within(1))
+        for point, known in zip(own_part, self.known, strict=True):
+            known |= {expr: self.value(expr, point) for expr in phase.given}
         self.await_inputs()
-        if partials and phase:
-            self._gather([expr for level in levels[:phase] for expr in level], partials)
-        for level in levels[phase : phase + 1] if partials else levels:
+        self.preload(each_element, early, constant=False)
+        if phase.gathers:
+            self._gather(phase.gathers, parts)
+        for level in phase.sweeps:
             self._sweep(level)
-        leader = self.guard + self.lane_index.within(1)
-        if phase < len(levels):
-            stores = [Store(View.of(partials[expr]), expr) for expr in levels[phase]]
-            self.store(stores, self._row_points(([0], self.part), [1], leader))
+        if phase.partials:
+            self.store(phase.partials, own_part)
             return
+        leader = self.guard + self.lane_index.within(1)
         first = (self.rows.reduced, self.zero)
         self.store(each_row, self._row_points(first, self.rows.kept, leader + self.part.within(1)))
         if each_element:
@@ -114,15 +118,23 @@ class _RowKernel(KernelBuilder):
                 self._join(totals, subtotals)
         self._merge_lanes(totals)
 
-    def _gather(self, reductions: list[Expr], partials: dict[Expr, Tensor]) -> None:
+    def _gather(self, levels: list[dict[Expr, Expr]], parts: int) -> None:
         """Every work-group combines the earlier phases' parts for itself, which saves a phase."""
-        totals = self._begin(reductions)
-        parts = partials[reductions[0]].shape[0]
-        with self.batches(ceil_div(parts, self.lanes), IN_FLIGHT // len(reductions) or 1) as iterations:
-            places = [(iteration * self.lanes + self.lane_index).clamped(parts) for iteration in iterations]
-            points = [self._row_points(([0], part), [1], inside) for part, inside in places]
-            self._accumulate(totals, {expr: load(partials[expr]) for expr in reductions}, points)
-        self._merge_lanes(totals)
+        count, most = ceil_div(parts, self.lanes), IN_FLIGHT // sum(map(len, levels)) or 1
+
+        def points(iteration: Index) -> list[Point]:
+            part, inside = (iteration * self.lanes + self.lane_index).clamped(parts)
+            return self._row_points(([0], part), [1], inside)
+
+        for expr in walk((term for terms in levels for term in terms.values()), levels[0]):
+            for iteration in range(count if expr.op is Op.LOAD and count <= most else 0):
+                for point in points(self.zero + iteration):
+                    self.value(expr, point)
+        for terms in levels:
+            totals = self._begin(list(terms))
+            with self.batches(count, most) as iterations:
+                self._accumulate(totals, terms, [*map(points, iterations)])
+            self._merge_lanes(totals)
 
     def _begin(self, reductions: list[Expr]) -> dict[Expr, list[str]]:
         return {
@@ -157,7 +169,7 @@ class _RowKernel(KernelBuilder):
                 self._update(expr, total, subtotal)
 
     def _merge_lanes(self, totals: dict[Expr, list[str]]) -> None:
-        """Leaves each row's results in all its lanes, combined in one fixed order."""
+        """Leaves each row's results in all its lanes, combined in a fixed order."""
         entries = [(expr, name) for expr, names in totals.items() for name in names]
         group = self.target.group
         for start in range(0, len(entries), 2 * QUAD):
@@ -174,6 +186,13 @@ class _RowKernel(KernelBuilder):
 
     def _exchange(self, entries: list[tuple[Expr, str]], arrays: list[str]) -> None:
         merged = 1
+        if all(expr.dtype.itemsize <= 4 for expr, _ in entries):
+            while merged < self.rows.shuffled(self.lanes, self.target):
+                for expr, name in entries:
+                    word = "float" if expr.dtype.kind == "f" else "uint"
+                    other = f"as_{word}(shuffle_xor(as_uint(({word}){name}), {merged * self.spacing}))"
+                    self._update(expr, name, self.declare(self.ctype(expr.dtype), other))
+                merged *= 2
         while merged < self.lanes:
             radix, gap = min(RADIX, self.lanes // merged), merged * self.spacing
             first = self.let("int", f"thread & ~{(radix - 1) * gap}")

@@ -49,6 +49,14 @@ int round_product(int integer, ulong factor) {
 }
 """
 
+_SHUFFLE = """
+uint shuffle_xor(uint word, int lanes) {
+  uint other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(word), "r"(lanes));
+  return other;
+}
+"""
+
 _NATIVE_DIVISION = """
 // Zeros are common, and would send NVIDIA's division down its slow path.
 float divide(float a, float b) {
@@ -86,6 +94,7 @@ def prelude(target: OpenclTarget) -> str:
             f"float multiply_add(float a, float b, float c) {{ return {fused}; }}",
             "#pragma OPENCL FP_CONTRACT OFF",
             _HELPERS,
+            _SHUFFLE if target.ptx else "",
             _NATIVE_DIVISION if target.exact_division else _CORRECTED_DIVISION,
         ]
     )
