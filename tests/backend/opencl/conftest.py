@@ -13,12 +13,13 @@ uint draw(global uint* counter) { return atomic_inc(counter); }
 uint leave(global uint* counter) { return atomic_inc(counter); }
 uint acquire(global uint* counter) { return atomic_or(counter, 0); }
 uint acquire_from_host(global uint* flag) { return atomic_or(flag, 0); }
-void release(global uint* counter) {
+void fence(void) {}
+void release(global uint* counter, bool fenced) {
   barrier(CLK_GLOBAL_MEM_FENCE);
   if (get_local_id(0) == 0) atomic_inc(counter);
   barrier(CLK_GLOBAL_MEM_FENCE);
 }
-void release_to_host(global uint* flag) { release(flag); }
+void release_to_host(global uint* flag) { release(flag, true); }
 void fetch_ahead(global const char* line) {}
 """
 

@@ -9,8 +9,9 @@ import numpy as np
 from neurun.backend.opencl.codegen import launches
 from neurun.backend.opencl.codegen.kernel import Stage, TileTask
 from neurun.backend.opencl.codegen.launches import COUNTER_BYTES, ROW_FIELDS
-from neurun.backend.opencl.codegen.transfers import delivery_task, fetch_task
+from neurun.backend.opencl.codegen.transfers import delivery_task, fetch_task, poison_task
 from neurun.backend.opencl.passes.layout import Layout
+from neurun.backend.opencl.passes.poison import poisoned_tensors
 from neurun.backend.opencl.passes.schedule import stages_of
 from neurun.backend.opencl.runtime.exchange import HostLayout
 from neurun.backend.opencl.runtime.runner import Launch, OpenclSegment, Port
@@ -31,10 +32,15 @@ class Assembly:
     def __init__(self, graph: Graph, primitives: list[Primitive], target: OpenclTarget) -> None:
         self.graph = graph
         self.target = target = target._replace(
-            local_bytes=target.local_bytes - (4 * launches.TABLE_WORDS + LINE_BYTES if target.chained else 0)
+            local_bytes=target.local_bytes - (4 * launches.TABLE_WORDS + LINE_BYTES if target.chained else 0),
+            # Such a run may have to be repeated, which one that updates its inputs cannot be.
+            reaches_host=target.reaches_host and target.chained and not {*graph.inputs} & {*graph.outputs},
         )
         self.stages = list(stages_of(primitives, target))
-        self.layout = Layout(graph, self.stages)
+        ports = {*graph.inputs, *graph.outputs}
+        poisoned = poisoned_tensors(primitives, self.stages, ports) if target.reaches_host else []
+        self._poisoned = set(poisoned)
+        self.layout = Layout(graph, self.stages, poisoned)
         self._check_size()
         self.host_layout = self._host_layout()
         before, after = self._transfers()
@@ -52,18 +58,20 @@ class Assembly:
             self.batches = [[self._single(task) for stage in batch for task in stage] for batch in batches]
 
     def _host_layout(self) -> HostLayout | None:
-        """Only a run that updates nothing can be repeated, as it is when the host was late."""
-        status, (start, end) = self.layout.status, self.layout.updated
-        if not (self.target.chained and self.target.reaches_host) or start < end:
+        if not self.target.reaches_host:
             return None
-        return HostLayout(range(status + LINE_BYTES), range(status + LINE_BYTES, start))
+        first_input = self.layout.status + LINE_BYTES
+        return HostLayout(
+            range(first_input), range(first_input, self.layout.updated[0]), self.layout.poisoned
+        )
 
     def _transfers(self) -> tuple[list[Stage], list[Stage]]:
         """The stages before the model's own, and after them."""
         if (host := self.host_layout) is None:
             return [], []
         before = [[fetch_task(host.inputs, host.input_flags, self.target)]] if host.inputs else []
-        return before, [[delivery_task(host.outputs, host.output_flags, self.target)]]
+        after = [[delivery_task(host.outputs, host.output_flags, self.target)]]
+        return before, [*after, [poison_task(host.poisoned, self.target)]] if host.poisoned else after
 
     def _check_size(self) -> None:
         limit = min(self.target.buffer_bytes, 2**32 - 2**24)  # Offsets are 32-bit, and tables follow.
@@ -99,9 +107,16 @@ class Assembly:
             share = min(ceil_div(end - start, LINE_BYTES * sum(counts)), MAX_AHEAD_LINES) * LINE_BYTES
             for task, count in zip(stage, counts, strict=True):
                 spans.append((jobs, jobs := jobs + count))
+                fenced = not task.writes or any(view.tensor not in self._poisoned for view in task.writes)
                 ahead, start = start, min(start + count * share, end)
                 table += [len(ROW_FIELDS) + len(task.arguments), numbers[task.source], *spans[-1], before]
-                table += [task.tiles, ahead, (start - ahead) // LINE_BYTES, *self.layout.arguments(task)]
+                table += [
+                    task.tiles,
+                    ahead,
+                    (start - ahead) // LINE_BYTES,
+                    fenced,
+                    *self.layout.arguments(task),
+                ]
         source = launches.chain_source(list(kinds.values()), len(table))
         table_start = self.layout.add_constant(Tensor.constant(np.array(table, U32)))
         counters = self.layout.add_bytes(COUNTER_BYTES)

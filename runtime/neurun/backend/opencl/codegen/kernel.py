@@ -22,6 +22,7 @@ QUAD = 4  # Elements that one aligned access moves.
 OCTET = 8  # The same, of the float16 operands of tensor cores.
 MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.
 MAX_BRANCHES = MAX_ADDITIONS // 2  # The same, where running sums are added to another.
+POISONABLE = (F16, F32)
 
 Argument = tuple[Tensor, int] | int
 """A place in a tensor, in bytes, or a plain number."""
@@ -37,6 +38,7 @@ class TileTask(NamedTuple):
     slots: int  # The most work-groups that should work on it at once.
     scratch_bytes: int
     microseconds: float  # An estimate.
+    writes: tuple[View, ...] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -80,6 +82,7 @@ class KernelBuilder(CodeBuilder):
         super().__init__(target.group, tiles)
         self.target = target
         self._arguments: dict[Argument, int] = {}
+        self._writes: dict[View, None] = {}
 
     def task(
         self, name: str, primitive: Primitive, microseconds: float, flops: int | None = None
@@ -87,8 +90,9 @@ class KernelBuilder(CodeBuilder):
         work = primitive.flops if flops is None else flops
         info = KernelInfo(name, tuple(sorted(primitive.operators)), work)
         source, tiles = "\n".join(self.lines), self.counts["tile"]
+        slots, writes = self.target.slots, tuple(self._writes)
         return TileTask(
-            info, source, list(self._arguments), tiles, self.target.slots, self.scratch_bytes, microseconds
+            info, source, list(self._arguments), tiles, slots, self.scratch_bytes, microseconds, writes
         )
 
     def ctype(self, dtype: np.dtype) -> str:
@@ -137,10 +141,20 @@ class KernelBuilder(CodeBuilder):
     def load(self, view: View, address: Index, guard: Guard = (), fill: str = "0") -> str:
         """One element, or `fill` where the guard fails. Aligned neighbours share one access."""
         if _is_aligned(address):
-            quad = self._fetch(view, address, guard, fill, QUAD)
-            return self.lane(view.dtype, quad, address.constant % QUAD)
-        value = self._fetch(view, address, guard, fill, 1)
-        return f"from_half({value})" if view.dtype == F16 else value
+            value = self.lane(
+                view.dtype, self._fetch(view, address, guard, fill, QUAD), address.constant % QUAD
+            )
+        else:
+            value = self._fetch(view, address, guard, fill, 1)
+            value = f"from_half({value})" if view.dtype == F16 else value
+        if view.dtype in POISONABLE and view.tensor.data is None:
+            self.distrust_nan(value)
+        return value
+
+    def distrust_nan(self, value: str) -> None:
+        """Every float that another task stored must reach a value that is passed here. See `poison.py`."""
+        if self.target.reaches_host:
+            self.let("bool", f"doubt |= isnan({value})")
 
     def load_vector(self, view: View, places: Sequence[tuple[Index, Guard]], fill: str = "0") -> str:
         """Elements as they are stored, in one value of `vector_type`."""
@@ -213,6 +227,7 @@ class KernelBuilder(CodeBuilder):
             self._write(store.view, address, [f"to_half({value})" if store.view.dtype == F16 else value])
 
     def _write(self, view: View, address: Index, values: list[str]) -> None:
+        self._writes[view] = None
         if len(values) == 1:
             place = self._place(view, address, scalars.stored_type(view.dtype, self.target))
             self.emit(f"{place} = {values[0]};")

@@ -17,7 +17,17 @@ from neurun.backend.opencl.target import LINE_BYTES, OpenclTarget
 from neurun.ir.view import ceil_div
 
 TABLE_WORDS = 1280  # Of a chain's table of tasks, which each work-group copies to local memory.
-ROW_FIELDS = ("LENGTH", "KIND", "FIRST_JOB", "END_JOB", "JOBS_BEFORE", "TILES", "AHEAD", "AHEAD_LINES")
+ROW_FIELDS = (
+    "LENGTH",
+    "KIND",
+    "FIRST_JOB",
+    "END_JOB",
+    "JOBS_BEFORE",
+    "TILES",
+    "AHEAD",
+    "AHEAD_LINES",
+    "FENCED",
+)
 """What a row of the table holds before its task's arguments."""
 COUNTER_BYTES = 3 * LINE_BYTES  # Jobs drawn, jobs done and groups gone, each in a cache line of its own.
 # A kernel's time to compile grows faster than its length, but each launch adds about 4 microseconds to a run.
@@ -42,10 +52,12 @@ uint acquire(global uint* counter) {
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
 }
-void release(global uint* counter) {
-  if (get_local_id(0) == GROUP - 1)  // In another warp than the one that polls.
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(counter) : "memory");
+void release(global uint* counter, bool fenced) {
+  if (get_local_id(0) != GROUP - 1) return;  // In another warp than the one that polls.
+  if (fenced) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" : : "l"(counter) : "memory");
+  else asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" : : "l"(counter) : "memory");
 }
+void fence(void) { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
 uint leave(global uint* counter) {
   uint count;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(count) : "l"(counter) : "memory");
@@ -73,10 +85,10 @@ void await_jobs(global uint* done, int count, global int* stalled) {{
 }}
 
 // The host may be held up for any time. The run then goes on without it, and is repeated.
-void await_host(global uint* flag, volatile global int* late) {{
+void await_host(global uint* flag, volatile global int* repeat) {{
   #pragma unroll 1
   for (int polls = 0; !acquire_from_host(flag); ++polls)
-    if (polls == HOST_PATIENCE || *late) {{ *late = 1; break; }}
+    if (polls == HOST_PATIENCE || *repeat) {{ *repeat = 1; break; }}
 }}
 
 #define AWAIT \\
@@ -98,6 +110,7 @@ _CHAIN = """\
   global uint* done = tickets + {line} / 4;
   global uint* gone = done + {line} / 4;
   if (get_local_id(0) == 0) drawn = draw(tickets);
+  const bool is_repeat = FAULT[2];
   for (uint word = get_local_id(0); word < table_words; word += GROUP)
     table[word] = ((global const uint*)(weights + table_start))[word];
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -108,6 +121,7 @@ _CHAIN = """\
     for (uint line = job * GROUP + get_local_id(0); line < row[AHEAD_LINES]; line += jobs * GROUP)
       fetch_ahead(weights + row[AHEAD] + line * {line});
     uint following = 0;
+    bool doubt = false;
     int tile = job;
     do {{
       const int thread = own_thread();
@@ -116,9 +130,10 @@ _CHAIN = """\
       }}
       tile += jobs;
     }} while (tile < tiles);
+    if (doubt) {{ FAULT[2] = 1; fence(); }}
     if (get_local_id(0) == 0) drawn = following;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    release(done);
+    release(done, is_repeat || row[FENCED]);
   }}
   if (get_local_id(0) == GROUP - 1 && leave(gone) == get_num_groups(0) - 1) *tickets = *done = *gone = 0;
 }}

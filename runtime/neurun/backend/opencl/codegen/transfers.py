@@ -10,6 +10,7 @@ from neurun.records import KernelInfo
 
 SLOTS = 12  # Enough to fill the bus. With more, all the pieces would arrive together, at the end.
 _WORD_BYTES = 16
+_INFO = KernelInfo("transfer", (), 0)
 
 _COPY = """\
   global uint* flag = (global uint*)(host + p2 + tile * {line});
@@ -24,6 +25,10 @@ _COPY = """\
   for (int at = 0; at < {count}; ++at)
     if (first + at * GROUP < p1) ((global uint4*)({target} + p0))[first + at * GROUP] = words[at];
   {after}"""
+_POISON = """\
+  AWAIT;
+  for (uint word = tile * GROUP + thread; word < p1; word += tiles * GROUP)
+    ((global uint4*)(arena + p0))[word] = (uint4)(~0u);"""
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 
 
@@ -39,10 +44,16 @@ def delivery_task(span: range, flags: int, target: OpenclTarget) -> TileTask:
     return _task(span, flags, target, {"source": "arena", "target": "host", "before": "", "after": signal})
 
 
+def poison_task(span: range, target: OpenclTarget) -> TileTask:
+    """Fills tensors with NaN for the next run, while the host goes on."""
+    tiles = min(ceil_div(len(span), PIECE_BYTES), target.slots)
+    return TileTask(_INFO, _POISON, [span.start, len(span) // _WORD_BYTES], tiles, target.slots, 0, 0)
+
+
 def _task(span: range, flags: int, target: OpenclTarget, parts: dict[str, str]) -> TileTask:
     piece = PIECE_BYTES // _WORD_BYTES
     return TileTask(
-        KernelInfo("transfer", (), 0),
+        _INFO,
         _COPY.format(line=LINE_BYTES, piece=piece, count=piece // target.group, **parts),
         [span.start, len(span) // _WORD_BYTES, flags],
         tiles=ceil_div(len(span), PIECE_BYTES),

@@ -20,9 +20,9 @@ def _padded(nbytes: int) -> int:
 
 
 class Layout:
-    """The arena holds outputs, status, inputs, updated inputs and then the rest, so that copies are few."""
+    """The arena holds outputs, status, inputs, updated inputs, poisoned tensors and then the rest."""
 
-    def __init__(self, graph: Graph, stages: list[list[TileTask]]) -> None:
+    def __init__(self, graph: Graph, stages: list[list[TileTask]], poisoned: list[Tensor]) -> None:
         self.offsets: dict[Tensor, int] = {}
         self.arena_bytes = self.weight_bytes = 0
         self._constants: list[Tensor] = []
@@ -33,6 +33,8 @@ class Layout:
         start = self.arena_bytes
         self._reserve(graph.inputs)
         self.updated = (start, self.arena_bytes)
+        self._reserve(poisoned)
+        self.poisoned = range(self.updated[1], self.arena_bytes)
 
         steps = [
             [each for task in stage for each in task.tensors if each not in self.offsets] for stage in stages

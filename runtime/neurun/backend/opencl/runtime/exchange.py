@@ -23,6 +23,7 @@ class HostLayout(NamedTuple):
 
     outputs: range  # With the status.
     inputs: range
+    poisoned: range  # In the arena only. Each run leaves it full of NaN for the next.
 
     @property
     def input_flags(self) -> int:
@@ -44,13 +45,13 @@ class Piece(NamedTuple):
 
 class Exchange:
     def __init__(self, layout: HostLayout, host: np.ndarray, finish: Callable[[], None]) -> None:
-        self._layout, self._host, self._finish = layout, host.data, finish
+        self.layout, self._host, self._finish = layout, host.data, finish
         words = host[layout.input_flags :].view(np.uint32)
         self._flags, self._flags_address, self._all_flags = words.data, words.ctypes.data, words[::_FLAG_STEP]
 
     def pieces(self, places: Sequence[range]) -> tuple[list[Piece], list[Piece]]:
         """Those of the inputs and those of the outputs, for arrays that belong in these places."""
-        layout = self._layout
+        layout = self.layout
 
         def cut(span: range, flags: int) -> list[Piece]:
             first = (flags - layout.input_flags) // 4

@@ -61,7 +61,7 @@ class OpenclSegment(Segment):
     weights: PackedWeights
     arena_bytes: int
     updated: tuple[int, int]  # The arena's bytes for the inputs that a run updates. They follow the others.
-    status: int  # Where three ints lie: a range fault, whether a wait gave up, and whether the host was late.
+    status: int  # Where three ints lie: a range fault, whether a wait gave up, and whether to repeat the run.
     host_layout: HostLayout | None  # If `batches` fetch the inputs and deliver the outputs themselves.
     inputs: list[Port]
     outputs: list[Port]
@@ -85,7 +85,7 @@ class OpenclRunner(Runner):
             context, flags = device.context, cl.mem_flags
             self._queue = cl.CommandQueue(context)
             self._arena = cl.Buffer(context, flags.READ_WRITE, segment.arena_bytes)
-            self._clear(0, segment.arena_bytes)
+            self._fill(range(segment.arena_bytes), 0)
             blob = segment.weights.blob()
             self._weights = cl.Buffer(context, flags.READ_ONLY | flags.COPY_HOST_PTR, hostbuf=blob)
             layout = segment.host_layout
@@ -101,7 +101,7 @@ class OpenclRunner(Runner):
         self._status = self._received[-_STATUS_BYTES:].view(np.int32)
         self._exchange = Exchange(layout, host, self._queue.finish) if layout else None
         self._own_pieces = self._exchange.pieces([]) if self._exchange else ([], [])
-        self._is_settled = True  # The last exchange ended, and left no status in the arena.
+        self._is_settled = False  # Whether the last exchange ended, leaving the arena ready for the next.
         ports = segment.inputs + segment.outputs
         arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
         self.inputs, self.outputs = (
@@ -121,8 +121,12 @@ class OpenclRunner(Runner):
             kernel.set_arg(position, argument)
         return kernel, (launch.groups * self._segment.group,), (self._segment.group,)
 
-    def _clear(self, offset: int, size: int) -> None:
-        self._cl.enqueue_fill_buffer(self._queue, self._arena, np.uint32(0), offset, size).wait()
+    def _fill(self, span: range, word: int) -> None:
+        """This also waits for an abandoned run."""
+        if span:
+            self._cl.enqueue_fill_buffer(
+                self._queue, self._arena, np.int32(word), span.start, len(span)
+            ).wait()
 
     def _send(self, queue: pyopencl.CommandQueue) -> pyopencl.Event:
         """The event must be kept until the run ends: dropping it waits for the copy."""
@@ -197,18 +201,23 @@ class OpenclRunner(Runner):
             return
         self._queue.flush()
         exchange.receive(outputs, views)
-        if self._status[2]:  # The kernels went on without the inputs, which are all in place by now.
-            self._begin(exchange)
-            exchange.send(self._own_pieces[0], ())
-            if not self._launch_all():
-                return
-            self._queue.finish()
-            exchange.receive(outputs, views)
+        if self._status[2] and not self._repeat(exchange, outputs, views):
+            return
         self._is_settled = not any(self._status.data)
+
+    def _repeat(self, exchange: Exchange, outputs: list[Piece], views: list[memoryview]) -> bool:
+        """The inputs are all in place by now, and the status that asked for this keeps every fence."""
+        self._fill(range(self._segment.status, self._segment.status + 8), 0)
+        if not self._launch_all():
+            return False
+        self._queue.finish()
+        exchange.receive(outputs, views)
+        return True
 
     def _begin(self, exchange: Exchange) -> None:
         if not self._is_settled:
-            self._clear(self._segment.status, _STATUS_BYTES)  # This also waits for an abandoned run.
+            self._fill(range(self._segment.status, self._segment.status + _STATUS_BYTES), 0)
+            self._fill(exchange.layout.poisoned, -1)
             self._status[:] = 0
         self._is_settled = False
         exchange.lower_flags()

@@ -89,12 +89,15 @@ def _write(tile: TileBuilder, stores: tuple[Store, ...], packings: Packings) -> 
             )
 
     results = engine.results()
+    total = _pairwise_sum([*chain(*results.values())])
+    if contraction.dtype.kind == "f":
+        tile.distrust_nan(total)
     for (row, block), values in results.items():
         place = tile.sums(tile.slice, tile.row(row), tile.first_sum(block), len(values))
         tile.emit(f"{place} = ({tile.sum_type(len(values))})({', '.join(values)});")
     # The zero that stands in for an absent tap makes NaN of an infinite weight.
     if engine.gives_up or (problem.rounded and not weights.finite and has_padding(contraction)):
-        with tile.block(f"if (!isfinite({_pairwise_sum([*chain(*results.values())])}))"):
+        with tile.block(f"if (!isfinite({total}))"):
             _repair(source, weights)
     tile.barrier()
     with tile.batches(tile.passes, unroll) as batch:
