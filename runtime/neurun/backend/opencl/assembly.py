@@ -36,8 +36,8 @@ class Assembly:
             # Such a run may have to be repeated, which one that updates its inputs cannot be.
             reaches_host=target.reaches_host and target.chained and not {*graph.inputs} & {*graph.outputs},
         )
-        self.stages = list(stages_of(primitives, target))
         ports = {*graph.inputs, *graph.outputs}
+        self.stages = list(stages_of(primitives, ports, target))
         poisoned = poisoned_tensors(primitives, self.stages, ports) if target.reaches_host else []
         self._poisoned = set(poisoned)
         self.layout = Layout(graph, self.stages, poisoned)

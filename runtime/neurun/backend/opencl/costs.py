@@ -1,12 +1,14 @@
 """Times in microseconds, fitted on an H100. Choices come from these, never from a stopwatch."""
 
 STAGE = 1.5  # The least that one more stage adds: waiting for the last one, and fetching its code.
+HANDOVER = 0.9  # What a primitive saves by following the last one in the same work-group.
 LOAD = 0.4  # A round trip to the shared cache.
 BARRIER = 0.15  # One exchange through local memory.
 SHUFFLE = 0.02  # One exchange within a warp.
 LINE = 0.0012  # For a work-group to touch one more cache line.
 QUAD_ACCESS = 0.04  # For each of its work-items to load or store one more quad.
 QUAD_ARITHMETIC = 0.005
+QUAD_DIVISION = 0.1
 TRANSFER_BYTE = 4e-5  # Between the host and the device.
 
 # What each of `tiling`'s features costs on each engine.

@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+from neurun.backend.opencl.passes import schedule, tasks
 from neurun.backend.opencl.runtime.exchange import Exchange
-from neurun.ir.expr import load
-from neurun.ir.primitives import assign
+from neurun.ir.expr import accumulator, load, select
+from neurun.ir.graph import Graph
+from neurun.ir.primitives import Contraction, Reduction, Window, WindowGeometry, assign, store
 from neurun.ir.tensor import F32, Tensor
-from neurun.plan.backend import UNFIT_ARRAYS
+from neurun.ir.view import View
+from neurun.plan.backend import UNFIT_ARRAYS, Control
+from tests.support.interpreter import interpret
 from tests.support.opencl import loaded, opencl_backend
 
 SIZES = (20001, 3)  # The first takes several pieces, and shares its last with the second.
@@ -45,6 +49,51 @@ def test_a_run_that_went_on_without_the_host_is_repeated(runner, rng, monkeypatc
     send = Exchange.send
     monkeypatch.setattr(Exchange, "send", lambda self, *rest: (runner._queue.finish(), send(self, *rest)))
     check_run(runner, rng, in_place=True)
+
+
+def reader(kind, source):
+    """A primitive whose result shows no NaN that it reads."""
+    result, taps = View.of(Tensor(source.shape, F32)), (WindowGeometry(3, leading_pad=1),)
+    ones = View.of(Tensor.constant(np.ones((3, 8, 8), F32)))
+
+    def hidden(value):
+        return store(result, select(value > 0, value, 0))
+
+    if kind == "map":
+        return assign(result, hidden(load(source))[0].value)
+    if kind == "reduction":
+        return Reduction(source.shape, hidden(load(source) + load(source).reduce("max")), (0,))
+    if kind == "window":
+        return Window(source.shape, hidden(accumulator(F32)), source, taps, F32, combine="max")
+    return Contraction(source.shape, hidden(accumulator(F32)), source, taps, F32, ones)
+
+
+@pytest.mark.parametrize("kind", ["map", "reduction", "window", "product"])
+def test_a_store_that_had_not_arrived_has_the_run_repeated(chains_without_ptx, rng, monkeypatch, kind):
+    """Without the fences, the writer here loses its stores."""
+    source, middle = (View.of(Tensor((20, 8), F32)) for _ in range(2))
+    primitives = [assign(middle, load(source) + 1), reader(kind, middle)]
+    map_task = tasks.map_task
+
+    def lossy(primitive, target):
+        task = map_task(primitive, target)
+        is_writer = primitive.writes() == [middle]
+        return task._replace(
+            source=task.source.replace("AWAIT;", "AWAIT; if (!all_fenced) break;", is_writer)
+        )
+
+    monkeypatch.setattr(tasks, "map_task", lossy)
+    monkeypatch.setattr(schedule, "MAX_JOINED", 1)
+    monkeypatch.setattr("neurun.backend.opencl.runtime.runner.FENCED_RUNS", 2)
+    graph = Graph([source.tensor], [primitives[1].writes()[0].tensor], [])
+    backend = opencl_backend(chained=True, reaches_host=True)
+    runner = backend.compile_primitives(graph, primitives).load(Control())
+    for _ in range(5):  # Some follow a fenced run, whose results must not pass for their own.
+        values = {source.tensor: rng.random((20, 8), F32)}
+        runner.inputs[0][...] = values[source.tensor]
+        runner.run()
+        interpret(primitives, values)
+        np.testing.assert_allclose(runner.outputs[0], values[graph.outputs[0]], 1e-5)
 
 
 @pytest.mark.parametrize("step", ["send", "receive"])

@@ -14,7 +14,7 @@ from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.expr import Expr, walk
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Store
-from neurun.ir.tensor import F16, F32, Tensor
+from neurun.ir.tensor import F16, F32, Shape, Tensor
 from neurun.ir.view import POSITIONS, View
 from neurun.records import KernelInfo
 
@@ -22,10 +22,20 @@ QUAD = 4  # Elements that one aligned access moves.
 OCTET = 8  # The same, of the float16 operands of tensor cores.
 MAX_ADDITIONS = 512  # To one running float32 sum. Each may lose 2^-24 of it, and 5e-5 may be lost in all.
 MAX_BRANCHES = MAX_ADDITIONS // 2  # The same, where running sums are added to another.
+STREAMED_BYTES = 64 << 10  # Larger constants are the first to leave the cache, so that the code stays in it.
 POISONABLE = (F16, F32)
 
 Argument = tuple[Tensor, int] | int
 """A place in a tensor, in bytes, or a plain number."""
+
+Steps = dict[Argument, Shape]
+"""How many bytes each place moves from one slice to the next, along each axis of the slices."""
+
+
+class LocalTensor(Tensor):
+    """Each work-group has one of its own, in local memory."""
+
+    __slots__ = ()
 
 
 class TileTask(NamedTuple):
@@ -77,6 +87,14 @@ def _misalignment(view: View) -> int:
     return view.offset % (OCTET if view.dtype == F16 else QUAD)
 
 
+def _may_be_poisoned(tensor: Tensor) -> bool:
+    return tensor.dtype in POISONABLE and tensor.data is None and not isinstance(tensor, LocalTensor)
+
+
+def pointer_of(view: View) -> Argument:
+    return view.tensor, (view.offset - _misalignment(view)) * view.dtype.itemsize
+
+
 class KernelBuilder(CodeBuilder):
     def __init__(self, target: OpenclTarget, tiles: int) -> None:
         super().__init__(target.group, tiles)
@@ -106,8 +124,10 @@ class KernelBuilder(CodeBuilder):
 
     def _place(self, view: View, address: Index, ctype: str, lanes: int = 1) -> str:
         """The element, or the vector that holds it."""
-        start = self._argument((view.tensor, (view.offset - _misalignment(view)) * view.dtype.itemsize))
+        start = self._argument(pointer_of(view))
         space, buffer = ("global", "arena") if view.tensor.data is None else ("global const", "weights")
+        if isinstance(view.tensor, LocalTensor):
+            space, buffer = "local", "(local char*)scratch"
         pointer = f"({space} {scalars.stored_type(view.dtype, self.target)}*)({buffer} + {start})"
         return f"(({space} {ctype}*)({pointer} + {address.variable}))[{address.constant // lanes}]"
 
@@ -135,6 +155,9 @@ class KernelBuilder(CodeBuilder):
             self.vector_type(view.dtype, lanes) if lanes > 1 else scalars.stored_type(view.dtype, self.target)
         )
         place = self._place(view, address, ctype, lanes)
+        is_large_constant = view.tensor.data is not None and view.tensor.nbytes > STREAMED_BYTES
+        if is_large_constant and self.target.ptx and ctype in ("uint4", "float4"):
+            place = f"as_{ctype}(load_once(&{place}))"
         fill = self._joined(view.dtype, [fill], lanes) if lanes > 1 else f"({ctype})({fill})"
         return self.let(ctype, f"{' && '.join(guard)} ? {place} : {fill}" if guard else place)
 
@@ -147,9 +170,7 @@ class KernelBuilder(CodeBuilder):
         else:
             value = self._fetch(view, address, guard, fill, 1)
             value = f"from_half({value})" if view.dtype == F16 else value
-        if view.dtype in POISONABLE and view.tensor.data is None:
-            self.distrust_nan(value)
-        return value
+        return self.let("float", value) if view.dtype == F16 else value
 
     def distrust_nan(self, value: str) -> None:
         """Every float that another task stored must reach a value that is passed here. See `poison.py`."""
@@ -181,6 +202,8 @@ class KernelBuilder(CodeBuilder):
         for expr in walk([root], point.known):
             text = self._operation(expr, [names[arg] for arg in expr.args], point)
             names[expr] = self.let(self.ctype(expr.dtype), text)
+            if isinstance(expr.value, View) and _may_be_poisoned(expr.value.tensor):
+                self.distrust_nan(names[expr])
         return names[root]
 
     def _operation(self, expr: Expr, args: list[str], point: Point) -> str:

@@ -100,7 +100,7 @@ void await_host(global uint* flag, volatile global int* repeat) {{
 """
 
 _HEADER = """(global char* arena, global const char* restrict weights, global char* host,
-    uint status{parameters}) {{
+    uint all_fenced, uint status{parameters}) {{
   local long4 scratch[{quads}];
 """
 
@@ -110,7 +110,6 @@ _CHAIN = """\
   global uint* done = tickets + {line} / 4;
   global uint* gone = done + {line} / 4;
   if (get_local_id(0) == 0) drawn = draw(tickets);
-  const bool is_repeat = FAULT[2];
   for (uint word = get_local_id(0); word < table_words; word += GROUP)
     table[word] = ((global const uint*)(weights + table_start))[word];
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -130,10 +129,10 @@ _CHAIN = """\
       }}
       tile += jobs;
     }} while (tile < tiles);
-    if (doubt) {{ FAULT[2] = 1; fence(); }}
+    if (doubt && !all_fenced) {{ FAULT[2] = 1; fence(); }}
     if (get_local_id(0) == 0) drawn = following;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    release(done, is_repeat || row[FENCED]);
+    release(done, all_fenced || row[FENCED]);
   }}
   if (get_local_id(0) == GROUP - 1 && leave(gone) == get_num_groups(0) - 1) *tickets = *done = *gone = 0;
 }}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 from neurun.backend.opencl.codegen import scalars
 from neurun.backend.opencl.codegen.code import Guard, Index
@@ -14,19 +15,20 @@ from neurun.backend.opencl.codegen.kernel import (
     TileTask,
     quad_width,
 )
-from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC
+from neurun.backend.opencl.costs import LOAD, QUAD_ACCESS, QUAD_ARITHMETIC, QUAD_DIVISION
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiler.primitives.copies import has_finite_weights
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.operations import Op
 from neurun.ir.primitives import Primitive, Scatter, Sliding, Window
 from neurun.ir.tensor import F32
-from neurun.ir.view import ceil_div
+from neurun.ir.view import View, ceil_div
 
 MAX_UNROLLED_NODES = 640  # Of expressions, over all the elements that one pass of a loop computes.
 MAX_UNROLLED_TAPS = 49
 TAPS_AT_ONCE = 16  # Of a window that has more.
 MAX_MAP_ITERATIONS = 4
+MAX_SPAN = 4  # More neighbours would save fewer loads than fetching their code costs.
 
 
 def unroll_limit(primitive: Primitive, width: int, most: int) -> int:
@@ -93,7 +95,7 @@ def _window_work(window: Window, target: OpenclTarget) -> tuple[int, int]:
     def tiles(span: int) -> int:
         return ceil_div(others * ceil_div(length, span), target.group)
 
-    spans = range(1, min(length, 8 if math.prod(window.taps) <= 9 else 4) + 1)
+    spans = range(1, min(length, MAX_SPAN) + 1)
     span = min(spans, key=lambda n: ceil_div(tiles(n), target.slots) * _window_tile_time(window, n))
     return span, tiles(span)
 
@@ -101,7 +103,10 @@ def _window_work(window: Window, target: OpenclTarget) -> tuple[int, int]:
 def _window_tile_time(window: Window, span: int) -> float:
     taps, row = math.prod(window.taps), window.geometries[-1]
     loads = taps // row.taps * min(row.reach(span), span * row.taps) + (taps if window.weights else 0)
-    return LOAD + (loads + 2 * span) * QUAD_ACCESS + span * taps * QUAD_ARITHMETIC
+    divisions = sum(expr.op is Op.DIV for expr in window.expressions())
+    return (
+        LOAD + (loads + 2 * span) * QUAD_ACCESS + span * (taps * QUAD_ARITHMETIC + divisions * QUAD_DIVISION)
+    )
 
 
 def window_time(window: Window, target: OpenclTarget) -> float:
@@ -151,8 +156,18 @@ def window_task(window: Window, target: OpenclTarget) -> TileTask:
             kernel.emit(f"{total} = {value};")
         return totals
 
+    if (
+        window.weights
+        and window.weights.tensor.data is not None
+        and finite
+        and tap_count <= MAX_UNROLLED_TAPS
+    ):
+        for tap, (_, channel) in product(range(tap_count), outputs[:width]):
+            _weight(kernel, window.weights, kernel.zero + tap, channel)
     kernel.await_inputs()
     totals = combined(kernel.zero, tap_count)
+    for total in totals if window.dtype.kind == "f" else ():
+        kernel.distrust_nan(total)
 
     last, points = len(outer), []
     for total, (wanted, channel) in zip(totals, outputs, strict=True):
@@ -162,6 +177,11 @@ def window_task(window: Window, target: OpenclTarget) -> TileTask:
     kernel.store(window.stores, points)
     name = "depthwise" if window.weights else f"{window.combine} pool"
     return kernel.task(name, window, window_time(window, target))
+
+
+def _weight(kernel: KernelBuilder, weights: View, tap: Index, channel: Index, guard: Guard = ()) -> str:
+    address = kernel.start(weights) + tap.offset(weights.axes[:-1]) + channel * weights.strides[-1]
+    return kernel.load(weights, address, guard)
 
 
 def _with_tap(
@@ -182,9 +202,8 @@ def _with_tap(
         f"(({ctype}){kernel.load(source, address, inside, str(window.source_zero))} - {window.source_zero})"
     )
     if weights := window.weights:
-        address = kernel.start(weights) + tap.offset(weights.axes[:-1]) + output[-1] * weights.strides[-1]
         # The zero that stands in for an absent tap must not meet an infinite weight.
-        weight = f"({ctype}){kernel.load(weights, address, () if finite else inside)}"
+        weight = f"({ctype}){_weight(kernel, weights, tap, output[-1], () if finite else inside)}"
         if window.combine == "add":
             return scalars.multiply_add(dtype, term, weight, total, target)
         term = f"({term} * {weight})"

@@ -49,11 +49,19 @@ int round_product(int integer, ulong factor) {
 }
 """
 
-_SHUFFLE = """
+_PTX_HELPERS = """
 uint shuffle_xor(uint word, int lanes) {
   uint other;
   asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(word), "r"(lanes));
   return other;
+}
+uint4 load_once(global const void* place) {
+  uint x, y, z, w;
+  ulong policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(place), "l"(policy));
+  return (uint4)(x, y, z, w);
 }
 """
 
@@ -94,7 +102,7 @@ def prelude(target: OpenclTarget) -> str:
             f"float multiply_add(float a, float b, float c) {{ return {fused}; }}",
             "#pragma OPENCL FP_CONTRACT OFF",
             _HELPERS,
-            _SHUFFLE if target.ptx else "",
+            _PTX_HELPERS if target.ptx else "",
             _NATIVE_DIVISION if target.exact_division else _CORRECTED_DIVISION,
         ]
     )

@@ -15,7 +15,9 @@ from neurun.ir.primitives import Primitive, Scatter
 from neurun.ir.tensor import Tensor
 
 MAX_TENSOR_BYTES = 1 << 20  # More stores than these queue up, and their signal may pass them.
-MAX_TOTAL_BYTES = 16 << 20  # They share no memory, and must leave the cache to the weights.
+MAX_TOTAL_BYTES = (
+    16 << 20
+)  # With the other tensors. These share no memory, and must leave the cache to the rest.
 
 
 def poisoned_tensors(
@@ -25,7 +27,7 @@ def poisoned_tensors(
     written: Counter[Tensor] = Counter()
     for view in (view for stage in stages for task in stage for view in task.writes):
         written[view.tensor] += view.distinct
-    chosen, room = [], MAX_TOTAL_BYTES
+    chosen, room = [], MAX_TOTAL_BYTES - 2 * max((tensor.nbytes for tensor in written), default=0)
     for tensor in sorted(written, key=lambda each: each.nbytes):
         is_written_once = written[tensor] == tensor.size and tensor not in scattered
         fits = tensor.nbytes <= min(room, MAX_TENSOR_BYTES)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from neurun.backend.opencl.codegen.gemm.kernel import contraction_tasks, contraction_time
 from neurun.backend.opencl.codegen.gemm.weights import Packings
-from neurun.backend.opencl.codegen.kernel import TileTask
-from neurun.backend.opencl.codegen.maps import map_task, map_time, scatter_task, window_task, window_time
-from neurun.backend.opencl.codegen.reduction import reduction_tasks
-from neurun.backend.opencl.codegen.row_division import reduction_time
+from neurun.backend.opencl.codegen.kernel import Stage
+from neurun.backend.opencl.passes.tasks import joined, tasks_of, time_of
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
 from neurun.ir.composites import expand
-from neurun.ir.primitives import Contraction, Primitive, Reduction, Scatter, Window
+from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
 
 MAX_SIBLINGS = 12  # In one stage. More would each get too little of the device, and hold too much memory.
+MAX_JOINED = 4  # Primitives in one task.
 MAX_LEAD = 8  # Stages by which work may start ahead of its place in the model, keeping its result alive.
 
 
@@ -69,44 +67,42 @@ def _can_join(group: list[Primitive], writes: list[View]) -> bool:
     return len(group) < MAX_SIBLINGS and not any(clashes)
 
 
-def _tasks(primitive: Primitive, target: OpenclTarget, packings: Packings) -> list[TileTask]:
-    if isinstance(primitive, Contraction):
-        return contraction_tasks(primitive, target, packings)
-    if isinstance(primitive, Reduction):
-        return reduction_tasks(primitive, target)
-    if isinstance(primitive, Scatter):
-        return [scatter_task(primitive, target)]
-    return [window_task(primitive, target) if isinstance(primitive, Window) else map_task(primitive, target)]
-
-
-def _time(primitive: Primitive, target: OpenclTarget) -> float:
-    if isinstance(primitive, Contraction):
-        return contraction_time(primitive, target)
-    if isinstance(primitive, Reduction):
-        return reduction_time(primitive, target)
-    return window_time(primitive, target) if isinstance(primitive, Window) else map_time(primitive, target)
-
-
 def _shares(group: list[Primitive], target: OpenclTarget) -> list[int]:
     """Deals out the device's slots, a few at a time, to whichever sibling would finish last."""
     if len(group) == 1:
         return [target.slots]
     shares = [1] * len(group)
-    times = [_time(primitive, target._replace(slots=1)) for primitive in group]
+    times = [time_of(primitive, target._replace(slots=1)) for primitive in group]
     while (spare := target.slots - sum(shares)) > 0:
         last = times.index(max(times))
         shares[last] += min(spare, 1 + shares[last] // 16)
-        times[last] = _time(group[last], target._replace(slots=shares[last]))
+        times[last] = time_of(group[last], target._replace(slots=shares[last]))
     return shares
 
 
-def stages_of(primitives: list[Primitive], target: OpenclTarget) -> Iterator[list[TileTask]]:
+def stages_of(
+    primitives: list[Primitive], external: Iterable[Tensor], target: OpenclTarget
+) -> Iterator[Stage]:
     """The tasks of one stage may run at once, and divide the device among them."""
-    packings: Packings = {}
+    packings = Packings()
     primitives = [each.with_values(expand) for each in primitives]
-    for group in independent_groups(primitives) if target.chained else [[each] for each in primitives]:
+    users: dict[Tensor, set[Primitive | None]] = defaultdict(set, {tensor: {None} for tensor in external})
+    for primitive in primitives:
+        for view in primitive.reads() + primitive.writes():
+            users[view.tensor].add(primitive)
+    groups = independent_groups(primitives) if target.chained else [[each] for each in primitives]
+    at = 0
+    while at < len(groups):
         check_cancelled()
-        shares = zip(group, _shares(group, target), strict=True)
-        phases = [_tasks(primitive, target._replace(slots=share), packings) for primitive, share in shares]
+        lone = [group[0] for group in takewhile(lambda each: len(each) == 1, groups[at : at + MAX_JOINED])]
+        joints = (joined(lone[:end], users, target) for end in range(2, len(lone) + 1) if target.chained)
+        joint = max(filter(None, joints), key=lambda each: each.saving, default=None)
+        if joint and (whole := joint.task(target, packings)):
+            yield [whole]
+            at += len(joint.run)
+            continue
+        shares = zip(groups[at], _shares(groups[at], target), strict=True)
+        phases = [tasks_of(primitive, target._replace(slots=share), packings) for primitive, share in shares]
         for stage in zip_longest(*phases):
             yield [task for task in stage if task is not None]
+        at += 1

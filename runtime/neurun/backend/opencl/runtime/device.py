@@ -6,8 +6,8 @@ import ctypes
 import os
 import warnings
 import weakref
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
@@ -65,6 +65,27 @@ class _DriverState:
 
 
 _driver = _DriverState()
+
+
+class _Reporting:
+    """Turns the driver's errors into ours. It can be entered again, in less time than a generator takes."""
+
+    def __init__(self, failure: str, kind: type[RunError]) -> None:
+        self._failure, self._kind = failure, kind
+
+    def __enter__(self) -> None:
+        _driver.check(RunError)
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            return
+        import pyopencl as cl
+
+        if isinstance(error, cl.Error):
+            raise self._kind(
+                f"{self._failure}: {str(error)[:2000]}",
+                hint="free some of its memory, update its driver or use the cpu backend",
+            ) from None
 
 
 class Device:
@@ -132,18 +153,8 @@ class Device:
             raise MemoryError
         return cl.Buffer.from_int_ptr(handle, retain=False)
 
-    @contextmanager
-    def reporting(self, action: str, kind: type[RunError] = RunError) -> Iterator[None]:
-        import pyopencl as cl
-
-        _driver.check(RunError)
-        try:
-            yield
-        except cl.Error as error:
-            raise kind(
-                f"{self.name} could not {action}: {str(error)[:2000]}",
-                hint="free some of its memory, update its driver or use the cpu backend",
-            ) from None
+    def reporting(self, action: str, kind: type[RunError] = RunError) -> _Reporting:
+        return _Reporting(f"{self.name} could not {action}", kind)
 
     def build(
         self, sources: list[str], target: OpenclTarget, progress: Progress | None = None

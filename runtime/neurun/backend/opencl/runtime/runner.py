@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 _NO_FAULT = 2**31 - 1  # A kernel reports this less its operator's number, so that the first is the largest.
 _STATUS_BYTES = 12
+_FENCED_ARGUMENT = 3
+FENCED_RUNS = 64  # After one that had to be repeated: its cause may last.
 
 
 class Port(NamedTuple):
@@ -48,7 +51,7 @@ class Launch(NamedTuple):
     program: int
     kernel: str
     groups: int
-    arguments: tuple[int, ...]  # They follow the three buffers.
+    arguments: tuple[int, ...]  # They follow the three buffers, and whether to keep every fence.
 
 
 @dataclass(eq=False)
@@ -101,6 +104,8 @@ class OpenclRunner(Runner):
         self._status = self._received[-_STATUS_BYTES:].view(np.int32)
         self._exchange = Exchange(layout, host, self._queue.finish) if layout else None
         self._own_pieces = self._exchange.pieces([]) if self._exchange else ([], [])
+        self._fenced_runs = 1  # That are left.
+        self._running = device.reporting("run the model")
         self._is_settled = False  # Whether the last exchange ended, leaving the arena ready for the next.
         ports = segment.inputs + segment.outputs
         arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
@@ -117,7 +122,7 @@ class OpenclRunner(Runner):
         """Each launch has a kernel object of its own, so a run sets no arguments."""
         kernel = self._cl.Kernel(self._programs[launch.program], launch.kernel)
         buffers = [self._arena, self._weights, self._pinned if self._segment.host_layout else self._arena]
-        for position, argument in enumerate([*buffers, *map(np.uint32, launch.arguments)]):
+        for position, argument in enumerate([*buffers, *map(np.uint32, (True, *launch.arguments))]):
             kernel.set_arg(position, argument)
         return kernel, (launch.groups * self._segment.group,), (self._segment.group,)
 
@@ -179,7 +184,7 @@ class OpenclRunner(Runner):
         return True
 
     def run(self) -> None:
-        with self._device.reporting("run the model"):
+        with self._running:
             if self._exchange:
                 self._run_exchanging(self._exchange, *self._own_pieces, ())
             else:
@@ -194,25 +199,29 @@ class OpenclRunner(Runner):
     ) -> None:
         self._begin(exchange)
         self._cl.enqueue_nd_range_kernel(self._queue, *self._batches[0][0])
-        self._queue.flush()
         views = [np.frombuffer(each, np.uint8).data for each in arrays]
         exchange.send(inputs, views)
         if not self._launch_all(started=True):
             return
         self._queue.flush()
         exchange.receive(outputs, views)
-        if self._status[2] and not self._repeat(exchange, outputs, views):
-            return
+        if self._status[2]:
+            self._keep_fences(FENCED_RUNS)
+            self._begin(exchange)
+            exchange.send(self._own_pieces[0], ())  # The inputs are all in place by now.
+            if not self._launch_all():
+                return
+            self._queue.finish()
+            exchange.receive(outputs, views)
         self._is_settled = not any(self._status.data)
+        if self._fenced_runs:
+            self._keep_fences(self._fenced_runs - 1)
 
-    def _repeat(self, exchange: Exchange, outputs: list[Piece], views: list[memoryview]) -> bool:
-        """The inputs are all in place by now, and the status that asked for this keeps every fence."""
-        self._fill(range(self._segment.status, self._segment.status + 8), 0)
-        if not self._launch_all():
-            return False
-        self._queue.finish()
-        exchange.receive(outputs, views)
-        return True
+    def _keep_fences(self, runs: int) -> None:
+        if bool(runs) != bool(self._fenced_runs):
+            for kernel, _, _ in chain(*self._batches):
+                kernel.set_arg(_FENCED_ARGUMENT, np.uint32(bool(runs)))
+        self._fenced_runs = runs
 
     def _begin(self, exchange: Exchange) -> None:
         if not self._is_settled:
@@ -237,7 +246,7 @@ class OpenclRunner(Runner):
             ]
             if found != expected or not all(each.flags.writeable for each in arrays[input_count:]):
                 return UNFIT_ARRAYS
-            with self._device.reporting("run the model"):
+            with self._running:
                 self._run_exchanging(exchange, inputs, outputs, arrays)
             if not self._is_settled:
                 self._control.check()
@@ -255,7 +264,7 @@ class OpenclRunner(Runner):
     def run_timed(self) -> list[tuple[int, int]]:
         """Tasks that `run` chains are launched one by one here, so each time includes a launch."""
         cl, called = self._cl, time.perf_counter_ns()
-        with self._device.reporting("run the model"):
+        with self._running:
             queue, bound = self._profiled
             self._queue.finish()
             self._status[:], self._is_settled = 0, False

@@ -6,7 +6,7 @@ from neurun.backend.opencl.codegen.code import Guard, Index
 from neurun.backend.opencl.codegen.gemm.engines import Quad
 from neurun.backend.opencl.codegen.gemm.tensor_cores import HalfEngine
 from neurun.backend.opencl.codegen.gemm.tile import TileBuilder
-from neurun.backend.opencl.codegen.gemm.weights import Packings, Weights, pack
+from neurun.backend.opencl.codegen.gemm.weights import Packings, Weights
 from neurun.backend.opencl.codegen.maps import tap_guard
 from neurun.compiler.primitives.unfolding import unfolded
 from neurun.ir.tensor import F16, F32
@@ -122,7 +122,5 @@ def _packed(tile: TileBuilder, packings: Packings) -> Weights:
         return Weights(weights)
     halved = issubclass(problem.engine, HalfEngine) and weights.dtype == F32 and not contraction.scales
     padded_k = tile.rounds * tiling.unroll * tiling.slices * tiling.splits * problem.engine.k
-    key = (weights, problem, tile.width, padded_k, F16 if halved else weights.dtype)
-    if key not in packings:
-        packings[key] = pack(*key)
-    return Weights(packings[key].view) if contraction.scales else packings[key]
+    packed = packings.packed(weights, problem, tile.width, padded_k, F16 if halved else weights.dtype)
+    return Weights(packed.view) if contraction.scales else packed
