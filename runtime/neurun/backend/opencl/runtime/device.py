@@ -6,9 +6,9 @@ import ctypes
 import os
 import warnings
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from neurun.backend.opencl.target import OpenclTarget
@@ -143,8 +143,7 @@ class Device:
         if not (for_kernels and self.target.reaches_host):
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
         pointer, flags, status = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int32()
-        loader = ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
-        find = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_char_p)((_FIND_EXTENSION, loader))
+        find = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_char_p)((_FIND_EXTENSION, _loader()))
         signature = ctypes.CFUNCTYPE(pointer, pointer, flags, flags, ctypes.c_size_t, pointer, pointer)
         create = signature(find(self.handle.platform.int_ptr, b"clCreateBufferNV"))
         access = cl.mem_flags.READ_WRITE
@@ -152,6 +151,22 @@ class Device:
         if status.value:
             raise MemoryError
         return cl.Buffer.from_int_ptr(handle, retain=False)
+
+    def launcher(
+        self, queue: pyopencl.CommandQueue, kernel: pyopencl.Kernel, items: int, group: int
+    ) -> Callable[[], None]:
+        """pyopencl has the driver make an event for every launch, which takes a quarter of its time."""
+        import pyopencl as cl
+
+        handles = (ctypes.c_void_p(each.int_ptr) for each in (queue, kernel))
+        sizes = (ctypes.byref(ctypes.c_size_t(each)) for each in (items, group))
+        enqueue = partial(_loader().clEnqueueNDRangeKernel, *handles, 1, None, *sizes, 0, None, None)
+
+        def launch() -> None:
+            if enqueue():  # Asked again, pyopencl puts the error in words.
+                cl.enqueue_nd_range_kernel(queue, kernel, (items,), (group,))
+
+        return launch
 
     def reporting(self, action: str, kind: type[RunError] = RunError) -> _Reporting:
         return _Reporting(f"{self.name} could not {action}", kind)
@@ -229,6 +244,14 @@ class Device:
 
         with _quietly():
             return [cl.Program(self.context, [self.handle], [each]).build() for each in binaries]
+
+
+@cache
+def _loader() -> ctypes.CDLL:
+    """The OpenCL library that pyopencl uses."""
+    import pyopencl as cl
+
+    return ctypes.CDLL("OpenCL" if os.name == "nt" else cl._cl.__file__)
 
 
 def _quietly() -> warnings.catch_warnings:

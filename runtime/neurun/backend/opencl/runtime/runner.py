@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -97,7 +96,12 @@ class OpenclRunner(Runner):
             access = cl.map_flags.READ | cl.map_flags.WRITE
             host, _ = self._cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, (size,), np.uint8)
         with device.reporting("load the model's kernels", StaleSegmentError):
-            self._batches = [[self._bind(launch) for launch in batch] for batch in segment.batches]
+            bound = [[self._bind(launch) for launch in batch] for batch in segment.batches]
+        self._kernels = [kernel for batch in bound for kernel, _, _ in batch]
+        self._batches = [
+            [device.launcher(self._queue, kernel, *items, *group) for kernel, items, group in batch]
+            for batch in bound
+        ]
         host[:] = 0
         self._sent = host[segment.status : end], host[segment.status : start]  # By `keeps_updates`.
         self._received, self._updated = host[: segment.status + _STATUS_BYTES], host[start:end]
@@ -172,15 +176,17 @@ class OpenclRunner(Runner):
 
     def _launch_all(self, started: bool = False) -> bool:
         """Says whether all went out before any cancelling. The first may have been `started` already."""
-        enqueue, queue = self._cl.enqueue_nd_range_kernel, self._queue
-        ends: list[list[pyopencl.Event]] = []
-        for batch in self._batches:
-            if len(ends) > 1 and ends[-2]:
-                self._cl.wait_for_events(ends[-2])  # One batch stays queued, so the device is never idle.
+        ends: list[pyopencl.Event] = []
+        for number, batch in enumerate(self._batches):
+            if number:
+                ends.append(self._cl.enqueue_marker(self._queue))
+            if number > 1:
+                ends[-2].wait()  # One batch stays queued, so the device is never idle.
             if self._control.cancel.value:
-                queue.finish()
+                self._queue.finish()
                 return False
-            ends.append([enqueue(queue, *launch) for launch in batch[started and not ends :]])
+            for launch in batch[started and not number :]:
+                launch()
         return True
 
     def run(self) -> None:
@@ -198,7 +204,7 @@ class OpenclRunner(Runner):
         self, exchange: Exchange, inputs: list[Piece], outputs: list[Piece], arrays: Sequence[np.ndarray]
     ) -> None:
         self._begin(exchange)
-        self._cl.enqueue_nd_range_kernel(self._queue, *self._batches[0][0])
+        self._batches[0][0]()
         views = [np.frombuffer(each, np.uint8).data for each in arrays]
         exchange.send(inputs, views)
         if not self._launch_all(started=True):
@@ -219,7 +225,7 @@ class OpenclRunner(Runner):
 
     def _keep_fences(self, runs: int) -> None:
         if bool(runs) != bool(self._fenced_runs):
-            for kernel, _, _ in chain(*self._batches):
+            for kernel in self._kernels:
                 kernel.set_arg(_FENCED_ARGUMENT, np.uint32(bool(runs)))
         self._fenced_runs = runs
 
