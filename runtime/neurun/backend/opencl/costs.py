@@ -2,6 +2,7 @@
 
 STAGE = 1.5  # The least that one more stage adds: waiting for the last one, and fetching its code.
 HANDOVER = 0.9  # What a primitive saves by following the last one in the same work-group.
+JOINED_PRODUCT = 1.2  # How much longer than its price a product takes on one work-group.
 LOAD = 0.4  # A round trip to the shared cache.
 BARRIER = 0.15  # One exchange through local memory.
 SHUFFLE = 0.02  # One exchange within a warp.
@@ -16,6 +17,7 @@ _ENGINES = ("scalar", "split tf32", "f16", "wide f16", "int8")
 _FEATURES = {
     "tile": (0.67, 0.13, 0.0, 0.0, 0.12),
     "rounds": (0.15, 0.092, 0.15, 0.15, 0.23),
+    "loop": (0.0, 0.45, 0.0, 0.0, 0.0),
     "iterations": (0.0, 0.097, 0.0045, 0.0045, 0.025),
     "products": (0.0079, 0.02, 0.00099, 0.00198, 0.0),
     "source loads": (0.012, 0.016, 0.025, 0.025, 0.02),

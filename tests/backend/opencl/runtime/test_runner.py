@@ -11,6 +11,7 @@ from neurun.backend.opencl.assembly import Assembly
 from neurun.backend.opencl.codegen import launches
 from neurun.backend.opencl.codegen.kernel import TileTask
 from neurun.backend.opencl.codegen.launches import chains_of
+from neurun.backend.opencl.passes import schedule
 from neurun.backend.opencl.passes.schedule import independent_groups
 from neurun.errors import ConfigError, LimitError, RangeFault
 from neurun.ir.expr import accumulator, checked, load, lookup
@@ -25,7 +26,10 @@ EVERY_WAY = pytest.mark.parametrize(
     [{"chained": False}, {"chained": True, "reaches_host": False}, {"chained": True, "reaches_host": True}],
 )
 
-pytestmark = pytest.mark.usefixtures("chains_without_ptx")
+
+@pytest.fixture(autouse=True)
+def a_kernel_for_each_primitive(chains_without_ptx, monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_JOINED", 1)
 
 
 def counting(steps):

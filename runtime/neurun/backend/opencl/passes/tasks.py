@@ -14,7 +14,7 @@ from neurun.backend.opencl.codegen.kernel import LocalTensor, TileTask
 from neurun.backend.opencl.codegen.maps import map_task, map_time, scatter_task, window_task, window_time
 from neurun.backend.opencl.codegen.reduction import reduction_tasks
 from neurun.backend.opencl.codegen.row_division import reduction_time
-from neurun.backend.opencl.costs import HANDOVER
+from neurun.backend.opencl.costs import HANDOVER, JOINED_PRODUCT, LOAD
 from neurun.backend.opencl.passes.slicing import Slice, divisions, slices_of, threads_of
 from neurun.backend.opencl.target import LINE_BYTES, OpenclTarget
 from neurun.compiler.primitives.reindex import NotAffineError
@@ -71,6 +71,11 @@ def _is_local(view: View) -> bool:
     return isinstance(view.tensor, LocalTensor)
 
 
+def _joined_time(primitive: Primitive, target: OpenclTarget) -> float:
+    time = time_of(primitive, target) * (JOINED_PRODUCT if isinstance(primitive, Contraction) else 1)
+    return time - LOAD * any(map(_is_local, primitive.reads()))
+
+
 def joined(
     run: list[Primitive], users: Mapping[Tensor, set[Primitive | None]], target: OpenclTarget
 ) -> Joint | None:
@@ -87,6 +92,6 @@ def joined(
         with suppress(NotAffineError):
             slices = slices_of(run, threads, counts, private)
             alone = target._replace(slots=1, local_bytes=target.local_bytes - MAX_HELD_BYTES)
-            time = sum(time_of(each.primitive, alone) for each in slices)
+            time = sum(_joined_time(each.primitive, alone) for each in slices)
             found.append(Joint(run, slices, counts, alone, time, apart - time))
     return max((each for each in found if each.saving > 0), key=lambda each: each.saving, default=None)

@@ -15,7 +15,7 @@ import numpy as np
 from neurun.backend.opencl.target import LINE_BYTES, PIECE_BYTES
 
 MAX_POLLS = 4000  # A few milliseconds. After them the driver is asked, which also knows of failures.
-RECLAIMING_POLL = 80  # By then the device has fetched the inputs.
+FETCHING_POLLS = 80  # After so many, the device has fetched the inputs.
 RECLAIMED_BYTES = range(128 << 10, 768 << 10)  # Fewer gain nothing, and more do not stay in a core's cache.
 _HOST_LINE_BYTES = 64
 _FLAG_STEP = LINE_BYTES // 4
@@ -52,9 +52,9 @@ class Exchange:
         words = host[layout.input_flags :].view(np.uint32)
         self._flags, self._flags_address, self._all_flags = words.data, words.ctypes.data, words[::_FLAG_STEP]
         is_reclaimed = len(layout.inputs) in RECLAIMED_BYTES
-        self._lines = (
-            host[layout.inputs.start : layout.inputs.stop : _HOST_LINE_BYTES] if is_reclaimed else None
-        )
+        inputs = host[layout.inputs.start : layout.inputs.stop if is_reclaimed else 0]
+        starts = range(0, len(inputs), 2 * PIECE_BYTES)
+        self._input_lines = [inputs[at : at + 2 * PIECE_BYTES : _HOST_LINE_BYTES] for at in starts]
 
     def pieces(self, places: Sequence[range]) -> tuple[list[Piece], list[Piece]]:
         """Those of the inputs and those of the outputs, for arrays that belong in these places."""
@@ -94,11 +94,11 @@ class Exchange:
                 arrays[array][part] = pinned
 
     def _await(self, flag: int) -> None:
-        flags, address = self._flags, self._flags_address
-        for poll in range(MAX_POLLS):
+        flags, address, lines = self._flags, self._flags_address, self._input_lines
+        for poll in range(-FETCHING_POLLS, MAX_POLLS):
             ctypes.memmove(address, address, 0)  # A foreign call lets other threads run.
             if flags[flag]:
                 return
-            if poll == RECLAIMING_POLL and self._lines is not None:
-                self._lines |= 0  # Takes back the cache lines that the device read, for the next run's copy.
+            if 0 <= poll < len(lines):
+                lines[poll] |= 0  # Takes back cache lines that the device has read, for the next run's copy.
         self._finish()
