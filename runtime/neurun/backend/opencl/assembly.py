@@ -61,9 +61,8 @@ class Assembly:
         if not self.target.reaches_host:
             return None
         first_input = self.layout.status + LINE_BYTES
-        return HostLayout(
-            range(first_input), range(first_input, self.layout.updated[0]), self.layout.poisoned
-        )
+        inputs = range(first_input, self.layout.updated[0])
+        return HostLayout(range(first_input), inputs, self.layout.poisoned)
 
     def _transfers(self) -> tuple[list[Stage], list[Stage]]:
         """The stages before the model's own, and after them."""
@@ -92,6 +91,9 @@ class Assembly:
         )
         return self.each_task[-1]
 
+    def _is_fenced(self, task: TileTask) -> bool:
+        return not task.writes or any(view.tensor not in self._poisoned for view in task.writes)
+
     def _chain(self, stages: list[Stage]) -> Launch:
         # In one order throughout, so that the chains of a long sequence are equal wherever they start.
         tasks = sorted(
@@ -107,16 +109,10 @@ class Assembly:
             share = min(ceil_div(end - start, LINE_BYTES * sum(counts)), MAX_AHEAD_LINES) * LINE_BYTES
             for task, count in zip(stage, counts, strict=True):
                 spans.append((jobs, jobs := jobs + count))
-                fenced = not task.writes or any(view.tensor not in self._poisoned for view in task.writes)
-                ahead, start = start, min(start + count * share, end)
+                ahead = range(start, start := min(start + count * share, end), LINE_BYTES)
                 table += [len(ROW_FIELDS) + len(task.arguments), numbers[task.source], *spans[-1], before]
-                table += [
-                    task.tiles,
-                    ahead,
-                    (start - ahead) // LINE_BYTES,
-                    fenced,
-                    *self.layout.arguments(task),
-                ]
+                table += [task.tiles, ahead.start, len(ahead), self._is_fenced(task)]
+                table += self.layout.arguments(task)
         source = launches.chain_source(list(kinds.values()), len(table))
         table_start = self.layout.add_constant(Tensor.constant(np.array(table, U32)))
         counters = self.layout.add_bytes(COUNTER_BYTES)

@@ -190,8 +190,8 @@ class _RowKernel(KernelBuilder):
             while merged < self.rows.shuffled(self.lanes, self.target):
                 for expr, name in entries:
                     word = "float" if expr.dtype.kind == "f" else "uint"
-                    other = f"as_{word}(shuffle_xor(as_uint(({word}){name}), {merged * self.spacing}))"
-                    self._update(expr, name, self.declare(self.ctype(expr.dtype), other))
+                    partner = f"as_{word}(shuffle_xor(as_uint(({word}){name}), {merged * self.spacing}))"
+                    self._update(expr, name, self.declare(self.ctype(expr.dtype), partner))
                 merged *= 2
         while merged < self.lanes:
             radix, gap = min(RADIX, self.lanes // merged), merged * self.spacing

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import warnings
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.compiling import check_cancelled
@@ -131,7 +132,8 @@ class Device:
             slots=handle.max_compute_units,
             local_bytes=handle.local_mem_size,
             chained=True,
-            reaches_host="cl_nv_create_buffer" in extensions,
+            # The host raises its flags with plain stores, which only x86 keeps in order.
+            reaches_host="cl_nv_create_buffer" in extensions and platform.machine() in ("x86_64", "AMD64"),
             ptx=True,
             tensor_cores=True,
         )
@@ -150,7 +152,7 @@ class Device:
         handle = create(self.context.int_ptr, access, _LOCATION_HOST_NV, size, None, ctypes.byref(status))
         if status.value:
             raise MemoryError
-        return cl.Buffer.from_int_ptr(handle, retain=False)
+        return cast("pyopencl.Buffer", cl.Buffer.from_int_ptr(handle, retain=False))
 
     def launcher(
         self, queue: pyopencl.CommandQueue, kernel: pyopencl.Kernel, items: int, group: int
@@ -280,11 +282,9 @@ def _open(choice: str) -> Device:
     _driver.started = True
     found: dict[str, pyopencl.Device] = {}
     with suppress(cl.Error):  # The loader reports "no platforms" and "no devices" as errors.
-        for number, platform in enumerate(cl.get_platforms()):
+        for number, vendor in enumerate(cl.get_platforms()):
             with suppress(cl.Error):
-                found |= {
-                    f"{number}:{position}": each for position, each in enumerate(platform.get_devices())
-                }
+                found |= {f"{number}:{position}": each for position, each in enumerate(vendor.get_devices())}
     if not found and not has_room(code=64 << 30):  # GPU drivers reserve address space by the gigabyte.
         raise ConfigError("no OpenCL device was found", hint=f"lift `ulimit -v`, or {_INSTALL}")
     if not found:

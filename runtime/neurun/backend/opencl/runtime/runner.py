@@ -69,7 +69,10 @@ class OpenclSegment(Segment):
     outputs: list[Port]
 
     def load(self, control: Control) -> Runner:
-        return OpenclRunner(self, control)
+        layout = self.host_layout
+        runner = ExchangingRunner(self, control, layout) if layout else OpenclRunner(self, control)
+        runner.rehearse()
+        return runner
 
 
 class OpenclRunner(Runner):
@@ -106,21 +109,19 @@ class OpenclRunner(Runner):
         self._sent = host[segment.status : end], host[segment.status : start]  # By `keeps_updates`.
         self._received, self._updated = host[: segment.status + _STATUS_BYTES], host[start:end]
         self._status = self._received[-_STATUS_BYTES:].view(np.int32)
-        self._exchange = Exchange(layout, host, self._queue.finish) if layout else None
-        self._own_pieces = self._exchange.pieces([]) if self._exchange else ([], [])
-        self._fenced_runs = 1  # That are left.
-        self._running = device.reporting("run the model")
-        self._is_settled = False  # Whether the last exchange ended, leaving the arena ready for the next.
+        self._host, self._running = host, device.reporting("run the model")
         ports = segment.inputs + segment.outputs
         arrays = {port: np.ndarray(port.shape, port.dtype, host, port.offset) for port in ports}
         self.inputs, self.outputs = (
             [arrays[port] for port in side] for side in (segment.inputs, segment.outputs)
         )
         self.device_bytes = segment.arena_bytes + segment.weights.nbytes
-        # Drivers put off moving buffers, and some even compiling, until the first run.
+
+    def rehearse(self) -> None:
+        """Drivers put off moving buffers, and some even compiling, until the first run."""
         with suppress(RangeFault):
             self.run()
-        host[:] = 0
+        self._host[:] = 0
 
     def _bind(self, launch: Launch) -> tuple[pyopencl.Kernel, tuple[int], tuple[int]]:
         """Each launch has a kernel object of its own, so a run sets no arguments."""
@@ -133,9 +134,8 @@ class OpenclRunner(Runner):
     def _fill(self, span: range, word: int) -> None:
         """This also waits for an abandoned run."""
         if span:
-            self._cl.enqueue_fill_buffer(
-                self._queue, self._arena, np.int32(word), span.start, len(span)
-            ).wait()
+            pattern = np.int32(word)
+            self._cl.enqueue_fill_buffer(self._queue, self._arena, pattern, span.start, len(span)).wait()
 
     def _send(self, queue: pyopencl.CommandQueue) -> pyopencl.Event:
         """The event must be kept until the run ends: dropping it waits for the copy."""
@@ -191,19 +191,56 @@ class OpenclRunner(Runner):
 
     def run(self) -> None:
         with self._running:
-            if self._exchange:
-                self._run_exchanging(self._exchange, *self._own_pieces, ())
-            else:
-                sent = self._send(self._queue)
-                if self._launch_all():
-                    self._receive(self._queue)
-                del sent
+            sent = self._send(self._queue)
+            if self._launch_all():
+                self._receive(self._queue)
+            del sent
+        self._check()
+
+    @cached_property
+    def _profiled(self) -> tuple[pyopencl.CommandQueue, list[tuple]]:
+        properties = self._cl.command_queue_properties.PROFILING_ENABLE
+        queue = self._cl.CommandQueue(self._device.context, properties=properties)
+        return queue, [self._bind(launch) for launch in self._segment.each_task]
+
+    def run_timed(self) -> list[tuple[int, int]]:
+        """Tasks that `run` chains are launched one by one here, so each time includes a launch."""
+        cl, called = self._cl, time.perf_counter_ns()
+        with self._running:
+            queue, bound = self._profiled
+            delay = time.perf_counter_ns() - called
+            sent, events = self._send(queue), []
+            for arguments in bound:
+                if self._control.cancel.value:
+                    break
+                events.append(cl.enqueue_nd_range_kernel(queue, *arguments))
+            self._receive(queue)
+            origin = sent.profile.queued - delay
+            spans = [(event.profile.start - origin, event.profile.end - origin) for event in events]
+        self._check()
+        return spans
+
+
+class ExchangingRunner(OpenclRunner):
+    """Its kernels move the inputs and outputs, and may ask for a run to be repeated."""
+
+    def __init__(self, segment: OpenclSegment, control: Control, layout: HostLayout) -> None:
+        super().__init__(segment, control)
+        self._exchange = Exchange(layout, self._host, self._queue.finish)
+        self._own_pieces = self._exchange.pieces([])
+        self._fenced_runs = 1  # That are left.
+        self._is_settled = False  # Whether the last run ended, leaving the arena ready for the next.
+
+    def run(self) -> None:
+        with self._running:
+            self._run_exchanging(*self._own_pieces, ())
         self._check()
 
     def _run_exchanging(
-        self, exchange: Exchange, inputs: list[Piece], outputs: list[Piece], arrays: Sequence[np.ndarray]
+        self, inputs: list[Piece], outputs: list[Piece], arrays: Sequence[np.ndarray]
     ) -> None:
-        self._begin(exchange)
+        exchange = self._exchange
+        self._begin()
         self._batches[0][0]()
         views = [np.frombuffer(each, np.uint8).data for each in arrays]
         exchange.send(inputs, views)
@@ -213,7 +250,7 @@ class OpenclRunner(Runner):
         exchange.receive(outputs, views)
         if self._status[2]:
             self._keep_fences(FENCED_RUNS)
-            self._begin(exchange)
+            self._begin()
             exchange.send(self._own_pieces[0], ())  # The inputs are all in place by now.
             if not self._launch_all():
                 return
@@ -229,19 +266,17 @@ class OpenclRunner(Runner):
                 kernel.set_arg(_FENCED_ARGUMENT, np.uint32(bool(runs)))
         self._fenced_runs = runs
 
-    def _begin(self, exchange: Exchange) -> None:
+    def _begin(self) -> None:
         if not self._is_settled:
             self._fill(range(self._segment.status, self._segment.status + _STATUS_BYTES), 0)
-            self._fill(exchange.layout.poisoned, -1)
+            self._fill(self._exchange.layout.poisoned, -1)
             self._status[:] = 0
         self._is_settled = False
-        exchange.lower_flags()
+        self._exchange.lower_flags()
 
-    def bind(self, ports: Sequence[int]) -> BoundRun | None:
-        if (exchange := self._exchange) is None:
-            return None
+    def bind(self, ports: Sequence[int]) -> BoundRun:
         places = [(self._segment.inputs + self._segment.outputs)[port] for port in ports]
-        inputs, outputs = exchange.pieces([place.span for place in places])
+        inputs, outputs = self._exchange.pieces([place.span for place in places])
         expected = [(place.shape, place.dtype, True) for place in places]
         input_count = sum(port < len(self.inputs) for port in ports)
 
@@ -253,7 +288,7 @@ class OpenclRunner(Runner):
             if found != expected or not all(each.flags.writeable for each in arrays[input_count:]):
                 return UNFIT_ARRAYS
             with self._running:
-                self._run_exchanging(exchange, inputs, outputs, arrays)
+                self._run_exchanging(inputs, outputs, arrays)
             if not self._is_settled:
                 self._control.check()
                 self._check()
@@ -261,27 +296,8 @@ class OpenclRunner(Runner):
 
         return run
 
-    @cached_property
-    def _profiled(self) -> tuple[pyopencl.CommandQueue, list[tuple]]:
-        properties = self._cl.command_queue_properties.PROFILING_ENABLE
-        queue = self._cl.CommandQueue(self._device.context, properties=properties)
-        return queue, [self._bind(launch) for launch in self._segment.each_task]
-
     def run_timed(self) -> list[tuple[int, int]]:
-        """Tasks that `run` chains are launched one by one here, so each time includes a launch."""
-        cl, called = self._cl, time.perf_counter_ns()
         with self._running:
-            queue, bound = self._profiled
             self._queue.finish()
-            self._status[:], self._is_settled = 0, False
-            delay = time.perf_counter_ns() - called
-            sent, events = self._send(queue), []
-            for arguments in bound:
-                if self._control.cancel.value:
-                    break
-                events.append(cl.enqueue_nd_range_kernel(queue, *arguments))
-            self._receive(queue)
-            origin = sent.profile.queued - delay
-            spans = [(event.profile.start - origin, event.profile.end - origin) for event in events]
-        self._check()
-        return spans
+        self._status[:], self._is_settled = 0, False
+        return super().run_timed()
