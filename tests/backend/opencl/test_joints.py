@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neurun.backend.opencl.passes import tasks
-from neurun.backend.opencl.passes.slicing import threads_of
+from neurun.backend.opencl.passes.slicing import shared_axes
 from neurun.ir import expr as ex
 from neurun.ir.expr import accumulator, load
 from neurun.ir.graph import Graph
@@ -94,7 +94,7 @@ def test_what_reads_another_slice_is_not_joined(kernels):
     ]
     users = defaultdict(lambda: {None})
     assert tasks.joined(shifted, users, opencl_backend(slots=4, local_bytes=48 << 10).target) is None
-    assert not threads_of([first, assign(source, load(middle) * 2)])
+    assert not shared_axes([first, assign(source, load(middle) * 2)])
 
 
 def test_an_infinite_weight_in_a_later_slice_keeps_a_window_apart(rng):
@@ -109,4 +109,4 @@ def test_an_infinite_weight_in_a_later_slice_keeps_a_window_apart(rng):
         F32,
         weights=View.of(Tensor.constant(weights)),
     )
-    assert not threads_of([product(wide, fresh(9, 4), fixed(rng, 4, 16)), window])
+    assert not shared_axes([product(wide, fresh(9, 4), fixed(rng, 4, 16)), window])

@@ -13,7 +13,7 @@ from neurun.backend.opencl.codegen.kernel import (
 )
 from neurun.backend.opencl.codegen.maps import unroll_limit
 from neurun.backend.opencl.codegen.row_division import IN_FLIGHT, RADIX, RowMatrix, choose_division, levels_of
-from neurun.backend.opencl.codegen.row_phases import Phase, phases_of
+from neurun.backend.opencl.codegen.row_phases import RowPhase, phases_of
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.evaluate import reduction_identity
 from neurun.ir.expr import Expr, walk
@@ -60,7 +60,7 @@ class _RowKernel(KernelBuilder):
         self.own_rows = [first * rows.row_width + each for each in range(rows.row_width)]
         self.known: list[dict[Expr, str]] = [{} for _ in self.own_rows]
 
-    def write(self, phase: Phase, parts: int) -> None:
+    def write(self, phase: RowPhase, parts: int) -> None:
         each_element, each_row = self.reduction.split_stores()
         is_short = not phase.partials and self.iterations <= min(self.unroll, EARLY_ITERATIONS)
         early = [

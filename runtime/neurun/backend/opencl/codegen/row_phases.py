@@ -14,27 +14,27 @@ Level = list[Expr]
 """Reductions that one pass over a row can form."""
 
 
-class Phase(NamedTuple):
+class RowPhase(NamedTuple):
     gathers: list[dict[Expr, Expr]]  # Level by level: results over whole rows, and each part's term of them.
     sweeps: list[Level]  # Formed over the task's own part.
     partials: list[Store]  # Over (parts, rows). The last phase has none, and does the reduction's stores.
     given: tuple[Expr, ...] = ()  # Over (parts, rows) too. The sweeps use them.
 
 
-def phases_of(levels: list[Level], shape: tuple[int, int], length: int, part_length: int) -> list[Phase]:
+def phases_of(levels: list[Level], shape: tuple[int, int], length: int, part_length: int) -> list[RowPhase]:
     """`shape` is (parts, rows). Only the last part of a row may be shorter than `part_length`."""
     if shape[0] == 1:
-        return [Phase([], levels, [])]
+        return [RowPhase([], levels, [])]
     if is_variance(levels):
         count = minimum(length - position(shape, 0) * part_length, part_length).cast(F32)
         return _variance_phases(levels, shape, count)
-    phases: list[Phase] = []
+    phases: list[RowPhase] = []
     terms: dict[Expr, Expr] = {}
     for level in levels:
         partials = _partials(level, shape)
-        phases.append(Phase([terms] if terms else [], [level], partials))
+        phases.append(RowPhase([terms] if terms else [], [level], partials))
         terms = terms | {expr: load(view) for view, expr in partials}
-    return [*phases, Phase([terms], [], [])]
+    return [*phases, RowPhase([terms], [], [])]
 
 
 def _partials(reductions: list[Expr], shape: tuple[int, int]) -> list[Store]:
@@ -64,7 +64,7 @@ def is_variance(levels: list[Level]) -> bool:
     )
 
 
-def _variance_phases(levels: list[Level], shape: tuple[int, int], count: Expr) -> list[Phase]:
+def _variance_phases(levels: list[Level], shape: tuple[int, int], count: Expr) -> list[RowPhase]:
     """Each part takes deviations from its own mean, which spares a phase and cancels no more."""
     (total,), later = levels
     own = total.args[0] - total / count
@@ -77,4 +77,7 @@ def _variance_phases(levels: list[Level], shape: tuple[int, int], count: Expr) -
         shift = part_total / count - deviation.args[1]
         shifted = first + count * shift
         terms[each] = shifted if deviation is each.args[0] else second + shift * (first + shifted)
-    return [Phase([], [[total], moments], partials, (count,)), Phase([{total: part_total}, terms], [], [])]
+    return [
+        RowPhase([], [[total], moments], partials, (count,)),
+        RowPhase([{total: part_total}, terms], [], []),
+    ]

@@ -18,11 +18,13 @@ from neurun.ir.primitives import Contraction, Primitive, Reduction, Scatter, Sli
 from neurun.ir.tensor import Shape, Tensor
 from neurun.ir.view import POSITIONS, View
 
-Thread = tuple[int, ...]
+MAX_CUT_AXES = 3
+
+SharedAxis = tuple[int, ...]
 """For each primitive of a run, the axis along which it meets the same elements as the others."""
 
 
-class Slice(NamedTuple):
+class JointMember(NamedTuple):
     primitive: Primitive  # The first slice.
     steps: Steps
 
@@ -40,7 +42,10 @@ def _operand_axes(primitive: Primitive, axis: int) -> dict[str, int] | None:
         }
     if axis < rank:
         return {"source": axis, "weights": axis} if is_product else {"source": axis}
-    return {"source": axis} if primitive.geometries[axis - rank] == WindowGeometry() else None
+    is_one_to_one = primitive.geometries[axis - rank] == WindowGeometry()
+    return (
+        {"source": axis} if is_one_to_one and primitive.source.shape[axis] >= primitive.shape[axis] else None
+    )
 
 
 def _moves(primitive: Primitive, axis: int) -> Iterator[tuple[View, int]]:
@@ -65,49 +70,43 @@ def _is_sliceable(primitive: Primitive) -> bool:
     )
 
 
-def threads_of(run: list[Primitive]) -> list[Thread]:
+def shared_axes(run: list[Primitive]) -> list[SharedAxis]:
     """None unless each primitive reads the one before it, and no result is read before it is made."""
     made = [primitive.writes()[0] for primitive in run]
     touched: set[Tensor] = set()
     for at, primitive in enumerate(run):
         read = {view.tensor for view in primitive.reads()}
         touched |= read
-        if (
-            not _is_sliceable(primitive)
-            or made[at].tensor in touched
-            or (at and made[at - 1].tensor not in read)
-        ):
+        follows = not at or made[at - 1].tensor in read
+        if not (follows and _is_sliceable(primitive)) or made[at].tensor in touched:
             return []
         touched.add(made[at].tensor)
-    threads: list[Thread] = [()]
+    shared: list[SharedAxis] = [()]
     for primitive in run:
         axes = [
             axis
             for axis, n in enumerate(primitive.shape)
             if n > 1 and _operand_axes(primitive, axis) is not None
         ]
-        threads = [
-            (*thread, axis)
-            for thread in threads
-            for axis in axes
-            if _continues(made, thread, primitive, axis)
+        shared = [
+            (*common, axis) for common in shared for axis in axes if _continues(made, common, primitive, axis)
         ]
-    return threads
+    return sorted(shared, key=lambda common: run[0].shape[common[0]])[-MAX_CUT_AXES:]
 
 
-def _continues(made: list[View], thread: Thread, primitive: Primitive, axis: int) -> bool:
-    earlier = {view.tensor: view.axes[each] for view, each in zip(made, thread, strict=False)}
+def _continues(made: list[View], common: SharedAxis, primitive: Primitive, axis: int) -> bool:
+    earlier = {view.tensor: view.axes[each] for view, each in zip(made, common, strict=False)}
     moves = ((view.tensor, (primitive.shape[axis], step)) for view, step in _moves(primitive, axis))
     return all(earlier.get(tensor, move) == move for tensor, move in moves)
 
 
-def divisions(run: list[Primitive], threads: list[Thread], most: int) -> list[Shape]:
-    """Into how many slices each thread may be cut, those whose slices touch least memory first."""
+def divisions(run: list[Primitive], shared: list[SharedAxis], most: int) -> list[Shape]:
+    """Into how many slices each shared axis may be cut, those whose slices touch least memory first."""
     options = []
-    for thread in threads:
-        extent = run[0].shape[thread[0]]
+    for common in shared:
+        extent = run[0].shape[common[0]]
         steps = math.gcd(
-            *(step for each, axis in zip(run, thread, strict=True) for _, step in _moves(each, axis))
+            *(step for each, axis in zip(run, common, strict=True) for _, step in _moves(each, axis))
         )
         divisors = (count for count in range(2, min(extent, most) + 1) if extent % count == 0)
         options.append([1, *(count for count in divisors if extent // count * steps % OCTET == 0)])
@@ -115,14 +114,14 @@ def divisions(run: list[Primitive], threads: list[Thread], most: int) -> list[Sh
     views = [
         (moves[0][0].distinct, [bool(step) for _, step in moves])
         for at, primitive in enumerate(run)
-        for moves in zip(*(_moves(primitive, thread[at]) for thread in threads), strict=True)
+        for moves in zip(*(_moves(primitive, common[at]) for common in shared), strict=True)
     ]
     return sorted(
         found, key=lambda counts: sum(n / math.prod(itertools.compress(counts, cut)) for n, cut in views)
     )
 
 
-def _slice(primitive: Primitive, axes: list[int], counts: Shape) -> Slice:
+def _slice(primitive: Primitive, axes: list[int], counts: Shape) -> JointMember:
     sizes = [primitive.shape[axis] // count for axis, count in zip(axes, counts, strict=True)]
     steps: Steps = {}
     for moves in zip(*(_moves(primitive, axis) for axis in axes), strict=True):
@@ -136,12 +135,12 @@ def _slice(primitive: Primitive, axes: list[int], counts: Shape) -> Slice:
             name: views[name].along(at, part) for name, at in (_operand_axes(primitive, axis) or {}).items()
         }
         primitive = primitive.reindexed(lambda view: view.along(axis, part), **operands)  # noqa: B023
-    return Slice(primitive, steps)
+    return JointMember(primitive, steps)
 
 
 def slices_of(
-    run: list[Primitive], threads: list[Thread], counts: Shape, private: set[Tensor]
-) -> list[Slice]:
+    run: list[Primitive], shared: list[SharedAxis], counts: Shape, private: set[Tensor]
+) -> list[JointMember]:
     """`private` results move to local memory. Raises `NotAffineError` if a slice reads another's."""
     slices = []
     homes: dict[Tensor, tuple[View, View]] = {}
@@ -150,12 +149,12 @@ def slices_of(
         return follow(view, *homes[view.tensor]) if view.tensor in homes else view
 
     for at, whole in enumerate(run):
-        primitive, steps = _slice(whole, [thread[at] for thread in threads], counts)
+        primitive, steps = _slice(whole, [common[at] for common in shared], counts)
         home = made = primitive.writes()[0].compact()
         if made.tensor in private:
             order = made.memory_order()
             local = View.of(LocalTensor(tuple(made.shape[axis] for axis in order), made.dtype))
             home = local.transpose([order.index(axis) for axis in range(len(order))])
         homes[made.tensor] = made, home
-        slices.append(Slice(primitive.with_views(moved), steps))
+        slices.append(JointMember(primitive.with_views(moved), steps))
     return slices

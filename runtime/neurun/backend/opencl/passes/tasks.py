@@ -15,7 +15,7 @@ from neurun.backend.opencl.codegen.maps import map_task, map_time, scatter_task,
 from neurun.backend.opencl.codegen.reduction import reduction_tasks
 from neurun.backend.opencl.codegen.row_division import reduction_time
 from neurun.backend.opencl.costs import HANDOVER, JOINED_PRODUCT, LOAD
-from neurun.backend.opencl.passes.slicing import Slice, divisions, slices_of, threads_of
+from neurun.backend.opencl.passes.slicing import JointMember, divisions, shared_axes, slices_of
 from neurun.backend.opencl.target import LINE_BYTES, OpenclTarget
 from neurun.compiler.primitives.reindex import NotAffineError
 from neurun.ir.primitives import Contraction, Primitive, Reduction, Scatter, Window
@@ -48,7 +48,7 @@ class Joint(NamedTuple):
     """A run of primitives that one stage does, slice by slice."""
 
     run: list[Primitive]
-    slices: list[Slice]
+    slices: list[JointMember]
     counts: Shape
     target: OpenclTarget  # As one work-group sees it.
     time: float
@@ -80,17 +80,17 @@ def joined(
     run: list[Primitive], users: Mapping[Tensor, set[Primitive | None]], target: OpenclTarget
 ) -> Joint | None:
     """The way to join the run that saves most time, if any. None in `users` stands for the caller."""
-    if target.local_bytes < 2 * MAX_HELD_BYTES or not (threads := threads_of(run)):
+    if target.local_bytes < 2 * MAX_HELD_BYTES or not (shared := shared_axes(run)):
         return None
     private = {view.tensor for each in run[:-1] for view in each.writes() if users[view.tensor] <= {*run}}
     apart = sum(time_of(each, target) for each in run) + HANDOVER * (len(run) - 1)
     found = []
-    for counts in divisions(run, threads, target.slots)[:MAX_DIVISIONS]:
+    for counts in divisions(run, shared, target.slots)[:MAX_DIVISIONS]:
         held = sum(tensor.nbytes // math.prod(counts) + LINE_BYTES for tensor in private) + LINE_BYTES
         if held > MAX_HELD_BYTES:
             break
         with suppress(NotAffineError):
-            slices = slices_of(run, threads, counts, private)
+            slices = slices_of(run, shared, counts, private)
             alone = target._replace(slots=1, local_bytes=target.local_bytes - MAX_HELD_BYTES)
             time = sum(_joined_time(each.primitive, alone) for each in slices)
             found.append(Joint(run, slices, counts, alone, time, apart - time))

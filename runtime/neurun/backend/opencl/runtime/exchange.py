@@ -41,7 +41,7 @@ class HostLayout(NamedTuple):
         return self.output_flags + len(self.outputs[::PIECE_BYTES]) * LINE_BYTES
 
 
-class Piece(NamedTuple):
+class HostPiece(NamedTuple):
     flag: int
     copies: list[tuple[int, slice, memoryview]]  # Which array, its bytes, and their place in pinned memory.
 
@@ -56,13 +56,13 @@ class Exchange:
         starts = range(0, len(inputs), 2 * PIECE_BYTES)
         self._input_lines = [inputs[at : at + 2 * PIECE_BYTES : _HOST_LINE_BYTES] for at in starts]
 
-    def pieces(self, places: Sequence[range]) -> tuple[list[Piece], list[Piece]]:
+    def pieces(self, places: Sequence[range]) -> tuple[list[HostPiece], list[HostPiece]]:
         """Those of the inputs and those of the outputs, for arrays that belong in these places."""
         layout = self.layout
 
-        def cut(span: range, flags: int) -> list[Piece]:
+        def cut(span: range, flags: int) -> list[HostPiece]:
             first = (flags - layout.input_flags) // 4
-            pieces = [Piece(first + at * _FLAG_STEP, []) for at in range(len(span[::PIECE_BYTES]))]
+            pieces = [HostPiece(first + at * _FLAG_STEP, []) for at in range(len(span[::PIECE_BYTES]))]
             for array, place in enumerate(places):
                 start = place.start
                 while start in span and start < place.stop:
@@ -78,14 +78,14 @@ class Exchange:
     def lower_flags(self) -> None:
         self._all_flags.fill(0)
 
-    def send(self, pieces: list[Piece], arrays: Sequence[memoryview]) -> None:
+    def send(self, pieces: list[HostPiece], arrays: Sequence[memoryview]) -> None:
         flags = self._flags
         for flag, copies in pieces:
             for array, part, pinned in copies:
                 pinned[:] = arrays[array][part]
             flags[flag] = 1
 
-    def receive(self, pieces: list[Piece], arrays: Sequence[memoryview]) -> None:
+    def receive(self, pieces: list[HostPiece], arrays: Sequence[memoryview]) -> None:
         flags = self._flags
         for flag, copies in pieces:
             if not flags[flag]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from neurun.backend.opencl.runtime.device import open_device
-from neurun.backend.opencl.runtime.exchange import Exchange, HostLayout, Piece
+from neurun.backend.opencl.runtime.exchange import Exchange, HostLayout, HostPiece
 from neurun.errors import RangeFault, RunError
 from neurun.plan.backend import (
     UNFIT_ARRAYS,
@@ -237,7 +237,7 @@ class ExchangingRunner(OpenclRunner):
         self._check()
 
     def _run_exchanging(
-        self, inputs: list[Piece], outputs: list[Piece], arrays: Sequence[np.ndarray]
+        self, inputs: list[HostPiece], outputs: list[HostPiece], arrays: Sequence[np.ndarray]
     ) -> None:
         exchange = self._exchange
         self._begin()
