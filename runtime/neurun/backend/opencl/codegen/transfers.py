@@ -10,20 +10,24 @@ from neurun.records import KernelInfo
 
 SLOTS = 12  # Enough to fill the bus. With more, all the pieces would arrive together, at the end.
 _WORD_BYTES = 16
+_IN_FLIGHT = 8  # Words that a work-item loads at once.
 _INFO = KernelInfo("transfer", (), 0)
 
 _COPY = """\
   global uint* flag = (global uint*)(host + p2 + tile * {line});
-  const uint first = tile * {piece} + thread;
-  uint4 words[{count}];
   AWAIT;
   {before}
-  #pragma unroll
-  for (int at = 0; at < {count}; ++at)
-    words[at] = first + at * GROUP < p1 ? ((global uint4*)({source} + p0))[first + at * GROUP] : (uint4)(0);
-  #pragma unroll
-  for (int at = 0; at < {count}; ++at)
-    if (first + at * GROUP < p1) ((global uint4*)({target} + p0))[first + at * GROUP] = words[at];
+  #pragma unroll 1
+  for (int turn = 0; turn < {turns}; ++turn) {{
+    const uint first = tile * {piece} + turn * {count} * GROUP + thread;
+    uint4 words[{count}];
+    #pragma unroll
+    for (int at = 0; at < {count}; ++at)
+      words[at] = first + at * GROUP < p1 ? ((global uint4*)({source} + p0))[first + at * GROUP] : (uint4)(0);
+    #pragma unroll
+    for (int at = 0; at < {count}; ++at)
+      if (first + at * GROUP < p1) ((global uint4*)({target} + p0))[first + at * GROUP] = words[at];
+  }}
   {after}"""
 _POISON = """\
   AWAIT;
@@ -52,9 +56,11 @@ def poison_task(span: range, target: OpenclTarget) -> TileTask:
 
 def _task(span: range, flags: int, target: OpenclTarget, parts: dict[str, str]) -> TileTask:
     piece = PIECE_BYTES // _WORD_BYTES
+    count = min(_IN_FLIGHT, piece // target.group)
+    turns = piece // target.group // count
     return TileTask(
         _INFO,
-        _COPY.format(line=LINE_BYTES, piece=piece, count=piece // target.group, **parts),
+        _COPY.format(line=LINE_BYTES, piece=piece, count=count, turns=turns, **parts),
         [span.start, len(span) // _WORD_BYTES, flags],
         tiles=ceil_div(len(span), PIECE_BYTES),
         slots=SLOTS,

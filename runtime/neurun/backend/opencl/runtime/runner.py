@@ -242,6 +242,7 @@ class ExchangingRunner(OpenclRunner):
         exchange = self._exchange
         self._begin()
         self._batches[0][0]()
+        self._queue.flush()
         views = [np.frombuffer(each, np.uint8).data for each in arrays]
         exchange.send(inputs, views)
         if not self._launch_all(started=True):

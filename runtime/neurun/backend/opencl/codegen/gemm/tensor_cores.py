@@ -66,7 +66,7 @@ class TensorEngine(Engine):
     side = 8
     k = 16
     blocks = ((2, 1), (2, 2), (2, 3), (2, 4), (2, 6), (4, 1), (4, 2), (4, 3), (4, 4), (6, 2), (8, 1), (8, 2))
-    unrolls = (1, 2, 3, 4, 6, 8)
+    unrolls = (1, 2, 3, 4, 6)
     most_quads = 20
     loads_ahead = True
     abreast = 2

@@ -10,7 +10,7 @@ import numpy as np
 
 from neurun.backend.opencl.codegen.gemm.engines import Engine
 from neurun.backend.opencl.codegen.gemm.tensor_cores import ENGINES
-from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS
+from neurun.backend.opencl.codegen.kernel import MAX_ADDITIONS, QUAD
 from neurun.backend.opencl.costs import PRICES
 from neurun.backend.opencl.target import OpenclTarget
 from neurun.ir.view import ceil_div
@@ -66,9 +66,9 @@ class Tiling(NamedTuple):
         return ceil_div(problem.k, problem.engine.k * self.unroll * self.slices * self.splits)
 
     def fits(self, problem: Problem, local_bytes: int) -> bool:
-        """A single round may also use the registers that would hold the next."""
+        """A single round of wide loads may also use the registers that would hold the next."""
         engine = problem.engine
-        most = engine.most_quads * (1 + (self.rounds(problem) == 1) * engine.loads_ahead)
+        most = engine.most_quads * (1 + (self.rounds(problem) == 1) * (engine.depth > QUAD))
         quads = self.unroll * (self.rows + self.columns)
         return (quads <= most) & (self.scratch_bytes(problem) <= local_bytes)
 
@@ -113,7 +113,6 @@ def tile_features(problem: Problem, tiling: Tiling, group: int) -> dict[str, flo
     return {
         "tile": 1,
         "rounds": rounds,
-        "loop": rounds > 1,
         "iterations": iterations,
         "products": iterations * tiling.rows * tiling.columns,
         "source loads": iterations * source_loads,
