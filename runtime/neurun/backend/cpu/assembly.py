@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, compress
+from itertools import compress
 
 import numpy as np
 
@@ -26,7 +25,6 @@ from neurun.plan.weights import PackedWeights
 from neurun.records import KernelInfo
 
 SPARE_BYTES = 24 << 20
-KEPT_BYTES = 8 << 20
 LARGE_TABLE = 1 << 20
 
 
@@ -57,13 +55,6 @@ def pack_weights(kernels: Iterable[CpuKernel]) -> tuple[list[CpuKernel], PackedW
         return made, packer.finish(streamed), packer.offsets
 
 
-def _never_reused(steps: Sequence[ParallelStep]) -> list[Tensor]:
-    """A line that many caches hold is several times slower to write. By the next run, most have lost it."""
-    read = (t for step in steps for k in step.kernels for t, _ in k.arguments if t in step.broadcast)
-    tensors = list(dict.fromkeys(read))
-    return tensors[: bisect(list(accumulate(tensor.nbytes for tensor in tensors)), KEPT_BYTES)]
-
-
 def lay_out(
     graph: Graph,
     steps: Sequence[ParallelStep],
@@ -81,7 +72,7 @@ def lay_out(
     touched = [
         [t for kernel in step.kernels for t, _ in kernel.arguments if t not in step.private] for step in steps
     ]
-    arena = plan_arena(graph, [*touched, _never_reused(steps)], CACHE_LINE, SPARE_BYTES * (threads > 1))
+    arena = plan_arena(graph, touched, CACHE_LINE, SPARE_BYTES * (threads > 1))
     code, entries = compiler.finish(progress)
     edges = graph.inputs + graph.outputs
     updated = updated_ports(graph)

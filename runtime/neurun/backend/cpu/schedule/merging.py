@@ -26,7 +26,6 @@ def _joined(steps: Sequence[ParallelStep], threads: int) -> ParallelStep:
         [task for share in shares for task in share + [ThreadTask([])] * (longest - len(share))],
         max(step.scratch_bytes for step in steps),
         set().union(*(step.private for step in steps)),
-        set().union(*(step.broadcast for step in steps)),
     )
 
 

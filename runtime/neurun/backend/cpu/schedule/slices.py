@@ -14,7 +14,7 @@ from neurun.backend.cpu.primitives import Gemm, Stencil
 from neurun.backend.cpu.schedule.depth_first import DepthFirstTiling
 from neurun.backend.cpu.schedule.division import scattering_cycles, segment_cycles
 from neurun.backend.cpu.schedule.footprint import Footprint
-from neurun.backend.cpu.schedule.tasks import Machine, ParallelStep, ThreadTask, broadcast_sources
+from neurun.backend.cpu.schedule.tasks import Machine, ParallelStep, ThreadTask
 from neurun.ir.view import ceil_div
 
 
@@ -83,5 +83,4 @@ class SlicedTiling(DepthFirstTiling):
             for columns in self.slices
             if calls
         ]
-        broadcast = broadcast_sources(self.kernels[0], len(self.slices))
-        return ParallelStep(self.kernels, tasks, self.scratch_bytes, self.private, broadcast, is_sliced=True)
+        return ParallelStep(self.kernels, tasks, self.scratch_bytes, self.private, is_sliced=True)

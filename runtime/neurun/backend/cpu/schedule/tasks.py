@@ -18,8 +18,6 @@ from neurun.compiling import check_cancelled
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
-MANY_READERS = 3
-
 
 class KernelCall(NamedTuple):
     kernel: CpuKernel
@@ -41,7 +39,6 @@ class ParallelStep:
     tasks: list[ThreadTask]
     scratch_bytes: int = 0
     private: set[Tensor] = field(default_factory=set)  # Kept in scratch memory, a band at a time.
-    broadcast: set[Tensor] = field(default_factory=set)  # Each line of these is read by many threads.
     is_sliced: bool = False  # Whether those bands hold only some of the channels.
 
     def share(self, thread: int, threads: int) -> list[ThreadTask]:
@@ -76,13 +73,6 @@ class ThreadGrid(NamedTuple):
 def source_bytes(kernel: CpuKernel) -> int:
     views = [view for view in kernel.primitive.operands.values() if view.tensor.data is None]
     return sum(min(view.distinct * view.dtype.itemsize, view.tensor.nbytes) for view in views)
-
-
-def broadcast_sources(kernel: CpuKernel, across: int) -> set[Tensor]:
-    """If so many threads divide its columns."""
-    if across < MANY_READERS or kernel.columns_read_apart:
-        return set()
-    return {view.tensor for view in kernel.primitive.operands.values() if view.tensor.data is None}
 
 
 def result_bytes(kernel: CpuKernel) -> int:
@@ -120,7 +110,7 @@ def single_step(kernel: CpuKernel, grid: ThreadGrid) -> ParallelStep:
             ThreadTask(calls[first:end])
             for first, end in _cut((0, len(calls)), min(pieces, MAX_TASKS // threads))
         ]
-    return ParallelStep([kernel], tasks, broadcast=broadcast_sources(kernel, across))
+    return ParallelStep([kernel], tasks)
 
 
 def with_fills(step: ParallelStep, fills: list[CpuKernel]) -> ParallelStep:
