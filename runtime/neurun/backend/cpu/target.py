@@ -54,7 +54,7 @@ class Caches(NamedTuple):
     l1_way_bytes: int = 4096
     l1_aliasing_bytes: int = 512  # Pixels this far apart share an eighth of it, or less.
     l2_chain_bytes: int = 720 << 10  # For the windows and weights of a depth-first chain.
-    l2_window_bytes: int = 120 << 10  # What those windows aim for.
+    l2_window_bytes: int = 240 << 10  # What those windows aim for.
     l2_panel_bytes: int = 640 << 10  # For a panel of weights.
     l2_block_bytes: int = 800 << 10  # For a block of K: of some rows, and of two panels.
     l2_row_block_bytes: int = 480 << 10  # For activations, while weights pass over them.
