@@ -19,6 +19,7 @@ from neurun.ir.view import join_axes, regrouped
 SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
+MAX_LOOPED_COPY = 64  # A GEMM's shorter rows spend more time on their totals than on their elements.
 ENOUGH_ROWS = 16
 
 
@@ -61,9 +62,8 @@ class ReductionKernel(CpuKernel[Reduction]):
             box[self._axis] = target.lanes * (CHAINS if interleaves else registers)
         elif interleaves and self._axis is not None and shape[self._axis] >= ENOUGH_ROWS:
             # A GEMM's rows share more constants, which rows side by side load once.
-            self._loops = target.is_x86 and not (
-                self.traits.feeds_gemm and passes.row_length <= MAX_INTERLEAVED_ROW
-            )
+            shares = self.traits.feeds_gemm and MAX_LOOPED_COPY < passes.row_length <= MAX_INTERLEAVED_ROW
+            self._loops = target.is_x86 and not shares
             if self._loops:
                 fitting = target.caches.l1_bytes // (F32.itemsize * passes.row_length)
                 box[self._axis] = max(1, min(power_of_two(fitting + 1) // 2, ENOUGH_ROWS))
