@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from neurun.backend.cpu.codegen.kernel import CpuKernel
@@ -21,7 +22,7 @@ from neurun.ir.view import ceil_div
 MAX_CHAIN = 32
 THREADS_WORTH = 0.9  # The share of the time alone that they must get below.
 LEAST_WORK = 0.7  # For each thread in an average step, as a share of what the barrier takes.
-PATIENCE = 2, 3  # Longer chains are not tried after so many in a row were no better: on one thread, on more.
+PATIENCE = 2  # Longer chains are not tried after this many in a row were no better.
 
 
 class ChainChoice(NamedTuple):
@@ -49,17 +50,23 @@ class _ChainSearch:
             for tensor, _ in kernel.arguments:
                 self.first.setdefault(tensor, place)
                 self.last[tensor] = place
-        self.grids = [
-            divide(self.footprint(place), machine)
-            if machine.threads > 1
-            else ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes), 1, 1)
-            for place, kernel in enumerate(kernels)
+        # For the kernels before each: the time that no tiling in bands can beat.
+        self._least = [
+            0,
+            *accumulate(machine.overlapped(k.cycles / machine.threads, k.shared_bytes) for k in kernels),
         ]
+        self.grids = [self._grid(place) for place in range(len(kernels))]
         for place, kernel in enumerate(kernels):
-            if self.is_padding(kernel):
-                self.grids[place] = ThreadGrid(kernel.cycles / machine.threads, 1, 1)
-            elif kernel.traits.feeds_gemm and kernel.columns.count >= self.grids[place + 1].across > 1:
+            if kernel.traits.feeds_gemm and kernel.columns.count >= self.grids[place + 1].across > 1:
                 self.grids[place] = self.grids[place + 1]._replace(cycles=self.grids[place].cycles)
+
+    def _grid(self, place: int) -> ThreadGrid:
+        kernel, machine = self.kernels[place], self.machine
+        if self.is_padding(kernel):
+            return ThreadGrid(kernel.cycles / machine.threads, 1, 1)
+        if machine.threads == 1:
+            return ThreadGrid(machine.overlapped(kernel.cycles, kernel.shared_bytes), 1, 1)
+        return divide(self.footprint(place), machine)
 
     def is_padding(self, kernel: CpuKernel) -> bool:
         return kernel.is_fill and not kernel.written & self.changing
@@ -124,7 +131,7 @@ class _ChainSearch:
         private = self._written(start, end)[1]
         spared = self._spill_cycles(private)
         sliced = end == start + 2 and self.is_sliceable(start)
-        least = sum(machine.overlapped(k.cycles / threads, k.shared_bytes * (not sliced)) for k in kernels)
+        least = sum(k.cycles for k in kernels) / threads if sliced else self._least[end] - self._least[start]
         if least - spared + machine.barrier_cycles * (threads > 1) >= limit:
             return
         numbers: dict[Tensor, int] = {}
@@ -205,7 +212,7 @@ class _ChainSearch:
                 for cycles, bands, slices in self.tilings(start, end, best[start].cycles - best[end].cycles):
                     if cycles + best[end].cycles < best[start].cycles:
                         best[start], losses = ChainChoice(cycles + best[end].cycles, end, bands, slices), 0
-                if losses >= PATIENCE[self.machine.threads > 1]:
+                if losses >= PATIENCE:
                     break
         return best
 
