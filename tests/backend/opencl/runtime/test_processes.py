@@ -7,7 +7,7 @@ from ctypes import c_int32
 import pytest
 
 from neurun.backend.opencl.runtime import nvidia_compiler
-from neurun.backend.opencl.runtime.device import Device
+from neurun.backend.opencl.runtime.device import PROBE, Device
 from neurun.backend.opencl.runtime.processes import Compilations
 from neurun.compiling import compiling
 from neurun.errors import CancelledError
@@ -55,19 +55,28 @@ def test_cancelling_ends_the_processes(script):
     assert held() == before
 
 
-def test_the_driver_builds_only_what_the_processes_did_not(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("probed", "kernels"), [(b"ptx", "adc"), (b"other ptx", "abc")])
+def test_the_driver_builds_what_the_processes_did_not_or_cannot_be_trusted_to(
+    tmp_path, monkeypatch, probed, kernels
+):
     backend = opencl_backend()
     device, sources = backend._device, [f"kernel void {name}(global int* x) {{ *x = 1; }}" for name in "abcd"]
     (tmp_path / "binary").write_bytes(device.build(sources[3:], backend.target)[0])
     (tmp_path / "compiler.py").write_text(
         "import sys\n"
         f"made = {{'a': b'not a binary' * 9, 'b': open({str(tmp_path / 'binary')!r}, 'rb').read()}}\n"
-        "sys.stdout.buffer.write(made[sys.stdin.read()[12]])"
+        f"sys.stdout.buffer.write({probed!r} if sys.argv[1] == 'ptx' else made[sys.stdin.read()[12]])"
     )
+    in_driver = device._build_in_driver
+
+    def with_known_probe(sources, *rest):
+        return [(PROBE, b"ptx\0")] if sources == [PROBE] else in_driver(sources, *rest)
+
+    monkeypatch.setattr(device, "_build_in_driver", with_known_probe)
     monkeypatch.setattr(nvidia_compiler, "__file__", str(tmp_path / "compiler.py"))
     monkeypatch.setattr(Device, "_nvidia_architecture", "sm_90")
     programs = device.load(device.build(sources[:3], backend.target))
-    assert [each.kernel_names for each in programs] == ["a", "d", "c"]
+    assert [each.kernel_names for each in programs] == list(kernels)
 
 
 def test_nvidias_programs_are_kept_as_machine_code():

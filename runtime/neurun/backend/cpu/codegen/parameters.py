@@ -33,7 +33,7 @@ def with_loaded_constants(primitive: P) -> P:
     for expr in primitive.expressions():
         if expr.op is Op.CONST:
             by_type[expr.dtype].append(expr)
-    loads = {}
+    loads: dict[Expr, Expr] = {}
     for dtype, constants in by_type.items():
         table = View.of(Tensor.constant(np.array([each.value for each in constants], dtype)))
         loads |= {each: Expr(Op.LOAD, dtype, value=table.at(0, n)) for n, each in enumerate(constants)}

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     import pyopencl
 
 OPTIONS = ["-cl-std=CL1.2", "-w"]
+PROBE = "kernel void probe(global float* x) { x[0] = sqrt(x[1] * x[2] + x[3]) / x[4]; }"
+_BLANKS = b"\0\n "
 _BUILD_BYTES = 448 * MIB  # For each program: PoCL takes 256 MiB beside its compiler, and crashes without.
 OPTION_VARIABLES = (  # pyopencl and the drivers add these to a build's options.
     "PYOPENCL_BUILD_OPTIONS",
@@ -208,7 +210,8 @@ class Device:
     ) -> Generator[tuple[str, bytes], None, None]:
         """NVIDIA's driver builds one program at a time, and gives PTX that each load must compile again.
 
-        Its compilers can be run without it. What they fail at, or it does not accept, is left out.
+        Its compilers can be run without it, and are trusted if they give a probe the driver's own PTX.
+        What they fail at, or it does not accept, is left out.
         """
         import pyopencl as cl
 
@@ -218,8 +221,15 @@ class Device:
         architecture = self._nvidia_architecture
         if not (architecture and Compilations.possible()) or os.environ.get("PYOPENCL_BUILD_OPTIONS"):
             return
-        with Compilations(nvidia_compiler.__file__, [architecture, *options], sources, workers) as binaries:
-            _ = self.context  # Making it takes over a second, which passes while they work.
+        script, arguments = nvidia_compiler.__file__, [architecture, *options]
+        with (
+            Compilations(script, ["cubin", *arguments], sources, workers) as binaries,
+            Compilations(script, ["ptx", *arguments], [PROBE], 1) as probes,
+        ):
+            # This also makes the context, which takes over a second that passes while they work.
+            ((_, drivers),) = self._build_in_driver([PROBE], options, 1)
+            if [each.rstrip(_BLANKS) for each in probes] != [drivers.rstrip(_BLANKS)]:
+                return
             for source, binary in zip(sources, binaries, strict=True):
                 with suppress(cl.Error):
                     if binary and self.load([binary]):

@@ -1,6 +1,6 @@
 """A script that turns OpenCL C into machine code with the two compilers that NVIDIA's driver ships.
 
-    python nvidia_compiler.py ARCHITECTURE OPTION... < SOURCE > CUBIN
+    python nvidia_compiler.py ptx|cubin ARCHITECTURE OPTION... < SOURCE > RESULT
 
 It opens no device and imports nothing of ours, so it starts in milliseconds. If it fails, it writes nothing.
 """
@@ -15,7 +15,7 @@ def _check(status: int) -> None:
 
 
 def ptx_of(source: bytes, architecture: str, options: list[str]) -> bytes:
-    """The call that the driver makes for `clBuildProgram`. It is not safe in threads."""
+    """The call that the driver makes for `clBuildProgram`. It is undocumented, and not safe in threads."""
     library, log, ptx = CDLL("libnvidia-nvvm.so.4"), c_char_p(), c_char_p()
     line = " ".join([*options, "-cl-nv-arch", architecture, "-cl-nv-cstd=CL1.2", "-nv-m64"]).encode()
     text, length = c_char_p(source), c_size_t(len(source))
@@ -35,9 +35,9 @@ def cubin_of(ptx: bytes, architecture: str) -> bytes:
     return cubin.raw
 
 
-def main(architecture: str, *options: str) -> None:
+def main(result: str, architecture: str, *options: str) -> None:
     ptx = ptx_of(sys.stdin.buffer.read(), architecture, list(options))
-    sys.stdout.buffer.write(cubin_of(ptx, architecture))
+    sys.stdout.buffer.write(ptx if result == "ptx" else cubin_of(ptx, architecture))
 
 
 if __name__ == "__main__":
