@@ -68,7 +68,8 @@ LiteRT, is not supported.
 
 On `cpu`, a float32 product, a softmax of its scaled, capped or masked rows, and a product with those shares
 run as one kernel, which profiles call `attention`. It is found by structure, also inside composites, for
-heads of up to 512 channels.
+heads of up to 512 channels. Where many queries read the keys and values, `copy` and `scale heads` may
+prepare them first.
 
 A key is *hidden* from a query if its mask is -inf, or more than 1e30 below the greatest in its row, as the
 lowest float32 is. A SELECT of such a number hides it too. Blocks of 32 or 64 hidden keys are not read, so a

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.backend.cpu import CpuBackend
+from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.target import Target
 from neurun.compiler.driver import Driver
 from neurun.compiler.graph.carry import Carry
@@ -45,6 +46,7 @@ class TargetProgram(NamedTuple):
     target: Target
     entries: list[EntryPoint]
     state: list[np.ndarray]  # Initial values. The entry points share it.
+    threads: int  # The most that a context may have. Small segments use fewer.
 
 
 def all_steps(plan: Plan) -> Iterator[Step]:
@@ -108,7 +110,8 @@ def compile_program(
                     key or "", inputs, outputs, driver.prepare(graph, Planner(placer, False, progress))
                 )
             )
-    return TargetProgram(cpu.target, entries, list(descriptions[0].state.values()))
+    state = list(descriptions[0].state.values())
+    return TargetProgram(cpu.target, entries, state, min(tuning.threads, MAX_THREADS))
 
 
 def _every_signature(source: Source) -> dict[Any, None]:

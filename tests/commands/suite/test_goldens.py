@@ -23,8 +23,8 @@ OPERATORS["TANH"].lower = lambda self, node: [assign(node.output, self.expressio
 
 def layers(bits, gain):
     net = Net()
-    x = net.input(1024, 128)
-    for _ in range(6):
+    x = net.input(2048, 128)
+    for _ in range(10):
         x = net.op("ADD", x, net.dense(net.layer_norm(x), 128, bits=bits))
     return net.model(net.op("MUL", net.op("TANH", x), gain))
 
