@@ -19,7 +19,7 @@ from neurun.ir.view import join_axes, regrouped
 SHORT_ROW = 7
 MAX_SHUFFLED_VIEWS = 12  # With more, the shuffles take too long to compile.
 MAX_INTERLEAVED_ROW = 512  # Longer rows hide the wait for their sums by themselves.
-MAX_LOOPED_COPY = 64  # A GEMM's shorter rows spend more time on their totals than on their elements.
+MAX_LOOPED_COPY = 48  # A GEMM's shorter rows spend more time on their totals than on their elements.
 ENOUGH_ROWS = 16
 
 
