@@ -7,12 +7,13 @@ import pytest
 
 from neurun.backend.cpu import CpuBackend
 from neurun.backend.cpu.codegen import machine_code
+from neurun.backend.cpu.codegen.maps import MapKernel
 from neurun.backend.cpu.host import host_targets
 from neurun.backend.cpu.llvm import assembler
-from neurun.backend.cpu.target import Core
+from neurun.backend.cpu.target import AVX2, NEON, NEON32, Core
 from neurun.config import Tuning
 from neurun.ir import expr as e
-from neurun.ir.primitives import Reduction, store
+from neurun.ir.primitives import Reduction, assign, store
 from neurun.ir.tensor import F32, Tensor
 from neurun.ir.view import View
 from tests.support.primitives import check, convolution, graph_of
@@ -104,3 +105,17 @@ def test_code_is_generated_outside_the_lock_of_llvmlite():
     finally:
         ffi.unregister_lock_callback(*callbacks)
     assert unlocked == (locked[0], locked[1] - 1)
+
+
+@pytest.mark.parametrize("target", [AVX2, NEON, NEON32], ids=lambda target: target.architecture)
+def test_kernels_that_come_out_alike_share_their_code(target):
+    """A copy of Arm code would lose its constants."""
+    source, result = (View.of(Tensor((64,), F32)) for _ in range(2))
+    first, second = (MapKernel(assign(result, e.load(source) * np.pi), target) for _ in range(2))
+    second.key = "another"
+    with machine_code.MachineCode(target) as code:
+        code.add(first)
+        code.add(second)
+        code.submit()
+        _, entries = code.finish(None)
+    assert entries[first.key] == entries[second.key]

@@ -53,6 +53,10 @@ class MachineCode:
         function = kernel.function(name)
         form, numbers = form_and_numbers(str(function))
         instances = self._templates.setdefault(form, [])
+        # Only x86 code can be copied. Elsewhere there are no blanks, so one instance serves a whole form.
+        if twin := next((each for each in instances if each.numbers == numbers), None):
+            self._names[kernel.key] = twin.name
+            return function.discard()
         instances.append(Instantiation(name, numbers))
         if len(instances) > 1:
             return function.discard()
@@ -84,12 +88,13 @@ class MachineCode:
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it. This thread helps with what is left."""
         instances, filled, done = {each[0].name: each for each in self._templates.values()}, [], 0
+        total = sum(map(len, instances.values()))
         for part in self._parts:
             while self._queue and not part.done():
                 self._compile_next()
             filled.append(instantiated(part.result(), instances))
             done += len(filled[-1].entries)
             if progress:
-                progress(done, len(self._names))
+                progress(done, total)
         code = combined(filled)
         return code.image, {key: code.entries[name] for key, name in self._names.items()}
