@@ -272,7 +272,7 @@ def test_a_call_passes_bytes_whatever_their_quantization():
         (calling(9), "names subgraph 9"),
         (calling(1, like=tensor((4,), I32)), "a float32 value arrives"),
         (calling(*range(1, MAX_SUBGRAPH_DEPTH + 2)), "depth of subgraphs"),
-        (calling(*range(1, 30), calls=2), "once calls are inlined"),
+        (calling(*range(1, 30), calls=2), "once calls are inlined is [0-9,]{11}"),
     ],
 )
 def test_unsound_calls_are_refused(model, message):

@@ -42,6 +42,7 @@ class Linker:
         self.copied = 0
         self._first_indices: dict[tuple[int, int], int] = {}
         self._variable_keys: dict[tuple[int, Tensor], str] = {}
+        self._inlined_sizes: dict[tuple[int, int], int] = {}
 
     def survey(self) -> Linker:
         """A linker that finds state for this one, and leaves its numbering of operators alone."""
@@ -57,6 +58,16 @@ class Linker:
             listed = sorted(_numbered(self.models[model].graphs[graph]), key=lambda pair: pair[0])
             self.operators += [(node, (model, graph, position)) for position, node in listed]
         return self._first_indices[model, graph]
+
+    def inlined_size(self, model: int, graph: int, depth: int = 0) -> int:
+        """Counts operators without copying them. An unsound call adds none, and is refused later."""
+        graphs, sizes = self.models[model].graphs, self._inlined_sizes
+        if (model, graph) not in sizes and 0 <= graph < len(graphs) and depth <= MAX_SUBGRAPH_DEPTH:
+            sizes[model, graph] = 0
+            callees = (callee for node in graphs[graph].nodes for callee in _callees(node))
+            called = sum(self.inlined_size(model, callee, depth + 1) for callee in callees)
+            sizes[model, graph] = len(graphs[graph].nodes) + called
+        return sizes.get((model, graph), 0)
 
     def key(self, model: int, name: str) -> str:
         return f"{model}:{name}" if len(self.models) > 1 else name
@@ -121,8 +132,9 @@ class Scope:
             raise ModelError(f"{caller} makes subgraph {index} call itself")
         check_count("the depth of subgraphs", len(linker.callers), MAX_SUBGRAPH_DEPTH)
         linker.callers.append((model, index))
+        total = linker.copied + linker.inlined_size(model, index)
+        check_count("the number of operators once calls are inlined", total, MAX_OPERATORS)
         linker.copied += len(graphs[index].nodes)
-        check_count("the number of operators once calls are inlined", linker.copied, MAX_OPERATORS)
         return graphs[index]
 
     def _bound(self, values: Sequence[Tensor], declared: Sequence[Tensor], what: str) -> list[Tensor]:
@@ -168,12 +180,10 @@ class Scope:
     def _expand(self, model: int, node: Node) -> list[Tensor]:
         linker = self._linker
         match op := node.op:
-            case control.Call():
-                return self.inline(model, op.subgraph, node.inputs, str(node))
-            case control.Composite():
-                return self.inline(model, op.decomposition_subgraph_index, node.inputs, str(node))
+            case control.Call() | control.Composite():
+                return self.inline(model, _callees(node)[0], node.inputs, str(node))
             case control.If():
-                return self._branch(model, node, (op.then_subgraph_index, op.else_subgraph_index))
+                return self._branch(model, node)
             case control.While():
                 return self._loop(model, node, op)
             case control.CallOnce():
@@ -216,11 +226,11 @@ class Scope:
                 self._linker.resources[parameter] = self._linker.resources[argument]
         return parameters
 
-    def _branch(self, model: int, node: Node, indices: tuple[int, int]) -> list[Tensor]:
+    def _branch(self, model: int, node: Node) -> list[Tensor]:
         condition, *arguments = node.inputs
         _check_condition(node, [condition])
         scopes, graphs = [Scope(self._linker), Scope(self._linker)], []
-        for scope, index in zip(scopes, indices, strict=True):
+        for scope, index in zip(scopes, _callees(node), strict=True):
             inputs = self._parameters(arguments)
             results = scope.inline(model, index, inputs, str(node))
             outputs = scope._bound(results, node.outputs, f"{node}: its outputs")
@@ -272,6 +282,20 @@ class Scope:
                 raise UnsupportedError(f"{node} chooses a resource handle during the run")
         self.state.update(pair for pair in zip(touched, results[own:], strict=True) if pair[0] not in local)
         return results[:own]
+
+
+def _callees(node: Node) -> list[int]:
+    """The subgraphs that take the node's place, each as often as it is copied."""
+    match op := node.op:
+        case control.Call():
+            return [op.subgraph]
+        case control.Composite():
+            return [op.decomposition_subgraph_index]
+        case control.If():
+            return [op.then_subgraph_index, op.else_subgraph_index]
+        case control.While():
+            return [op.cond_subgraph_index, op.body_subgraph_index, op.cond_subgraph_index]
+    return []
 
 
 def _unchanged(node: Node, graphs: list[Graph]) -> list[Tensor | None]:
