@@ -107,7 +107,7 @@ class Main:
 
     def _read_environment(self) -> Value:
         """Gives the threads that are asked for, or 0."""
-        f, most = self.f, self.interface.layout.threads
+        f, most = self.f, self.interface.program.threads
         cursor, setting = f.variable(self.environment), f.variable(f.text(""))
         for end in f.forever():
             place = cursor.load_pointer().of(f.index)
@@ -179,7 +179,7 @@ class Main:
     def _usage(self) -> str:
         lines = [f"Usage: {self.name}_run [OPTIONS]", ""]
         lines += [f"  {', '.join(flag.names) + ' ' + flag.value:<22}{flag.help}" for flag in FLAGS.values()]
-        return "\n".join([*lines, "", f"NUM_THREADS chooses up to {self.interface.layout.threads} threads."])
+        return "\n".join([*lines, "", f"NUM_THREADS chooses up to {self.interface.program.threads} threads."])
 
     def _allocate(self, infos: list[TensorInfo], spare_pointers: int = 0) -> tuple[list[Bytes], Pointer]:
         """The tensors, and an array of pointers to them."""

@@ -102,7 +102,7 @@ def header(interface: Interface, name: str, target_name: str) -> str:
         NAME=name.upper(),
         target=target_name,
         types=",\n".join(f"    NNPKG_{each.upper()}" for each in _TYPES.split()),
-        threads=interface.layout.threads,
+        threads=interface.program.threads,
         memory=interface.memory_bytes,
         alignment=CACHE_LINE,
         bad_argument=BAD_ARGUMENT,

@@ -122,7 +122,7 @@ class Interface:
         f, size = self.module.define("create", POINTER, I32), self.layout.memory.size
         f.give(f.null, f.run("supported", gives=I32).equals(0))
         asked = f.parameters[0].cast(f.index)
-        threads = f.replaced(asked, asked < 1, lambda: _usable_cores(f)).minimum(self.layout.threads)
+        threads = f.replaced(asked, asked < 1, lambda: _usable_cores(f)).minimum(self.program.threads)
         alignment = HUGE_PAGE if sum(size) >= HUGE_PAGE // 2 else PAGE
         team_start = (threads * size.per_thread + size.fixed + PAGE - 1) & -PAGE
         total = (team_start + abi.TEAM.dtype(f.index.itemsize).itemsize + alignment - 1) & -alignment

@@ -145,7 +145,7 @@ class ExportedModel:
             interface.weights.nbytes
             + len(module.constants)
             + memory.fixed
-            + memory.per_thread * interface.layout.threads
+            + memory.per_thread * interface.program.threads
         )
         check_addressable(module.target, size)
         return elf.FileContents(

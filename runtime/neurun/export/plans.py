@@ -60,7 +60,6 @@ class MemoryLayout:
             image = step.work.image
             context = self.memory.reserve(image.context_bytes(0), image.scratch_bytes, PAGE)
             self.segments[id(step)] = PlacedSegment(step, model, context)
-        self.threads = program.threads
         # A variable that a segment updates in place lies in the room that its arena has for it anyway.
         homes = {
             position: self.segments[id(step)].port(port)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neurun.backend.cpu import CpuBackend
-from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.target import Target
 from neurun.compiler.driver import Driver
 from neurun.compiler.graph.carry import Carry
@@ -111,7 +110,7 @@ def compile_program(
                 )
             )
     state = list(descriptions[0].state.values())
-    return TargetProgram(cpu.target, entries, state, min(tuning.threads, MAX_THREADS))
+    return TargetProgram(cpu.target, entries, state, cpu.tuning.threads)
 
 
 def _every_signature(source: Source) -> dict[Any, None]:

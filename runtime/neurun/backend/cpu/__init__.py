@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from neurun import system
 from neurun.backend.cpu.host import host_target
+from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.config import Tuning
 from neurun.errors import ConfigError
 from neurun.plan.backend import Backend, Progress, Segment
@@ -24,7 +25,7 @@ class CpuBackend(Backend):
 
     def __init__(self, tuning: Tuning, target: Target | None = None) -> None:
         """Any target compiles, but only one of the host's can run."""
-        super().__init__(tuning)
+        super().__init__(tuning._replace(threads=min(tuning.threads, MAX_THREADS)))
         if find_spec("llvmlite") is None:
             if platform := system.platform_without_llvmlite():
                 raise ConfigError(

@@ -31,7 +31,6 @@ from neurun.backend.cpu.passes.storage import flip_signs, spread_pixels
 from neurun.backend.cpu.passes.tables import tabulate_bytes
 from neurun.backend.cpu.passes.winograd.convolution import winograd
 from neurun.backend.cpu.primitives import FusedAttention, Gemm, gate_of
-from neurun.backend.cpu.runtime.records import MAX_THREADS
 from neurun.backend.cpu.runtime.segment import CpuSegment
 from neurun.backend.cpu.schedule.merging import merge_independent
 from neurun.backend.cpu.schedule.planner import schedule
@@ -147,7 +146,7 @@ def compile_primitives(
         program, graph, changing = _shaped(primitives, graph, target)
         kernels, weights, offsets = pack_weights(_kernels(program, target, code))
         code.submit()
-        machine = Machine(target, min(tuning.threads, MAX_THREADS), weight_rate(kernels, target))
+        machine = Machine(target, tuning.threads, weight_rate(kernels, target))
         steps, threads = schedule(kernels, program.external, changing, machine)
         plan_fetching(steps, threads)
         steps = merge_independent(steps, threads)

@@ -11,7 +11,7 @@ from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.llvm.assembler import assemble, module_text
 from neurun.backend.cpu.llvm.builder import Function
 from neurun.backend.cpu.llvm.linker import LinkedCode, combined
-from neurun.backend.cpu.llvm.templates import Instantiation, form_and_numbers, instantiated
+from neurun.backend.cpu.llvm.templates import Instances, form_and_numbers, instantiated
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
 from neurun.compiling import check_cancelled
@@ -32,7 +32,7 @@ class MachineCode:
         self._target = target
         self._workers = ThreadPoolExecutor(min(max(usable_cores() - 1, 1), MAX_WORKERS))
         self._names: dict[Hashable, str] = {}
-        self._templates: dict[Hashable, list[Instantiation]] = {}  # By form. The first of each is compiled.
+        self._templates: dict[Hashable, Instances] = {}  # By form. The first of each is compiled.
         self._waiting: list[Function] = []
         self._waiting_lines = 0
         self._parts: list[Future[LinkedCode]] = []
@@ -49,16 +49,13 @@ class MachineCode:
         check_cancelled()
         if kernel.key in self._names:
             return
-        self._names[kernel.key] = name = f"kernel{len(self._names)}"
+        name = f"kernel{len(self._names)}"
         function = kernel.function(name)
         form, numbers = form_and_numbers(str(function))
-        instances = self._templates.setdefault(form, [])
         # Only x86 code can be copied. Elsewhere there are no blanks, so one instance serves a whole form.
-        if twin := next((each for each in instances if each.numbers == numbers), None):
-            self._names[kernel.key] = twin.name
-            return function.discard()
-        instances.append(Instantiation(name, numbers))
-        if len(instances) > 1:
+        is_new_form = form not in self._templates
+        self._names[kernel.key] = self._templates.setdefault(form, {}).setdefault(numbers, name)
+        if not is_new_form:
             return function.discard()
         self._waiting.append(function)
         self._waiting_lines += function.line_count
@@ -87,7 +84,8 @@ class MachineCode:
 
     def finish(self, progress: Progress | None) -> tuple[bytes, dict[Hashable, int]]:
         """The code, and where each kind of kernel starts in it. This thread helps with what is left."""
-        instances, filled, done = {each[0].name: each for each in self._templates.values()}, [], 0
+        instances = {next(iter(each.values())): each for each in self._templates.values()}
+        filled, done = [], 0
         total = sum(map(len, instances.values()))
         for part in self._parts:
             while self._queue and not part.done():

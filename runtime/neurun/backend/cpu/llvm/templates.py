@@ -7,8 +7,7 @@ function is a copy of the machine code with its own numbers filled in, as a link
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
 
 from neurun.backend.cpu.llvm.linker import LinkedCode
 
@@ -18,10 +17,8 @@ _MARK = "`"
 _FIELD_BYTES = {1: 8, 10: 4, 11: 4}  # Of R_X86_64_64, 32 and 32S.
 _ALIGNMENT = 64
 
-
-class Instantiation(NamedTuple):
-    name: str
-    numbers: Sequence[int]
+Instances = dict[tuple[int, ...], str]
+"""The names of a template's functions, by their numbers."""
 
 
 def blank(number: int, type_name: str) -> str:
@@ -29,10 +26,10 @@ def blank(number: int, type_name: str) -> str:
     return f"ptrtoint (ptr {_MARK}{number}{_MARK} to {type_name})"
 
 
-def form_and_numbers(definition: str) -> tuple[Hashable, list[int]]:
+def form_and_numbers(definition: str) -> tuple[Hashable, tuple[int, ...]]:
     """What functions with the same parameters must have in common to share a template, and the rest."""
     pieces = definition.partition("\n")[2].split(_MARK)
-    return _MARK.join(pieces[::2]), list(map(int, pieces[1::2]))
+    return _MARK.join(pieces[::2]), tuple(map(int, pieces[1::2]))
 
 
 def with_symbols(definitions: Iterable[str]) -> list[str]:
@@ -45,7 +42,7 @@ def with_symbols(definitions: Iterable[str]) -> list[str]:
     return [f"!0 = !{{i64 {-1 << 31}, i64 {1 << 31}}}", *declarations, *map("".join, split)]
 
 
-def instantiated(code: LinkedCode, instances: Mapping[str, Sequence[Instantiation]]) -> LinkedCode:
+def instantiated(code: LinkedCode, instances: Mapping[str, Instances]) -> LinkedCode:
     """Fills each template in as its first instance, and appends the others. They share its constants."""
     image, entries = bytearray(code.image), dict(code.entries)
     for template, start in code.entries.items():
@@ -56,7 +53,7 @@ def instantiated(code: LinkedCode, instances: Mapping[str, Sequence[Instantiatio
             for place, kind, symbol, addend in code.unresolved
             if place in span
         ]
-        for name, numbers in instances[template]:
+        for numbers, name in instances[template].items():
             if name != template:
                 image += bytes((start - len(image)) % _ALIGNMENT)
                 entries[name] = len(image)
