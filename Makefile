@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # Under PYTHONDONTWRITEBYTECODE, every process would compile the edited sources again.
 COMPILE := $(BIN)/python -m compileall -q nnpackage_run runtime
+# Each worker has one core, on which a second BLAS thread would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 SAMPLE := samples/eight_ops
 
 .PHONY: run test test-opencl lint format arm arm-machine fuzz nnapi export bench wheel samples clean
@@ -14,13 +16,13 @@ run: $(VENV)/.installed
 
 test: lint
 	$(COMPILE)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The corpus and the random operators on the default OpenCL device: `test` runs only a sample there.
 test-opencl: $(VENV)/.installed-dev
 	$(COMPILE)
 	CORPUS_BACKENDS=opencl RANDOM_BACKENDS=opencl \
-		$(BIN)/pytest -n 2 -k opencl tests/test_corpus.py tests/ops/test_random_models.py $(ARGS)
+		$(PYTEST) -k opencl tests/test_corpus.py tests/ops/test_random_models.py $(ARGS)
 
 # Generated code and its threads on emulated Arm cores, against the same oracles as on this machine.
 ARM_CORES ?= cortex-a53 cortex-a55 cortex-a76 neoverse-v2
@@ -28,7 +30,7 @@ ARM_TESTS ?= tests/test_corpus.py tests/test_zoo.py tests/ops tests/backend/cpu/
 arm: arm-machine
 	$(COMPILE)
 	for core in $(ARM_CORES); do \
-		CORPUS_BACKENDS=cpu RANDOM_BACKENDS=cpu $(BIN)/pytest -n 2 --arm=$$core -k "not opencl" $(ARM_TESTS) $(ARGS) || exit; \
+		CORPUS_BACKENDS=cpu RANDOM_BACKENDS=cpu $(PYTEST) --arm=$$core -k "not opencl" $(ARM_TESTS) $(ARGS) || exit; \
 	done
 
 arm-machine: $(VENV)/.installed-dev
@@ -45,15 +47,15 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff format
 
 fuzz: $(VENV)/.installed-dev
-	FUZZ_CASES=20000 $(BIN)/pytest -n 2 -k fuzz $(ARGS)
+	FUZZ_CASES=20000 $(PYTEST) -k fuzz $(ARGS)
 
 nnapi: $(VENV)/.installed-dev
-	NNAPI_CASES=all $(BIN)/pytest -n 2 -rP tests/frontend/nnapi/test_conformance.py $(ARGS)
+	NNAPI_CASES=all $(PYTEST) -rP tests/frontend/nnapi/test_conformance.py $(ARGS)
 
 # The whole corpus, exported for the host and for three Arm cores, and every operator on 32-bit Arm.
 export: $(VENV)/.installed-dev
 	$(COMPILE)
-	EXPORT_CASES=all $(BIN)/pytest -n 2 tests/export $(ARGS)
+	EXPORT_CASES=all $(PYTEST) tests/export $(ARGS)
 
 bench: $(VENV)/.installed-bench .venv-onert
 	$(COMPILE)

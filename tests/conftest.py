@@ -32,4 +32,5 @@ def clean_environment(tmp_path_factory):
         for key in neurun.environment_settings().keys() - KEPT:
             patch.delenv(key)
         patch.setenv("NEURUN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr("neurun.plan.cache.MAX_ENTRIES", 200)  # Each write looks at them all.
         yield
