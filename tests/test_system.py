@@ -168,6 +168,20 @@ def test_running_out_of_memory_is_reported_as_that_at_any_stage(flag, limits):
     assert (statuses[0], statuses[-1]) == (255, 0)
 
 
+@on_linux
+def test_compiling_stops_before_numpy_could_lack_a_small_buffer():
+    script = (
+        "import re, resource, sys, neurun\n"
+        "first, second = (neurun.Session(sys.argv[1], backend='reference') for _ in range(2))\n"
+        "first.prepare()\n"
+        "used = int(re.search(r'VmData:\\s*(\\d+)', open('/proc/self/status').read())[1]) << 10\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (used + (2 << 20),) * 2)\n"
+        "try: second.prepare()\n"
+        "except neurun.LimitError as error: print(error)"
+    )
+    assert run(sys.executable, "-c", script, SAMPLE, NEURUN_CACHE=0).stdout.startswith("out of memory")
+
+
 def test_other_failures_are_not_blamed_on_memory():
     for error in (ImportError("no such module"), OSError("no such library"), RuntimeError(), ValueError()):
         assert not system.is_out_of_memory(error)

@@ -12,18 +12,21 @@ from contextvars import ContextVar
 from ctypes import c_int32
 
 from neurun.errors import CancelledError, RunError
+from neurun.system import MIB, has_ulimit, require_room
 
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000  # A compile makes few circles, so a collection would find little.
 _SWITCH_INTERVAL = 0.0002  # Seconds. LLVM's thread waits this long for the interpreter after each call.
+_HEADROOM = 4 * MIB  # NumPy crashes when it cannot have a small buffer.
 
 _cancel: ContextVar[c_int32 | None] = ContextVar("cancel", default=None)
+_is_limited: ContextVar[bool] = ContextVar("is_limited", default=False)
 _threads: list[int] = []  # Once for each stretch that it is in.
 _stranded = False
 
 
 @contextmanager
 def compiling(cancel: c_int32 | None = None) -> Iterator[None]:
-    """Inside, `check_cancelled` watches this flag."""
+    """Inside, `checkpoint` watches this flag, and the memory that `ulimit` leaves."""
     if _stranded:
         raise RunError(
             "this process was forked while another thread was loading or compiling a model",
@@ -31,11 +34,12 @@ def compiling(cancel: c_int32 | None = None) -> Iterator[None]:
         )
     thread = threading.get_ident()
     _threads.append(thread)
-    token = _cancel.set(cancel)
+    cancel_token, limit_token = _cancel.set(cancel), _is_limited.set(has_ulimit())
     try:
         yield
     finally:
-        _cancel.reset(token)
+        _cancel.reset(cancel_token)
+        _is_limited.reset(limit_token)
         _threads.remove(thread)
 
 
@@ -53,10 +57,12 @@ def tuned_interpreter() -> Iterator[None]:
         yield
 
 
-def check_cancelled() -> None:
-    """Each loop over a model's nodes, primitives or kernels calls this."""
+def checkpoint() -> None:
+    """Each loop over a model's nodes, primitives or kernels calls this, to stop if it must."""
     if (cancel := _cancel.get()) is not None and cancel.value:
         raise CancelledError("compiling was cancelled")
+    if _is_limited.get():
+        require_room(_HEADROOM)
 
 
 def note_abandoned_imports() -> None:

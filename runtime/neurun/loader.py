@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_digest
 
-from neurun.compiling import check_cancelled, tuned_interpreter
+from neurun.compiling import checkpoint, tuned_interpreter
 from neurun.config import Settings
 from neurun.errors import ConfigError, ModelError
 from neurun.frontend.package import Package, open_package
@@ -126,7 +126,7 @@ def _import_compilers(choice: Choice) -> None:
 
 
 def _report(progress: Progress | None, done: int, total: int) -> None:
-    check_cancelled()
+    checkpoint()
     if progress:
         progress(done, total)
 

@@ -317,6 +317,10 @@ def _ulimits() -> list[MemoryLimit]:
     ]
 
 
+def has_ulimit() -> bool:
+    return bool(_ulimits())
+
+
 def memory_limit() -> MemoryLimit:
     """The most memory that this process can have: the machine's, or less under a cgroup or `ulimit`."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -344,7 +348,7 @@ def out_of_memory() -> LimitError:
 
 def has_room(data: int = 0, code: int = 0) -> bool:
     """Whether `ulimit` leaves this many more bytes. Code counts as address space only."""
-    if not _ulimits():
+    if not has_ulimit():
         return True
     try:
         with (
@@ -378,7 +382,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def prepare_for_ulimit() -> None:
     """Sets memory aside for the error, and stops glibc from reserving 64 MiB for each thread."""
-    if _ulimits():
+    if has_ulimit():
         _reserve.append(private_memory(mmap.mmap, 4 * MIB))
         if hasattr(libc(), "mallopt"):
             libc().mallopt(_M_ARENA_MAX, 1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
@@ -113,7 +113,7 @@ def plan_arena(
     def place(heap: _Heap | _Shelves) -> Arena:
         offsets = {}
         for moment in range(len(moments)):
-            check_cancelled()
+            checkpoint()
             for tensor in born[moment]:
                 offsets[tensor] = heap.take(length(tensor))
             for tensor in dead[moment]:

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.tensor import ABSENT, Quantization, Shape, Tensor
 from neurun.ir.view import View
 from neurun.plan.cache import Cache, EntryWriter
@@ -135,7 +135,7 @@ class Packer:
         start = self._written[key] = writer.size
         for part in map(_bytes, tensor.make() if isinstance(tensor, Derived) else [tensor.value]):
             for at in range(0, part.size, CHUNK):
-                check_cancelled()
+                checkpoint()
                 before = writer.size
                 writer.write(part[at : at + CHUNK])
                 if before // CHUNK != writer.size // CHUNK:

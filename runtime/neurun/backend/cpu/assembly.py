@@ -15,7 +15,7 @@ from neurun.backend.cpu.runtime.segment import CpuSegment, Image, Tables
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
 from neurun.compiler.memory import plan_arena, updated_ports
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.graph import Graph
 from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
@@ -117,7 +117,7 @@ def lay_out(
     calls: list[tuple[int, ...]] = []
     tasks = []
     for task in (task for step in steps for task in step.tasks):
-        check_cancelled()
+        checkpoint()
         tasks.append((len(calls), len(calls) + task.preparing, len(calls) + len(task.calls)))
         calls += map(record, task.calls)
     width = target.pointer_bytes

@@ -17,7 +17,7 @@ from neurun.compiler.graph.linked import Branch, Deferred, Loop, Nesting, all_no
 from neurun.compiler.graph.lists import Lists
 from neurun.compiler.graph.partition import cut_apart
 from neurun.compiler.graph.trip_counts import count_steps
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.errors import LimitError, ModelError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import DynamicTensor, NotConstantError, Shape, Tensor
@@ -95,7 +95,7 @@ class Specializer:
         return [values.get(tensor, tensor) for tensor in graph.outputs]
 
     def _apply(self, model_node: Node, inputs: list[Tensor]) -> list[Tensor]:
-        check_cancelled()
+        checkpoint()
         node = Node(model_node.op, inputs, [blank(each) for each in model_node.outputs], model_node.index)
         if isinstance(node.op, Deferred):
             return self._inline(node.op.graphs[0], inputs)

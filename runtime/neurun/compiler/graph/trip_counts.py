@@ -7,7 +7,7 @@ from typing import Any
 
 from neurun.compiler.graph.folding import run_node
 from neurun.compiler.graph.linked import Nesting
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.errors import RunError
 from neurun.ir.graph import Graph
 from neurun.ir.tensor import DynamicTensor, Tensor
@@ -39,7 +39,7 @@ def count_steps(step: Graph, start: Sequence[Tensor]) -> int | None:
     nodes = [node for node in step.nodes if not needed.isdisjoint(node.outputs)]
     counters = [tensor for tensor in step.inputs if tensor in needed]
     for count in range(MAX_EVALUATIONS // (len(nodes) + 1)):
-        check_cancelled()
+        checkpoint()
         if not values[step.inputs[0]].item():
             return count
         for node in nodes:

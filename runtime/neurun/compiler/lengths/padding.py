@@ -15,7 +15,7 @@ from neurun.compiler.lengths.arithmetic import follow
 from neurun.compiler.lengths.extents import UnprovenError, lengths_in, prove
 from neurun.compiler.lengths.sizes import powers_after
 from neurun.compiler.lengths.tracker import Tracker
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.errors import CancelledError, NeurunError
 from neurun.ir.graph import Graph, Node
 from neurun.ir.tensor import ABSENT, I32, STRING, DynamicTensor, NotConstantError, Tensor
@@ -94,7 +94,7 @@ class _PaddingSpecializer(Specializer):
         is_decided = isinstance(op, Branch) and inputs[0].data is not None and inputs[0] not in tracker.powers
         if not (has_sizes or has_lengths) or is_decided or isinstance(op, Deferred):
             return super()._apply(model_node, inputs)
-        check_cancelled()
+        checkpoint()
         prove(not isinstance(op, Nesting) and not any(isinstance(each, DynamicTensor) for each in inputs))
         node = Node(op, inputs, [blank(each) for each in model_node.outputs], model_node.index)
         check_operands(node)

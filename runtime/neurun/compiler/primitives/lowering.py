@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import NotConstantError
@@ -30,7 +30,7 @@ def lowering_once() -> Iterator[None]:
 
 def lower(node: Node, last_use: bool = False) -> list[Primitive]:
     """Raises `NoLoweringError`, with the reason, if the node has no form that a generated backend takes."""
-    check_cancelled()
+    checkpoint()
     kept = _lowered.get({})
     if node not in kept:
         kept[node] = _checked_primitives(node)
@@ -45,7 +45,7 @@ def _checked_primitives(node: Node) -> list[Primitive]:
     except NotConstantError as error:
         raise NoLoweringError(f"its input {error}") from None
     for primitive in primitives:
-        check_cancelled()
+        checkpoint()
         for view in primitive.reads() + primitive.writes():
             if view.dtype.kind not in "biuf":
                 raise NoLoweringError(f"generated kernels have no {view.dtype} type")

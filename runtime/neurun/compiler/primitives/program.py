@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.primitives import Primitive, Scatter
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import View
@@ -51,7 +51,7 @@ class Program:
         return primitive
 
     def __setitem__(self, slot: int, primitive: Primitive) -> None:
-        check_cancelled()
+        checkpoint()
         del self[slot]
         self._slots[slot] = primitive
         for view in primitive.reads():
@@ -77,7 +77,7 @@ class Program:
         order = range(len(self._slots))
         for slot in order[::-1] if backwards else order:
             if self._slots[slot] is not None:
-                check_cancelled()
+                checkpoint()
                 yield slot
 
     def primitives(self) -> list[Primitive]:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.evaluate import evaluate
 from neurun.ir.expr import Expr, accumulator, constant, load
 from neurun.ir.operations import Op
@@ -100,7 +100,7 @@ class Unroller:
 
         latest = initial
         for time in range(inputs.shape[0]):
-            check_cancelled()
+            checkpoint()
             self.add(*(primitive.with_views(partial(move, time, latest)) for primitive in template))
             latest = outputs.at(0, time)
         return latest

@@ -14,7 +14,7 @@ from neurun.backend.cpu.llvm.linker import LinkedCode, combined
 from neurun.backend.cpu.llvm.templates import Instances, form_and_numbers, instantiated
 from neurun.backend.cpu.runtime.driver import driver_code
 from neurun.backend.cpu.target import Target
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.plan.backend import Progress
 from neurun.system import usable_cores
 
@@ -46,7 +46,7 @@ class MachineCode:
         self._workers.shutdown(cancel_futures=True)
 
     def add(self, kernel: CpuKernel) -> None:
-        check_cancelled()
+        checkpoint()
         if kernel.key in self._names:
             return
         name = f"kernel{len(self._names)}"

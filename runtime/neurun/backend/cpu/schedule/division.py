@@ -11,7 +11,7 @@ from itertools import pairwise
 from neurun.backend.cpu.codegen.kernel import CpuKernel
 from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.tasks import Machine, ThreadGrid, result_bytes, source_bytes
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.operations import Op
 from neurun.ir.tensor import Tensor
 
@@ -63,7 +63,7 @@ def _loaded_bytes(kernel: CpuKernel) -> int:
 
 def divide(footprint: Footprint, machine: Machine) -> ThreadGrid:
     """By rows, activations stay with their threads but each reads all weights; by columns, the reverse."""
-    check_cancelled()
+    checkpoint()
     kernel, rate = footprint.kernel, machine.target.threading.migration_cycles_per_byte
     source, result, halo = source_bytes(kernel), result_bytes(kernel), footprint.halo_bytes()
     loaded = _loaded_bytes(kernel)

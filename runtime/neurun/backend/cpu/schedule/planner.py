@@ -15,7 +15,7 @@ from neurun.backend.cpu.schedule.division import divide, grid_shapes, reading_cy
 from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.slices import SlicedTiling, can_slice
 from neurun.backend.cpu.schedule.tasks import Machine, ParallelStep, ThreadGrid, single_step, with_fills
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
@@ -204,7 +204,7 @@ class _ChainSearch:
     def choose(self) -> list[ChainChoice]:
         best = [ChainChoice(0.0, len(self.kernels))] * (len(self.kernels) + 1)
         for start in reversed(range(len(self.kernels))):
-            check_cancelled()
+            checkpoint()
             best[start] = ChainChoice(self.grids[start].cycles + best[start + 1].cycles, start + 1)
             losses = 0
             for end in self.ends(start):

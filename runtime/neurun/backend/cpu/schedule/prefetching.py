@@ -15,7 +15,7 @@ from neurun.backend.cpu.runtime.records import CACHE_LINE
 from neurun.backend.cpu.schedule.footprint import Footprint
 from neurun.backend.cpu.schedule.tasks import KernelCall, ParallelStep
 from neurun.backend.cpu.target import Target
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.tensor import Tensor
 
 ENOUGH_TILES = 12
@@ -93,7 +93,7 @@ def _fetch_for_chain(step: ParallelStep, threads: int) -> None:
 
 def _follow_weights(steps: Sequence[ParallelStep], thread: int, threads: int) -> None:
     """Goes backwards through a thread's calls, and tells each which weights follow its own."""
-    check_cancelled()
+    checkpoint()
     current = following = None
     for task in [task for step in steps for task in step.share(thread, threads)][::-1]:
         for place, call in reversed([*enumerate(task.calls)]):
@@ -106,7 +106,7 @@ def _follow_weights(steps: Sequence[ParallelStep], thread: int, threads: int) ->
 
 def plan_fetching(steps: Sequence[ParallelStep], threads: int) -> None:
     for step in steps:
-        check_cancelled()
+        checkpoint()
         gemms = [kernel for kernel in step.kernels if kernel.prefetches]
         if gemms and step.private and not step.is_sliced:
             _fetch_for_chain(step, threads)

@@ -14,7 +14,7 @@ from neurun.backend.cpu.codegen.kernel import ByteSpan, CpuKernel
 from neurun.backend.cpu.codegen.loops import WorkGrid
 from neurun.backend.cpu.runtime.records import MAX_TASKS
 from neurun.backend.cpu.target import Target
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.tensor import Tensor
 from neurun.ir.view import ceil_div
 
@@ -91,7 +91,7 @@ def _cut(span: tuple[int, int], parts: int) -> list[tuple[int, int]]:
 
 def single_step(kernel: CpuKernel, grid: ThreadGrid) -> ParallelStep:
     """Each thread's part is a few tasks in a row, so that another can take the last if it falls behind."""
-    check_cancelled()
+    checkpoint()
     _, down, across = grid
     threading, block_bytes = kernel.target.threading, kernel.target.caches.l2_row_block_bytes
     threads, blocks = down * across, 1

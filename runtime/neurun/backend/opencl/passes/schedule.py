@@ -12,7 +12,7 @@ from neurun.backend.opencl.codegen.gemm.weights import Packings
 from neurun.backend.opencl.codegen.kernel import Stage
 from neurun.backend.opencl.passes.tasks import joined, tasks_of, time_of
 from neurun.backend.opencl.target import OpenclTarget
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.ir.composites import expand
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import Tensor
@@ -93,7 +93,7 @@ def stages_of(
     groups = independent_groups(primitives) if target.chained else [[each] for each in primitives]
     at = 0
     while at < len(groups):
-        check_cancelled()
+        checkpoint()
         lone = [group[0] for group in takewhile(lambda each: len(each) == 1, groups[at : at + MAX_JOINED])]
         joints = (joined(lone[:end], users, target) for end in range(2, len(lone) + 1) if target.chained)
         joint = max(filter(None, joints), key=lambda each: each.saving, default=None)

@@ -13,7 +13,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, cast
 
 from neurun.backend.opencl.target import OpenclTarget
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 from neurun.errors import ConfigError, NeurunError, RunError
 from neurun.plan.backend import Progress
 from neurun.system import MIB, has_room, memory_limit, out_of_memory, require_room, usable_cores
@@ -246,7 +246,7 @@ class Device:
             # The plan cache keeps the binary, so pyopencl's own cache would be a second copy.
             return bytes(program.build(options, cache_dir=False).binaries[0])  # type: ignore[arg-type]
 
-        check_cancelled()
+        checkpoint()
         with ThreadPoolExecutor(workers) as pool:
             programs = [cl.Program(self.context, source) for source in sources]
             yield from zip(sources, pool.map(binary, programs), strict=True)

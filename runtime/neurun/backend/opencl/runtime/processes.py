@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from neurun.compiling import check_cancelled
+from neurun.compiling import checkpoint
 
 _POLL_SECONDS = 0.01
 
@@ -33,7 +33,7 @@ class _Compilation:
 
     def result(self) -> bytes:
         while self._process and self._process.returncode is None:
-            check_cancelled()
+            checkpoint()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_POLL_SECONDS)
         if not self._process or self._process.returncode:
