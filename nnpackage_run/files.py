@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
 from nnpackage_run.errors import FileError, UsageError
 
@@ -45,16 +47,24 @@ def check_destinations(destinations: Iterable[str | None], sources: Iterable[str
 
 
 def write_file(path: str, *contents: bytes | memoryview, executable: bool = False) -> None:
+    with new_file(path, executable) as file:
+        file.writelines(contents)
+
+
+@contextlib.contextmanager
+def new_file(path: str, executable: bool = False) -> Iterator[BinaryIO]:
+    """It can be read and sought in, and reaches the path only if the block ends well."""
     try:
         if _is_stream(path):
+            yield (buffer := io.BytesIO())
             sys.stdout.flush()
             with open(path, "ab") as stream:
-                stream.writelines(contents)
+                stream.write(buffer.getbuffer())
             return
         temporary = _create_beside(path)
         try:
             with open(temporary, "r+b") as file:
-                file.writelines(contents)
+                yield file
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(temporary, stat.S_IMODE(os.stat(path).st_mode))
             if executable:  # For whoever may read it.
@@ -67,6 +77,33 @@ def write_file(path: str, *contents: bytes | memoryview, executable: bool = Fals
         raise
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}", "any earlier file is unchanged") from error
+
+
+class ErrorHoldingFile(contextlib.AbstractContextManager):
+    """For a library that must not see a call fail. `check` and the block's end raise the first error."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._error: Exception | None = None
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        method = getattr(self._file, name)
+
+        def call(*arguments: object) -> object:
+            try:
+                return method(*arguments)
+            except (OSError, MemoryError) as error:
+                self._error = self._error or error
+                return 0
+
+        return call
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def __exit__(self, *_: object) -> None:
+        self.check()
 
 
 def abandon_unfinished() -> None:

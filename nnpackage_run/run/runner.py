@@ -211,7 +211,7 @@ def _dump_intermediates(session: Session, inputs: list[np.ndarray], path: str) -
     from nnpackage_run.tensors.layer_dumps import layer_label
 
     kinds = operator_kinds(session)
-    tensors = session.intermediates(inputs)
+    tensors = session.intermediates(inputs, copy=False)
     names = [layer_label(tensor.operator, kinds[tensor.operator], tensor.name) for tensor in tensors]
     write_tensors(path, [tensor.value for tensor in tensors], names)
 

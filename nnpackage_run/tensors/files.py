@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
 from neurun import NeurunError, limits
 from neurun.system import MIB, require_room
 from nnpackage_run.errors import FileError, UsageError
-from nnpackage_run.files import write_file
+from nnpackage_run.files import ErrorHoldingFile, new_file, write_file
 from nnpackage_run.terminal import printable
 
 if TYPE_CHECKING:
@@ -193,34 +193,43 @@ def write_tensors(
     """The extension picks the format; any but .npz and .npy means HDF5. `keys` replace the positions."""
     extension = path.lower()[-4:]
     if extension not in (".npz", ".npy"):
-        write_file(path, hdf5_bytes(arrays, names, keys=keys))
+        with new_file(path) as file:
+            write_hdf5(file, arrays, names, keys=keys)
         return
     plain = [array.astype("S") if array.dtype.kind == "O" else array for array in arrays]
-    buffer = io.BytesIO()
     if extension == ".npz":
         members = keys or [f"{at} {name}" for at, name in enumerate(names)] or map(str, range(len(plain)))
-        np.savez(buffer, **dict(zip(map(printable, members), plain, strict=True)))  # type: ignore[arg-type]
-    else:
-        check_capacity(path, len(plain))
-        np.save(buffer, plain[0])
+        with new_file(path) as file:
+            np.savez(file, **dict(zip(map(printable, members), plain, strict=True)))  # type: ignore[arg-type]
+        return
+    check_capacity(path, len(plain))
+    np.save(buffer := io.BytesIO(), plain[0])  # Given a file, it would not say why a write failed.
     write_file(path, buffer.getbuffer())
 
 
 def hdf5_bytes(
+    arrays: Sequence[np.ndarray], names: Sequence[str] = (), allowances: Mapping[str, np.ndarray] = {}
+) -> memoryview:
+    write_hdf5(buffer := io.BytesIO(), arrays, names, allowances)
+    return buffer.getbuffer()
+
+
+def write_hdf5(
+    destination: BinaryIO,
     arrays: Sequence[np.ndarray],
     names: Sequence[str] = (),
     allowances: Mapping[str, np.ndarray] = {},
     keys: Sequence[str] = (),
-) -> memoryview:
-    """Built in memory, since HDF5 does not recover from a full disk."""
+) -> None:
     require_room(*_HDF5_BYTES)
     import h5py
 
     unsigned = {"b": h5py.h5t.STD_U8LE, "u": h5py.h5t.STD_U8BE}  # NumPy cannot give a byte an order.
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
+    # HDF5 does not recover from a full disk.
+    with ErrorHoldingFile(destination) as holding, h5py.File(holding, "w") as file:
         values = file.create_group("value")
         for key, array in zip(keys or map(str, range(len(arrays))), arrays, strict=True):
+            holding.check()
             if array.dtype.kind == "O":
                 array = array.astype("S")
             elif array.dtype == np.float32:
@@ -240,4 +249,3 @@ def hdf5_bytes(
             attributes = h5py.Group(h5py.h5g.create(file.id, b"name", gcpl=properties)).attrs
             for position, name in enumerate(names):
                 attributes[str(position)] = printable(name)
-    return buffer.getbuffer()

@@ -111,7 +111,7 @@ class Context:
         store = self._usable_store()
         given, diagnostics = self._converted(inputs), store.diagnostics
         if diagnostics.records_ranges:
-            diagnostics.record_ranges(given, self.intermediates(given))
+            diagnostics.record_ranges(given, self.intermediates(given, copy=False))
         instance = self._select([array.shape for array in given])
         outputs = (
             diagnostics.run(instance, given, out) if diagnostics.watches_runs else instance.run(given, out)

@@ -1,4 +1,6 @@
 import io
+import sys
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from neurun import LimitError
 from nnpackage_run.errors import FileError
 from nnpackage_run.tensors.files import hdf5_bytes, read_samples, read_tensors, write_tensors
+from tests.support.commands import run
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -138,3 +141,34 @@ def test_other_layouts_and_damage_are_explained(tmp_path, path):
     (tmp_path / "t.h5").write_bytes(hdf5_bytes([X])[:900])
     with pytest.raises(FileError, match="cannot read"):
         read_tensors(path)
+
+
+@pytest.mark.parametrize("name", ["t.h5", "t.npz"])
+def test_writing_holds_no_copy_of_the_whole_file(name, tmp_path):
+    arrays = [np.ones(1 << 18, np.float32)] * 32
+    tracemalloc.start()
+    write_tensors(str(tmp_path / name), arrays)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < 8 << 20 < 32 << 20 < (tmp_path / name).stat().st_size
+
+
+@pytest.mark.parametrize("name", ["t.h5", "t.npz"])
+def test_a_disk_that_fills_at_any_point_is_one_error(name, tmp_path):
+    script = (
+        "import os, resource, sys, numpy as np\n"
+        "from nnpackage_run.tensors.files import FileError, write_tensors\n"
+        "def write(): write_tensors(sys.argv[1], [np.ones(n % 9 * 300) for n in range(200)], ['x'] * 200)\n"
+        "write()\n"
+        "size = os.path.getsize(sys.argv[1])\n"
+        "for room in np.linspace(0, size - 1, 12, dtype=int).tolist():\n"
+        "    resource.setrlimit(resource.RLIMIT_FSIZE, (room, size))\n"
+        "    try: write()\n"
+        "    except FileError as error: print(error)"
+    )
+    result = run(sys.executable, "-c", script, tmp_path / name)
+
+    assert (result.stdout.count("File too large"), result.stderr) == (12, "")
+    assert [each.name for each in tmp_path.iterdir()] == [name]
+    assert len(read_tensors(str(tmp_path / name)).arrays) == 200
