@@ -77,7 +77,7 @@ def allowances(graph: Graph, inputs: Arrays, reduced: bool, deep: bool) -> Itera
         for outputs in trials.both_ways(seed):
             for position, moved in enumerate(outputs or ()):
                 if moved.shape == clean[position].shape:
-                    spreads[position] = np.maximum(spreads[position], _distance(moved, clean[position]))
+                    np.maximum(spreads[position], _distance(moved, clean[position]), out=spreads[position])
         yield [_allowance(*each, deep) for each in zip(graph.outputs, clean, spreads, strict=True)]
 
 
@@ -146,19 +146,19 @@ def _typical(values: np.ndarray, spread: np.ndarray) -> float:
 def _share_of_peak(errors: np.ndarray, expected: np.ndarray) -> float:
     if expected.dtype.kind not in "fc":
         return 0.0
-    peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return float(errors[np.isfinite(errors)].max(initial=0)) / peak if peak else 0.0
+    peak = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    return float(errors.max(initial=0, where=np.isfinite(errors))) / peak if peak else 0.0
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Zero for two NaNs or equal infinities; infinite if only one side is finite."""
-    unequal = np.asarray(first != second)
     if first.dtype.kind == "O":
-        return unequal.astype(float)
-    wide = np.result_type(first, float)
+        return np.asarray(first != second).astype(float)
     with np.errstate(all="ignore"):
-        gaps = np.abs(first.astype(wide) - second.astype(wide))
+        gaps = np.asarray(np.abs(np.subtract(first, second, dtype=np.result_type(first, float))))
     if first.dtype.kind not in "fc":
-        return np.maximum(gaps, unequal)  # Large int64 values can differ and be equal as floats.
-    same = ~unequal | (np.isnan(first) & np.isnan(second))
-    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
+        return np.maximum(gaps, first != second)  # Large int64 values can differ and be equal as floats.
+    undefined = np.isnan(gaps)
+    first, second = first[undefined], second[undefined]
+    gaps[undefined] = np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, np.inf)
+    return gaps
