@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from neurun.export import ExportedModel
-from neurun.ir.tensor import F32, F64, I64, U64
+from neurun.ir.tensor import F16, F32, F64, I64, U64
 from tests.ops.linear.test_own_terms import LAYERS, LONG_LAYERS, Trial
 from tests.support.arithmetic import UNLOWERED, tolerance
 from tests.support.commands import op
@@ -31,6 +31,12 @@ def agrees(model, inputs, folder, allowed=0.0):
 def test_an_operator_equals_reference(name, kind, tmp_path):
     for case in cases(name, kind, 1):
         agrees(*case, tmp_path, tolerance(case, kind))
+
+
+def test_float16_weights_are_widened_in_registers(tmp_path):
+    rng, b = np.random.default_rng(0), Builder()
+    x, weights = rng.integers(-8, 8, (3, 21)).astype(F32), rng.integers(-8, 8, (8, 21)).astype(F16)
+    agrees(b.model(b.add(op("FULLY_CONNECTED"), b.input(x.shape, F32), weights, output=F32)), [x], tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

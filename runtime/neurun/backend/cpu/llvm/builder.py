@@ -16,7 +16,7 @@ import numpy as np
 from neurun.backend.cpu.llvm.templates import LARGEST_INDEX, blank
 from neurun.backend.cpu.llvm.values import Index, Pointer, Value, mangled, type_name
 from neurun.backend.cpu.target import Target
-from neurun.ir.tensor import BOOL, F32, I32, U8
+from neurun.ir.tensor import BOOL, F16, F32, I16, I32, U8
 
 # Smaller numbers make shorter or faster instructions, and follow from the form of a kernel.
 _LEAST_BLANK, _LEAST_BLANK_OFFSET = 2, 256
@@ -319,6 +319,8 @@ class Function:
 
     def delayed(self, vector: Value) -> Value:
         """The same vector, but what uses it stays behind the last `keep_order`."""
+        if self.is_armv7 and vector.dtype == F16:  # LLVM has no registers for them, and would abort.
+            return self.delayed(vector.bitcast(I16)).bitcast(F16)
         call = f'call {vector.type} asm sideeffect "", "={self._vector_constraint},0"({vector})'
         return self.effect(call, vector.dtype, vector.lanes)
 
