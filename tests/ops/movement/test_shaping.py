@@ -96,3 +96,4 @@ def test_refusals():
     refused("broadcast", ops.BroadcastTo(), tensor((2, 3)), [1, 3])
     refused("negative", ops.Tile(), tensor((2,)), [-1])
     refused("repeat", ops.Reverse(), tensor((2, 3)), [1, -1])
+    refused("must hold integers", ops.Reverse(), tensor((2, 3)), tensor((1,)))

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from neurun.compiling import checkpoint
+from neurun.errors import ModelError
 from neurun.ir.graph import Node
 from neurun.ir.primitives import Primitive
 from neurun.ir.tensor import NotConstantError
-from neurun.ops.base.operator import NoLoweringError
+from neurun.ops.base.operator import NoLoweringError, OperandError
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels index with int32.
 
@@ -44,6 +45,8 @@ def _checked_primitives(node: Node) -> list[Primitive]:
         primitives = [each for each in node.op.lower(node) if math.prod(each.shape) or _reduces(each)]
     except NotConstantError as error:
         raise NoLoweringError(f"its input {error}") from None
+    except OperandError as error:
+        raise ModelError(f"{node}: {error}") from error
     for primitive in primitives:
         checkpoint()
         for view in primitive.reads() + primitive.writes():

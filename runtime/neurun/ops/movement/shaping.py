@@ -21,7 +21,16 @@ from neurun.ops.base.common import (
     require_rank,
     require_same_type,
 )
-from neurun.ops.base.movement import Bounds, Rearrangement, counted, exactly, sizes, stored_like, stored_sizes
+from neurun.ops.base.movement import (
+    Bounds,
+    Rearrangement,
+    counted,
+    exactly,
+    require_integers,
+    sizes,
+    stored_like,
+    stored_sizes,
+)
 from neurun.ops.base.operator import NoLoweringError, Operator, option, require
 
 
@@ -129,6 +138,7 @@ class Reverse(Rearrangement, name="REVERSE_V2", code=105, tag=81, inputs=2, scal
         return axes
 
     def output_shape(self, node: Node) -> Iterable[int]:
+        require_integers(node.inputs[1])
         if node.inputs[1].data is not None:
             self._axes(node)
         return node.inputs[0].shape
@@ -141,7 +151,6 @@ class Reverse(Rearrangement, name="REVERSE_V2", code=105, tag=81, inputs=2, scal
 
     def reference(self, node: Node, *arrays: Any) -> np.ndarray:
         source, axes = arrays
-        require(axes.dtype.kind in "iu", "its axes must be integers")
         return np.flip(source, tuple({normalize_axis(axis, source.ndim) for axis in axes.flat}))
 
     def input_range(self, node: Node, position: int) -> Bounds:

@@ -51,7 +51,9 @@ def test_a_deep_product_is_cut_into_blocks_that_each_see_its_whole_prologue(chan
     rng, source = np.random.default_rng(0), Tensor((1, 7 * taps, 7 * taps, channels), F32)
     gate = assign(source, load(Tensor(source.shape, F32)) * load(Tensor((channels,), F32)))
     conv = convolution(source, random_array(rng, (taps, taps, channels, 80)), stride=taps, finish=abs)
-    assert sum("product" in name for name in check(vector_backend(threads=2), [gate, conv], rng)) >= 3
+    backend = vector_backend(threads=2)
+    backend.target = backend.target._replace(caches=backend.target.caches._replace(l2_block_bytes=300 << 10))
+    assert sum("product" in name for name in check(backend, [gate, conv], rng)) >= 3
 
 
 @pytest.mark.parametrize("residual", [False, True])
