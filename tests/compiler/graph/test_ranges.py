@@ -65,3 +65,11 @@ def test_an_index_out_of_range_names_the_operator(backend):
         assert session.run([np.int32([-6])])[0].tolist() == TABLE[6:].tolist()
         with pytest.raises(RunError, match=r"operator 1 \(GATHER\)"):
             session.run([np.int32([-7])])
+
+
+def test_an_empty_part_of_a_shape_asks_nothing_of_what_it_is_computed_from():
+    net = Net()
+    empty = net("SLICE", net.input((2,), I32), [0], net.input((1,), I32), output=tensor((0,), I32))
+    shape = net("CONCATENATION", net.input((2,), I32), empty, output=tensor((2,), I32))
+    model = net.model(net("RESHAPE", net.input((6,)), shape, output=tensor((2, 3))))
+    assert np.array_equal(Session(model).input_ranges()[2], [[2, 3], [2, 3]])

@@ -52,11 +52,12 @@ def _own_range(node: Node, position: int) -> Range | None:
 
 
 def _fits(limits: Range, tensor: Tensor) -> bool:
+    """Limits for each of no elements say nothing."""
     try:
-        np.broadcast_to(np.add(*limits), tensor.shape)
+        np.broadcast_to(both := np.add(*limits), tensor.shape)
     except ValueError:
         return False
-    return True
+    return bool(both.size)
 
 
 def _carried_back(node: Node, position: int, output: Tensor, limits: Range) -> Range | None:
