@@ -23,28 +23,36 @@ def _blas_libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_threads(library: Any, count: int) -> None:
+    """threadpoolctl ignores every thread but the first that asked, until it is told to forget that one."""
+    from threadpoolctl import OpenBLASController
+
+    OpenBLASController.clear_controlling_thread(force=True)
+    library.set_num_threads(count)
+    OpenBLASController.clear_controlling_thread()
+
+
 class _BlasPin:
-    """BLAS has one thread count for the process, so the first user sets it and the last restores it."""
+    """Each user sets the count, which some libraries keep for each thread. The last one restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._counts: list[tuple[Any, int]] = []
+        self._counts: dict[Any, int] = {}
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
-                self._counts = [(each, n) for each in _blas_libraries() if (n := each.get_num_threads()) != 1]
-                for library, _ in self._counts:
-                    library.set_num_threads(1)
+            for library in _blas_libraries():
+                if (count := library.get_num_threads()) != 1:
+                    self._counts.setdefault(library, count)
+                    _set_threads(library, 1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                for library, count in self._counts:
-                    library.set_num_threads(count)
+            while self._counts and not self._users:
+                _set_threads(*self._counts.popitem())
 
     def renew_lock(self) -> None:
         self._lock = threading.Lock()
