@@ -199,12 +199,21 @@ def write_tensors(
     plain = [array.astype("S") if array.dtype.kind == "O" else array for array in arrays]
     if extension == ".npz":
         members = keys or [f"{at} {name}" for at, name in enumerate(names)] or map(str, range(len(plain)))
-        with new_file(path) as file:
-            np.savez(file, **dict(zip(map(printable, members), plain, strict=True)))  # type: ignore[arg-type]
+        _write_npz(path, dict(zip(map(printable, members), plain, strict=True)))
         return
     check_capacity(path, len(plain))
     np.save(buffer := io.BytesIO(), plain[0])  # Given a file, it would not say why a write failed.
     write_file(path, buffer.getbuffer())
+
+
+def _write_npz(path: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """As `np.savez`, whose older versions leave the archive open when the disk is full."""
+    import zipfile
+
+    with new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def hdf5_bytes(
