@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from ctypes import c_int32
 
 from neurun.errors import CancelledError, RunError
-from neurun.system import MIB, has_ulimit, require_room
+from neurun.system import MIB, has_room, has_ulimit
 
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000  # A compile makes few circles, so a collection would find little.
 _SWITCH_INTERVAL = 0.0002  # Seconds. LLVM's thread waits this long for the interpreter after each call.
@@ -61,8 +61,8 @@ def checkpoint() -> None:
     """Each loop over a model's nodes, primitives or kernels calls this, to stop if it must."""
     if (cancel := _cancel.get()) is not None and cancel.value:
         raise CancelledError("compiling was cancelled")
-    if _is_limited.get():
-        require_room(_HEADROOM)
+    if _is_limited.get() and not has_room(_HEADROOM):
+        raise MemoryError  # A pass may take a `LimitError` for a fact about the model, and cache that.
 
 
 def note_abandoned_imports() -> None:

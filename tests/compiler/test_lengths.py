@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from neurun import InputError, NeurunError, RunError, Session
+from neurun import InputError, LimitError, NeurunError, RunError, Session, system
 from neurun.backend.cpu.codegen.gemm.kernel import GemmKernel
 from neurun.backend.cpu.codegen.gemm.masking import row_mask
+from neurun.compiler.lengths.padding import _PaddingSpecializer
 from neurun.frontend.circle.writer import write_model
 from neurun.ir.tensor import BOOL, F32, I32, I64
 from neurun.plan.capacity import capacity_of
@@ -198,6 +201,24 @@ def test_across_backends(executor):
     session = Session(model, op_backends={"SOFTMAX": "reference"}, settings={"EXECUTOR": executor})
     hold(session, model, [words(3, 7)])
     assert {each.op for each in session.placement if each.backend == "reference"} == {"SOFTMAX"}
+
+
+def test_a_passing_lack_of_memory_is_not_remembered_as_a_reason_not_to_pad(tmp_path, monkeypatch):
+    model = write_model(of_sequence(PADDED["sum"]))
+    settings, padded = {"NEURUN_CACHE": 1, "NEURUN_CACHE_DIR": tmp_path}, _PaddingSpecializer.padded
+
+    def with_no_room(*arguments):
+        with mock.patch.object(system, "private_memory", side_effect=MemoryError):
+            return padded(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(LimitError, match="out of memory"):
+        patch.setattr(system, "_ulimits", lambda: [system.MemoryLimit(1 << 40, "raise it")])
+        patch.setattr(_PaddingSpecializer, "padded", with_no_room)
+        Session(model, settings=settings).run([floats(1, 3, 6)])
+    session = Counting(model, settings=settings)
+    for length in (3, 4):
+        session.run([floats(1, length, 6)])
+    assert session.compiled == 1
 
 
 def test_exact_shapes_can_be_asked_for():
